@@ -1,0 +1,57 @@
+"""A miss, and the file in the spool that reports it."""
+
+import json
+from typing import Any, NamedTuple
+
+from tuner.core.errors import BadInput
+from tuner.core.key import Key
+
+SPOOL_FORMAT = 1
+MOST_SPOOL_FILES = 10_000
+LARGEST_SPOOL_FILE = 64 * 1024
+_LONGEST_KEY_PART = 1024
+_MOST_USES = 2**53
+
+
+class NewerFormat(BadInput):
+    """Written by a later release. The file is left for that release to read."""
+
+
+class Miss(NamedTuple):
+    key: Key
+    uses: int  # calls that one process has made without a winner
+    call: dict[str, Any] | None = None  # the arguments' layout, for `Tunable.compile`
+    cache: str | None = None  # the application's Triton cache folder
+
+    def encode(self) -> str:
+        return json.dumps({"format": SPOOL_FORMAT, **self._asdict(), "key": self.key._asdict()})
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Miss":
+        if len(content) > LARGEST_SPOOL_FILE:
+            raise BadInput(f"larger than {LARGEST_SPOOL_FILE} bytes")
+        try:
+            data = json.loads(content)
+            version = data["format"]
+            if type(version) is int and version > SPOOL_FORMAT:
+                raise NewerFormat(f"spool format {version} is from a later release")
+            miss = cls(Key(**data["key"]), data["uses"], data["call"], data["cache"])
+        except NewerFormat:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise BadInput("not a miss report") from None
+        well_formed = (
+            version == SPOOL_FORMAT
+            and all(_is_text(part, _LONGEST_KEY_PART) for part in miss.key)
+            and type(miss.uses) is int
+            and 0 <= miss.uses <= _MOST_USES
+            and isinstance(miss.call, dict | None)
+            and (miss.cache is None or _is_text(miss.cache, 4096))
+        )
+        if not well_formed:
+            raise BadInput("not a miss report")
+        return miss
+
+
+def _is_text(value: Any, longest: int) -> bool:
+    return isinstance(value, str) and len(value) <= longest and value.isprintable()

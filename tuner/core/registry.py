@@ -1,0 +1,56 @@
+"""Finds Tunables by name: among the built-in kernels, then among installed entry points.
+
+A name is only ever looked up here, so nothing read from a spool or a database can cause the
+import of code that this installation has not registered.
+"""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tuner.core.errors import BadInput, TunerError, quoted, summary
+from tuner.core.tunable import Tunable
+
+ENTRY_POINT_GROUP = "tuner.tunables"
+
+_found: dict[str, Tunable] = {}
+
+
+def find(name: str) -> Tunable:
+    spelled = str(name).strip().lower()
+    if spelled not in _found:
+        _found[spelled] = _built_in().get(spelled) or _load(spelled)
+    return _found[spelled]
+
+
+def names() -> list[str]:
+    return sorted({*_built_in(), *_entry_points()})
+
+
+@cache
+def _built_in() -> dict[str, Tunable]:
+    folders = sorted((Path(__file__).parent.parent / "kernels").glob("*/tunable.py"))
+    modules = (import_module(f"tuner.kernels.{path.parent.name}.tunable") for path in folders)
+    return {module.TUNABLE.name: module.TUNABLE for module in modules}
+
+
+def _entry_points() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _load(name: str) -> Tunable:
+    point = _entry_points().get(name)
+    if point is None:
+        raise BadInput(f"unknown kernel {quoted(name)}; known: {', '.join(names())}")
+    try:
+        tunable = point.load()
+    except Exception as error:
+        raise TunerError(
+            f"kernel {name} ({point.value}) failed to load: {summary(error)}"
+        ) from None
+    if not isinstance(tunable, Tunable) or tunable.name.lower() != name:
+        raise TunerError(f"{point.value} is not an instance of Tunable named {name!r}")
+    return tunable

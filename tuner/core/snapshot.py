@@ -1,0 +1,70 @@
+"""The snapshot format, shared by its writer and its readers.
+
+A snapshot is a SQLite file that never changes once it is published. The file `current` beside
+it holds the name of the newest.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tuner.core.fields import Count, Shape
+from tuner.core.key import Key, digest
+from tuner.core.tunable import Tunable
+
+SNAPSHOT_FORMAT = 1
+POINTER = "current"
+
+SCHEMA = f"""
+PRAGMA user_version = {SNAPSHOT_FORMAT};
+CREATE TABLE origin (database TEXT NOT NULL, revision INTEGER NOT NULL);
+CREATE TABLE winners (
+    id TEXT PRIMARY KEY, target TEXT NOT NULL, shape TEXT NOT NULL, config TEXT NOT NULL,
+    layer INTEGER NOT NULL, batch INTEGER NOT NULL, kind INTEGER NOT NULL, size REAL NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX by_layer ON winners (layer, size);
+CREATE INDEX by_batch ON winners (batch, size);
+CREATE INDEX by_kind ON winners (kind, size);
+CREATE TABLE bans (id TEXT NOT NULL, config TEXT NOT NULL, PRIMARY KEY (id, config)) WITHOUT ROWID;
+"""
+
+
+class Place(NamedTuple):
+    """Indexed coordinates, by which neighbours are found without reading every winner."""
+
+    layer: int  # shared by keys that differ only in their bucketed sizes
+    batch: int  # shared by keys that differ only in their exact sizes
+    kind: int  # shared by keys of one architecture and kernel whose words and flags agree
+    size: float
+
+    @classmethod
+    def of(cls, key: Key, bucketed: Collection[str]) -> "Place":
+        shape = key.bucket
+        sizes = {name: value for name, value in shape.items() if type(value) is int}
+        kind = (key.target.partition(":")[0], key.kernel, words_of(shape))
+        return cls(
+            layer=_number(kind, [item for item in sizes.items() if item[0] not in bucketed]),
+            batch=_number(kind, [item for item in sizes.items() if item[0] in bucketed]),
+            kind=_number(kind),
+            size=sum(map(octave, sizes.values())),
+        )
+
+
+def key_id(key: Key) -> str:
+    return digest(*key)
+
+
+def bucketed_fields(tunable: Tunable) -> list[str]:
+    return [field.name for field in tunable.fields if isinstance(field, Count)]
+
+
+def words_of(shape: Shape) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in shape.items() if type(value) is not int]
+
+
+def octave(size: int) -> float:
+    return math.log2(max(size, 1))
+
+
+def _number(*parts: object) -> int:
+    return int(digest(*parts)[:15], 16)

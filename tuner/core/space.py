@@ -1,0 +1,54 @@
+"""Configs, and the spaces that the search draws them from."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+TRITON = "triton"
+
+
+class Config(dict[str, Any]):
+    """A read-only, hashable dict of JSON scalars.
+
+    The key `backend` names the implementation. Without it, that is Triton.
+    """
+
+    @cached_property
+    def text(self) -> str:
+        """Canonical JSON: equal configs have equal text."""
+        return json.dumps(self, sort_keys=True, separators=(",", ":"))
+
+    @property
+    def backend(self) -> str:
+        return str(self.get("backend", TRITON))
+
+    def but(self, **changes: Any) -> "Config":
+        return Config({**self, **changes})
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.text)
+
+    def __reduce__(self) -> tuple[type["Config"], tuple[dict[str, Any]]]:
+        return Config, (dict(self),)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a Config is read-only: use config.but(name=value) or dict(config)")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+
+@dataclass(frozen=True)
+class Space:
+    """Every combination of `axes` that `keep` accepts, plus `starts`.
+
+    An axis lists its values so that neighbours behave alike. `keep` prunes what is unlikely to be
+    fast; what would be wrong belongs in `Tunable.problem`. `starts` are tried first, in order, and
+    need not lie on the axes: other backends are listed there.
+    """
+
+    axes: Mapping[str, Sequence[Any]]
+    keep: Callable[[Config], bool] = lambda _: True
+    starts: Sequence[Config] = ()

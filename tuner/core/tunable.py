@@ -1,0 +1,127 @@
+"""The one abstraction: an operation that can be tuned."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.core.errors import BadInput, quoted
+from tuner.core.fields import Count, Field, Shape
+from tuner.core.space import Config, Space
+from tuner.core.target import Target
+
+
+class Cost(NamedTuple):
+    """The least work that one call must do."""
+
+    flops: float
+    bytes: float  # read or written once
+    memory: float = 0  # held by one set of inputs, where that is more than a call touches
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What compiling one launch showed."""
+
+    name: str
+    shared_bytes: int
+    matrix_unit: bool
+    spills: int | None  # None where only loading it on the card would tell
+
+
+class Tunable(ABC):
+    """Subclass this and register an instance under the entry point group `tuner.tunables`.
+
+    Applications and the daemon import the subclass, so its module should import no torch or
+    Triton at the top. Only `inputs`, `input_sets`, `run`, `reference` and `compile` may use them:
+    those run in workers.
+    """
+
+    name: str
+    fields: Sequence[Field]
+
+    @abstractmethod
+    def default(self, shape: Shape, target: Target) -> Config:
+        """A config that is right and launches, for any shape on any target."""
+
+    @abstractmethod
+    def space(self, shape: Shape, target: Target) -> Space: ...
+
+    @abstractmethod
+    def inputs(self, shape: Shape, device: str) -> Any:
+        """Fresh, realistic arguments for `run` and `reference`, from torch's global generator."""
+
+    @abstractmethod
+    def run(self, inputs: Any, config: Config) -> Any:
+        """The output tensor. Must leave `inputs` as they are, and be capturable in a graph."""
+
+    @abstractmethod
+    def reference(self, inputs: Any) -> Any:
+        """The right output, in float32, computed without the code under test."""
+
+    @abstractmethod
+    def cost(self, shape: Shape) -> Cost: ...
+
+    def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
+        """Inputs to rotate through, so that timing finds caches cold. They may share tensors."""
+        return [self.inputs(shape, device) for _ in range(count)]
+
+    def tolerance(self, shape: Shape) -> float:
+        """The largest relative error that a winner may have."""
+        return {"fp32": 5e-5, "fp16": 1e-3}.get(shape.get("dtype", ""), 5e-3)
+
+    def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
+        """Why `config` would be wrong, or could not launch, here. Binds borrowed configs too."""
+        return None
+
+    def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
+        """What to try, in order, when even the default does not launch or is not right."""
+        return ()
+
+    def sources(self) -> Sequence[Path]:
+        """The files whose code decides a config's result. Editing one outdates its winners."""
+        return [Path(inspect.getfile(type(self)))]
+
+    def compile(self, shape: Shape, config: Config, target: Target, call: Any) -> list[Binary]:
+        """Fill Triton's cache without a GPU: for `call` from a miss, or else for `inputs`.
+
+        Optional. Without it, the timing worker compiles each candidate when it first runs it.
+        """
+        return []
+
+    def complete(self, shape: dict[str, Any]) -> None:
+        """Fill in derived fields, and raise BadInput if fields contradict each other."""
+        return
+
+    def bucket(self, shape: Shape) -> Shape:
+        """The shape that stands for all that share a winner. It is the one that is timed."""
+        return {field.name: field.bucket(shape[field.name]) for field in self.fields}
+
+    def low_end(self, bucket: Shape) -> Shape:
+        """The smallest shape in `bucket`. A winner must be right there too."""
+        counts = (field for field in self.fields if isinstance(field, Count))
+        return {**bucket, **{count.name: count.low_end(bucket[count.name]) for count in counts}}
+
+    def shape(self, given: Mapping[str, Any]) -> Shape:
+        """Check a caller's fields and bring them into canonical form."""
+        known = {field.name: field for field in self.fields}
+        shape: dict[str, Any] = {}
+        for spelled, value in given.items():
+            name = spelled.strip().lower().replace("-", "_")
+            if name not in known:
+                raise BadInput(
+                    f"{self.name} has no field {quoted(spelled)}; it has {', '.join(known)}"
+                )
+            if name in shape:
+                raise BadInput(f"{name} is given twice")
+            if value is not None:
+                shape[name] = known[name].parse(value)
+        for field in self.fields:
+            if field.default is not None:
+                shape.setdefault(field.name, field.default)
+        if missing := [name for name in known if name not in shape and not known[name].derived]:
+            raise BadInput(f"{self.name} needs {', '.join(missing)}")
+        self.complete(shape)
+        return {name: shape[name] for name in known}

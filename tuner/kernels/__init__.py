@@ -1,0 +1,21 @@
+"""The built-in kernels. Each loads torch and Triton when it is first asked for."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tuner.kernels.attention.api import flash_attn_varlen_func
+    from tuner.kernels.gemm.api import linear
+    from tuner.kernels.moe.api import fused_moe
+
+__all__ = ["flash_attn_varlen_func", "fused_moe", "linear"]
+
+_PACKAGES = {"flash_attn_varlen_func": "attention", "fused_moe": "moe", "linear": "gemm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    function = getattr(import_module(f"{__name__}.{_PACKAGES[name]}.api"), name)
+    globals()[name] = function
+    return function

@@ -1,0 +1,1 @@
+"""The `linear` kernel. (A package named `linear` would hide the function `kernels.linear`.)"""

@@ -1,0 +1,132 @@
+"""The default of `linear`, and where the search looks for better."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tuner.core.fields import DTYPE_BYTES, Shape, cdiv, next_power_of_two
+from tuner.core.space import TRITON, Config, Space
+from tuner.core.target import Target
+from tuner.kernels.gemm.config import SCHEDULES, Tiles
+from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
+
+BLAS = Config(backend="blas")
+
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_SKINNY_ROWS = 32
+
+
+def default(shape: Shape, target: Target) -> Config:
+    """Few distinct binaries, so that a new shape usually finds its own already compiled."""
+    block_m = min(_rows(shape), 128)
+    skinny = block_m <= _SKINNY_ROWS
+    block_n = 64 if block_m <= 64 else 128
+    block_k = (256 if skinny else 128) // DTYPE_BYTES[shape["dtype"]]
+    if block_m == 128 and target.chip.matrix in ("wmma", "none"):
+        block_k //= 2  # RDNA would spill
+    tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
+    starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
+    config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
+    if target.vendor != "nvidia":
+        return config.but(num_stages=2, num_warps=8 if block_m == 128 else 4)
+    stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape)
+    return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
+
+
+def fallbacks(target: Target) -> list[Config]:
+    smallest = _config(target, 32, 32, 32, num_stages=1)
+    return [smallest] if target.vendor == "cpu" else [smallest, BLAS]
+
+
+def space(shape: Shape, target: Target) -> Space:
+    if target.vendor == "cpu":
+        return _interpreter_space(shape, target)
+    rows, nvidia = _rows(shape), target.vendor == "nvidia"
+    axes: dict[str, tuple[Any, ...]] = {
+        "backend": (TRITON,),
+        "block_m": tuple(b for b in (16, 32, 64, 128, 256) if min(rows // 4, 64) <= b <= rows),
+        "block_n": (16, 32, 64, 128, 256) if rows <= 256 else (64, 128, 256),
+        "block_k": (32, 64, 128, 256, 512) if rows <= 256 else (32, 64, 128),
+        "split_k": _SPLITS,
+        "swap": (False, True) if rows <= 256 else (False,),
+        "schedule": SCHEDULES[: 4 if rows >= 256 else 2] if target.has_tma else SCHEDULES[:1],
+        "num_warps": (2, 4, 8) if nvidia or target.chip.wave == 32 else (1, 2, 4, 8),
+        "num_stages": (2, 3, 4, 5, 6, 8) if nvidia else (1, 2, 3),
+        **vendor_axes(target),
+    }
+
+    def keep(config: Config) -> bool:
+        return _promising(Tiles.read(config), shape, target)
+
+    return Space(axes, keep, [BLAS, *filter(keep, _starts(shape, target))])
+
+
+def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
+    count = cdiv(shape["m"], tiles.block_m) * cdiv(shape["n"], tiles.block_n)
+    steps = cdiv(shape["k"], tiles.block_k)
+    threads = tiles.num_warps * target.chip.wave
+    if tiles.schedule == "specialized":
+        if tiles.num_warps != 4 or tiles.block_m < 128:
+            return False
+        threads *= 2  # Triton splits the tile between two groups of four warps
+    buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
+    return (
+        tiles.stage_bytes(shape) * buffers <= target.chip.shared_bytes
+        and 2 <= tiles.block_m * tiles.block_n // threads <= 128  # accumulators in a thread
+        and tiles.block_k <= max(next_power_of_two(shape["k"]), 32)
+        and (tiles.split_k == 1 or 2 * tiles.split_k <= steps)
+        and (tiles.split_k == 1 or count * tiles.split_k <= 6 * target.units)
+        and (tiles.block_k <= 256 or tiles.schedule == "pointers")
+    )
+
+
+def _starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """Tiles that are often good, each split just enough to give every unit work."""
+    rows, nvidia = _rows(shape), target.vendor == "nvidia"
+    loads = "descriptors" if target.has_tma else "pointers"
+    if rows <= _SKINNY_ROWS:
+        for block_n, block_k, stages in ((64, 128, 5), (32, 256, 4), (16, 256, 5), (64, 256, 3)):
+            for fill in (1, 2):
+                yield _config(
+                    target, rows, block_n, block_k, swap=True,
+                    split_k=_split(shape, rows, block_n, fill * target.units),
+                    num_warps=4 if block_n > 16 else 2, num_stages=stages if nvidia else 2,
+                )  # fmt: skip
+        return
+    if rows >= 256 and target.has_tma:
+        for block_m, block_n, stages in ((128, 256, 4), (256, 128, 4), (128, 128, 5)):
+            yield _config(
+                target, block_m, block_n, 64, schedule="persistent", num_warps=8, num_stages=stages
+            )
+        yield _config(target, 128, 256, 64, schedule="specialized", num_stages=3)
+    for block_m, block_n, block_k, warps, stages in (
+        (128, 256, 64, 8, 4), (128, 128, 64, 4, 3), (128, 128, 64, 8, 6), (128, 64, 128, 4, 4),
+        (64, 128, 128, 4, 4), (64, 64, 128, 4, 6), (128, 32, 128, 4, 5), (64, 32, 128, 4, 8),
+    ):  # fmt: skip
+        if block_m <= rows and (rows <= 256 or block_n >= 128):
+            yield _config(
+                target, block_m, block_n, block_k, schedule=loads,
+                split_k=_split(shape, block_m, block_n, target.units),
+                num_warps=warps, num_stages=stages if nvidia else 2,
+            )  # fmt: skip
+
+
+def _interpreter_space(shape: Shape, target: Target) -> Space:
+    """Warps and stages mean nothing there, and small tiles only take longer."""
+    blocks = (32, 64, 128, 256)
+    axes = {name: (value,) for name, value in default(shape, target).items()}
+    return Space({**axes, "block_n": blocks, "block_k": blocks, "split_k": (1, 2)})
+
+
+def _split(shape: Shape, block_m: int, block_n: int, programs: int) -> int:
+    tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
+    return max(split for split in _SPLITS if split == 1 or split * tiles <= programs)
+
+
+def _rows(shape: Shape) -> int:
+    return max(next_power_of_two(shape["m"]), 16)
+
+
+def _config(target: Target, block_m: int, block_n: int, block_k: int, **others: Any) -> Config:
+    plain = {"split_k": 1, "swap": False, "schedule": "pointers", "num_warps": 4, "num_stages": 2}
+    blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k}
+    return Config({"backend": TRITON, **blocks, **plain, **vendor_defaults(target), **others})

@@ -1,0 +1,1 @@
+"""What the built-in kernels share: plans, and the code that compiles and launches them."""

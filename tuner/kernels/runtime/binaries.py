@@ -1,0 +1,100 @@
+"""From a planned launch to a compiled kernel, with stand-ins in place of tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tuner.core.key import digest, triton_build
+from tuner.core.target import Target
+from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Launch, Operand, Pointer
+
+_DTYPES = {
+    "bf16": tl.bfloat16,
+    "fp16": tl.float16,
+    "fp32": tl.float32,
+    "fp8": tl.float8e4nv,
+    "fp8_fnuz": tl.float8e4b8,
+    "i32": tl.int32,
+    "i64": tl.int64,
+}
+_INT32_END = 2**31
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """All that Triton specializes on in a tensor."""
+
+    dtype: Any
+    aligned: bool
+    huge: bool  # AMD addresses up to 2 GB with cheaper instructions
+
+    @classmethod
+    def of(cls, pointer: Pointer, buffers: Mapping[str, Operand], target: Target) -> "StandIn":
+        operand = buffers[pointer.name]
+        size = ITEM_BYTES[operand.dtype]
+        aligned = operand.aligned and pointer.offset * size % 16 == 0
+        huge = target.vendor == "amd" and operand.span * size >= _INT32_END
+        return cls(_DTYPES[operand.dtype], aligned, huge)
+
+    def data_ptr(self) -> int:
+        return 0 if self.aligned else 1
+
+    def ptr_range(self) -> int:
+        return _INT32_END if self.huge else 0
+
+
+def stand_ins(launch: Launch, buffers: Mapping[str, Operand], target: Target) -> list[Any]:
+    """The launch's arguments, in the kernel's order."""
+    arguments = []
+    for name in launch.kernel.arg_names:
+        value = launch.arguments[name]
+        if isinstance(value, Pointer):
+            value = StandIn.of(value, buffers, target)
+        elif isinstance(value, Descriptor):
+            value = describe(value, StandIn.of(value.base, buffers, target))
+        arguments.append(value)
+    return arguments
+
+
+def describe(descriptor: Descriptor, base: Any) -> Any:
+    _, shape, strides, block = descriptor
+    return TensorDescriptor(base, list(shape), list(strides), list(block))
+
+
+def signature(launch: Launch, arguments: list[Any], target: Target) -> str:
+    """Launches with equal signatures share a binary."""
+    traits: list[Any] = []
+    for parameter, value in zip(launch.kernel.params, arguments, strict=True):
+        if isinstance(value, TensorDescriptor):
+            traits.append((value.base.dtype.name, value.block_shape))
+        elif isinstance(value, StandIn):
+            traits.append((value.dtype.name, value.aligned, value.huge))
+        elif parameter.is_constexpr:
+            traits.append(value)
+        elif type(value) is not int:
+            traits.append(type(value).__name__)
+        elif parameter.do_not_specialize:
+            traits.append(abs(value) >= _INT32_END)
+        else:
+            traits.append((value == 1, value % 16 == 0, abs(value) >= _INT32_END))
+    options = sorted(launch.options.items())
+    return digest(launch.kernel.cache_key, traits, options, target.arch, triton_build())
+
+
+def build(launch: Launch, arguments: list[Any]) -> Any:
+    """Compile the launch for the active driver, or fetch it from Triton's cache."""
+    return launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
+
+
+def cache_folder() -> str:
+    return str(Path(triton.knobs.cache.dir).absolute())
+
+
+def ready_marker(signature: str) -> Path:
+    """A compile worker leaves this file once the binary is in Triton's cache."""
+    return Path(cache_folder(), "tuner-ready", signature)

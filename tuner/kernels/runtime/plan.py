@@ -1,0 +1,113 @@
+"""A call and its launches as plain data.
+
+A planner turns a `Call` and a config into a `Plan` without touching a tensor. So an application,
+a compile worker that has no GPU, and `tuner check` all arrive at the very same binaries.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tuner.core.errors import BadInput
+
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "fp8_fnuz": 1, "i32": 4, "i64": 8}
+COUNTERS = "counters"
+
+
+class Unfit(BadInput):
+    """The config suits the shape but not this call, say its strides. The next one is tried."""
+
+
+class Operand(NamedTuple):
+    """A tensor without its data. Strides count elements."""
+
+    dtype: str  # a key of ITEM_BYTES, or torch's name for a dtype that no kernel takes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # to 16 bytes
+
+    @classmethod
+    def dense(cls, dtype: str, *shape: int) -> "Operand":
+        strides = (math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
+        return cls(dtype, shape, tuple(strides))
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def tileable(self) -> bool:
+        """Whether a tensor descriptor can describe it."""
+        *outer, inner = self.strides
+        whole = all(step and step * ITEM_BYTES[self.dtype] % 16 == 0 for step in outer)
+        return self.aligned and inner == 1 and whole and self.span > 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """Tensors that were passed as None are left out of `operands`. Options are JSON scalars."""
+
+    operands: Mapping[str, Operand]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"operands": dict(self.operands), "options": dict(self.options)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Call":
+        operands = {
+            name: Operand(dtype, tuple(shape), tuple(strides), aligned)
+            for name, (dtype, shape, strides, aligned) in data["operands"].items()
+        }
+        return cls(operands, data["options"])
+
+
+class Pointer(NamedTuple):
+    """The address of an operand, a scratch buffer or COUNTERS, plus `offset` elements."""
+
+    name: str
+    offset: int = 0
+
+
+class Descriptor(NamedTuple):
+    """A tensor descriptor, made on the host. Only for targets with `has_tma`."""
+
+    base: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` has every parameter of `kernel`: a Pointer, a Descriptor, None or a scalar."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches, in order. One whose grid is empty is skipped.
+
+    `scratch` buffers hold garbage at the start. COUNTERS points to `counters` int32 zeros, which
+    the launches must leave as zeros again: that saves a launch to clear them.
+    """
+
+    launches: Sequence[Launch]
+    scratch: Mapping[str, Operand] = field(default_factory=dict)
+    counters: int = 0
+
+    @property
+    def needed(self) -> list[Launch]:
+        return [launch for launch in self.launches if all(launch.grid)]
+
+    def buffers(self, call: Call) -> dict[str, Operand]:
+        """Everything that a Pointer may name."""
+        return {**call.operands, **self.scratch, COUNTERS: Operand.dense("i32", self.counters)}
