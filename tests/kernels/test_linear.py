@@ -138,7 +138,7 @@ def test_torch_compile_without_graph_breaks():
         (lambda: {"w": rand(8, 33)}, r"\[4, 32\] and \[8, 33\]"),
         (lambda: {"w": rand(8, 32).half()}, "x has dtype bf16, but w has fp16"),
         (lambda: {"x": rand(4, 32).double(), "w": rand(8, 32).double()}, "float64"),
-        (lambda: {"bias": rand(9)}, r"bias must be \[8\]"),
+        (lambda: {"bias": rand(9)}, r"bias must be bf16 \[8\]"),
         (lambda: {"out": rand(4, 9)}, r"out must be bf16 \[4, 8\]"),
         (lambda: {"out": rand(1, 8).expand(4, 8)}, "out is expanded"),
         (lambda: {"w": [[1.0]]}, "w must be a tensor"),

@@ -1,0 +1,1 @@
+"""The processes that compile, verify and time: the only tuning code that touches a GPU."""

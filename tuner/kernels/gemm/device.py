@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from tuner.kernels.fp8.device import BLOCK
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow
 
 # Row tiles that run side by side, so that they find each other's columns of w in L2.
@@ -22,20 +23,23 @@ def _locate(tile, m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     return (first + within % height) * BLOCK_M, within // height * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "x_scale_k_stride", "w_scale_row_stride"])
 def tiled_gemm(
-    x, w, bias, out, partials, counters,
-    m, n, k,
+    x, w, bias, out, x_scale, w_scale, partials, counters,
+    m, n, k, x_scale_row_stride, x_scale_k_stride, w_scale_row_stride, w_scale_k_stride,
     x_row_stride, x_k_stride, w_row_stride, w_k_stride, bias_stride, out_row_stride, out_n_stride,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr,
     SWAP: tl.constexpr, TMA: tl.constexpr, EVEN_K: tl.constexpr, OFFSET: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_SCALED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One program for each tile and slice of k.
 
     SWAP computes the transposed tile. The matrix unit wants a tall first operand, which a few
     rows of x cannot be. With SPLIT_K, the last slice to finish adds up all of them in a fixed
     order, so the result does not depend on which that was. OFFSET is the width of offsets in bits.
+
+    fp8 products are added to the total step by step, outside the matrix unit, which keeps too few
+    bits for a long sum. BLOCK_SCALED tiles must lie within one block of scales.
     """
     await_previous_kernel(DEPENDENT)
     offset: tl.constexpr = tl.int64 if OFFSET == 64 else tl.int32
@@ -58,10 +62,18 @@ def tiled_gemm(
                 x_inside, w_inside = x_inside & (ks < k), w_inside & (ks < k)
             w_tile = tl.load(w + columns[:, None] * w_row_stride + ks * w_k_stride, w_inside, 0.0)
             x_tile = tl.load(x + rows[:, None] * x_row_stride + ks * x_k_stride, x_inside, 0.0)
-        if SWAP:
-            total = dot(w_tile, x_tile.T, total)
+        before = total if w_scale is None else tl.zeros_like(total)
+        product = dot(w_tile, x_tile.T, before) if SWAP else dot(x_tile, w_tile.T, before)
+        if w_scale is None:
+            total = product
+        elif BLOCK_SCALED:
+            block = first_k // BLOCK
+            of_x = x_scale + rows * x_scale_row_stride + block * x_scale_k_stride
+            of_w = w_scale + first_column // BLOCK * w_scale_row_stride + block * w_scale_k_stride
+            scale = tl.load(of_x, rows < m, 0.0) * tl.load(of_w)
+            total += product * (scale[None, :] if SWAP else scale[:, None])
         else:
-            total = dot(x_tile, w_tile.T, total)
+            total += product
     if SWAP:
         total = total.T
 
@@ -77,6 +89,9 @@ def tiled_gemm(
             total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for each in tl.static_range(SPLIT_K):
                 total += tl.load(slices + each * area, rows[:, None] < m, 0.0, cache_modifier=".cg")
+        if w_scale is not None and not BLOCK_SCALED:
+            total *= tl.load(x_scale + rows * x_scale_row_stride, rows < m, 0.0)[:, None]
+            total *= tl.load(w_scale + columns * w_scale_row_stride, columns < n, 0.0)[None, :]
         if bias is not None:
             total += tl.load(bias + columns * bias_stride, columns < n, 0.0).to(tl.float32)[None, :]
         tl.store(
@@ -112,8 +127,9 @@ def persistent_gemm(
             x_tile, w_tile = x.load([row, step * BLOCK_K]), w.load([column, step * BLOCK_K])
             total = dot(x_tile, w_tile.T, total)
 
-        stored += programs
-        row, column = _locate(stored, m, n, BLOCK_M, BLOCK_N)
+        if not SPECIALIZED:
+            stored += programs
+            row, column = _locate(stored, m, n, BLOCK_M, BLOCK_N)
         if bias is not None:
             columns = column + tl.arange(0, BLOCK_N)
             total += tl.load(bias + columns * bias_stride, columns < n, 0.0).to(tl.float32)[None, :]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tuner.core.fields import DTYPE_BYTES, Shape, cdiv, next_power_of_two
+from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
-from tuner.kernels.gemm.config import SCHEDULES, Tiles
+from tuner.kernels.gemm.config import SCHEDULES, Tiles, operand_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
@@ -20,7 +20,7 @@ def default(shape: Shape, target: Target) -> Config:
     block_m = min(_rows(shape), 128)
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
-    block_k = (256 if skinny else 128) // DTYPE_BYTES[shape["dtype"]]
+    block_k = min((256 if skinny else 128) // operand_bytes(shape), 128)
     if block_m == 128 and target.chip.matrix in ("wmma", "none"):
         block_k //= 2  # RDNA would spill
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
@@ -32,9 +32,9 @@ def default(shape: Shape, target: Target) -> Config:
     return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
 
 
-def fallbacks(target: Target) -> list[Config]:
+def fallbacks(shape: Shape, target: Target) -> list[Config]:
     smallest = _config(target, 32, 32, 32, num_stages=1)
-    return [smallest] if target.vendor == "cpu" else [smallest, BLAS]
+    return [smallest] if target.vendor == "cpu" or shape["quant"] != "none" else [smallest, BLAS]
 
 
 def space(shape: Shape, target: Target) -> Space:
@@ -57,6 +57,9 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
+    if shape["quant"] != "none":
+        doubled = (c.but(block_k=128) for c in _starts(shape, target))
+        return Space(axes, keep, list(filter(keep, doubled)))
     return Space(axes, keep, [BLAS, *filter(keep, _starts(shape, target))])
 
 
@@ -68,10 +71,11 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         if tiles.num_warps != 4 or tiles.block_m < 128:
             return False
         threads *= 2  # Triton splits the tile between two groups of four warps
+    accumulators = tiles.block_m * tiles.block_n * (1 if shape["quant"] == "none" else 2)
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
         tiles.stage_bytes(shape) * buffers <= target.chip.shared_bytes
-        and 2 <= tiles.block_m * tiles.block_n // threads <= 128  # accumulators in a thread
+        and 2 <= accumulators // threads <= 128
         and tiles.block_k <= max(next_power_of_two(shape["k"]), 32)
         and (tiles.split_k == 1 or 2 * tiles.split_k <= steps)
         and (tiles.split_k == 1 or count * tiles.split_k <= 6 * target.units)

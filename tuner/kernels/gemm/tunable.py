@@ -1,6 +1,5 @@
 """`linear` as a Tunable. Imports neither torch nor Triton until a worker needs them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,15 @@ from tuner.core.fields import DTYPE_BYTES, Count, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
-from tuner.kernels.gemm import space
-from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.fp8.scheme import (
+    QUANT,
+    fold_fp8_dtype,
+    native_dtype,
+    require_native,
+    scale_shape,
+)
+from tuner.kernels.gemm import arguments, space
+from tuner.kernels.gemm.config import Tiles, operand_bytes
 from tuner.kernels.runtime.plan import Call, Operand, Plan
 from tuner.kernels.runtime.planned import PlannedTunable
 
@@ -20,19 +26,29 @@ _WIDEST = 2**24
 
 class Linear(PlannedTunable):
     name = "linear"
-    fields = (Count("m"), Size("n", most=_WIDEST), Size("k", most=_WIDEST), dtype_field())
-    tensors = ("x", "w", "bias", "out")
+    fields = (
+        Count("m"),
+        Size("n", most=_WIDEST),
+        Size("k", most=_WIDEST),
+        dtype_field(words=tuple(DTYPE_BYTES)),
+        QUANT,
+    )
+    tensors = ("x", "w", "bias", "out", "x_scale", "w_scale")
+    options = ("out_dtype",)
     other_backends = ("blas",)
 
     def sources(self) -> Sequence[Path]:
-        here = Path(__file__).parent
-        return [here / "device.py", here / "planner.py", here.parent / "runtime" / "device.py"]
+        names = ("gemm/device", "gemm/planner", "fp8/device", "fp8/planner", "runtime/device")
+        return [Path(__file__).parent.parent / f"{name}.py" for name in names]
+
+    def complete(self, shape: dict[str, Any]) -> None:
+        fold_fp8_dtype(shape)
 
     def default(self, shape: Shape, target: Target) -> Config:
         return space.default(shape, target)
 
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
-        return space.fallbacks(target)
+        return space.fallbacks(shape, target)
 
     def space(self, shape: Shape, target: Target) -> Space:
         return space.space(shape, target)
@@ -40,33 +56,36 @@ class Linear(PlannedTunable):
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if config.backend == TRITON:
             Tiles.read(config).check(shape, target)
+        elif shape["quant"] != "none":
+            raise BadInput("the blas backend takes no fp8")
+
+    def check_call(self, call: Call, target: Target) -> None:
+        if "w_scale" in call.operands:
+            require_native(call.operands["w"].dtype, target)
+
+    def tolerance(self, shape: Shape) -> float:
+        # The matrix unit sums fp8 products with fewer bits than float32 has.
+        return max(super().tolerance(shape), 2e-3 if shape["quant"] != "none" else 0)
 
     def cost(self, shape: Shape) -> Cost:
         m, n, k = shape["m"], shape["n"], shape["k"]
-        return Cost(2 * m * n * k, DTYPE_BYTES[shape["dtype"]] * (m * k + n * k + m * n))
+        activations = DTYPE_BYTES[shape["dtype"]] * m * (k + n)
+        return Cost(2 * m * n * k, activations + operand_bytes(shape) * n * k)
 
     def fields_of(self, call: Call) -> Mapping[str, Any]:
-        if "x" not in call.operands or "w" not in call.operands:
-            raise BadInput("x and w must be tensors, not None")
-        x, w, bias = call.operands["x"], call.operands["w"], call.operands.get("bias")
-        if not x.shape or len(w.shape) != 2 or x.shape[-1] != w.shape[1]:
-            raise BadInput(
-                f"x must be [..., k] and w [n, k], not {list(x.shape)} and {list(w.shape)}"
-            )
-        if bias and bias.shape != w.shape[:1]:
-            raise BadInput(f"bias must be [{w.shape[0]}], not {list(bias.shape)}")
-        for name, operand in (("w", w), ("bias", bias)):
-            if operand and operand.dtype != x.dtype:
-                raise BadInput(f"x has dtype {x.dtype}, but {name} has {operand.dtype}")
-        return {"m": math.prod(x.shape[:-1]), "n": w.shape[0], "k": w.shape[1], "dtype": x.dtype}
+        return arguments.fields_of(call)
 
     def outputs(self, call: Call) -> Mapping[str, Operand]:
         x, w = call.operands["x"], call.operands["w"]
-        return {"out": Operand.dense(x.dtype, *x.shape[:-1], w.shape[0])}
+        return {"out": Operand.dense(arguments.result_dtype(call), *x.shape[:-1], w.shape[0])}
 
     def example(self, shape: Shape, target: Target) -> Call:
         m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]
-        return Call({"x": Operand.dense(dtype, m, k), "w": Operand.dense(dtype, n, k)})
+        operands = {"x": Operand.dense(dtype, m, k), "w": Operand.dense(dtype, n, k)}
+        if shape["quant"] != "none":
+            operands["w"] = Operand.dense(native_dtype(target), n, k)
+            operands["w_scale"] = Operand.dense("fp32", *scale_shape(shape["quant"], n, k))
+        return Call(operands, {"out_dtype": None})
 
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
         from tuner.kernels.gemm.planner import plan

@@ -61,7 +61,9 @@ class Binding:
             raise BadInput(f"{tunable.name} cannot use this config: {problem}")
         if self._target == CPU and not _interpreting():
             self.run = backends["reference"]
-        elif config is not None:
+            return
+        tunable.check_call(self._call, self._target)
+        if config is not None:
             self._adopt(config, self._prepare(config))
         else:
             self.review()

@@ -37,6 +37,10 @@ class PlannedTunable(Tunable):
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
         """The launches of a Triton config that passed `check`. `call` holds its outputs."""
 
+    def check_call(self, call: Call, target: Target) -> None:
+        """Raise BadInput if no config could serve this call on this target."""
+        return
+
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
         """Raise Unfit if the config's backend, which is not Triton, cannot serve this call."""
         return

@@ -21,8 +21,12 @@ TORCH_DTYPES = {
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
 def operand_of(tensor: torch.Tensor) -> Operand:
-    dtype = _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     return Operand(dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
 
 

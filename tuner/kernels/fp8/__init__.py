@@ -1,0 +1,1 @@
+"""fp8 (e4m3) weights and activations, for every kernel that multiplies them."""
