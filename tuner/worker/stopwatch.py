@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -15,21 +16,15 @@ class GraphStopwatch:
 
     def __init__(self, run: Run, input_sets: Sequence[Any]) -> None:
         self._calls = len(input_sets)
-        self._graph = torch.cuda.CUDAGraph()
         self._replay_seconds = 0.0
-        stream = _capture_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        # torch.cuda.graph would collect garbage and empty the allocator's cache each time.
-        with torch.cuda.stream(stream):
-            run(input_sets[0])
-            stream.synchronize()
-            self._graph.capture_begin()
-            try:
-                self._first_output = run(input_sets[0])
-                for inputs in input_sets[1:]:
-                    run(inputs)
-            finally:
-                self._graph.capture_end()
+
+        def run_all() -> torch.Tensor:
+            first = run(input_sets[0])
+            for inputs in input_sets[1:]:
+                run(inputs)
+            return first
+
+        self._graph, self._first_output = capture(run_all, warm_up=lambda: run(input_sets[0]))
 
     def output(self) -> torch.Tensor:
         """What a replay makes of the first input set."""
@@ -72,11 +67,31 @@ class WallStopwatch:
         return 1e6 * (perf_counter() - start) / calls
 
 
-_streams: list[torch.cuda.Stream] = []
+def capture(
+    work: Callable[[], Any], warm_up: Callable[[], Any] = lambda: None
+) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """A graph of `work`, and its result. That is good only until another graph is replayed."""
+    stream, anchor = _shared()
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    # torch.cuda.graph would collect garbage and empty the allocator's cache each time.
+    with torch.cuda.stream(stream):
+        warm_up()
+        stream.synchronize()
+        graph.capture_begin(pool=anchor.pool())
+        try:
+            return graph, work()
+        finally:
+            graph.capture_end()
 
 
-def _capture_stream() -> torch.cuda.Stream:
-    """Always the same one: libraries keep a workspace for every stream that they have seen."""
-    if not _streams:
-        _streams.append(torch.cuda.Stream())
-    return _streams[0]
+@cache
+def _shared() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """One stream, because libraries keep a workspace for each; and a graph that holds one pool.
+
+    With a pool of its own, every candidate would leave its memory behind.
+    """
+    stream, anchor = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(anchor, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, anchor

@@ -1,0 +1,51 @@
+"""What tuning finds out: one trial for each measurement, and one winner for each key."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tuner.core.key import Key
+from tuner.core.space import Config
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"  # it ran, and missed the reference
+    UNFIT = "unfit"  # it did not compile or launch
+    NO_MEMORY = "out of memory"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+    @property
+    def is_dangerous(self) -> bool:
+        """Whether an application must never be handed this config for this key."""
+        return self in (Outcome.WRONG, Outcome.CRASHED, Outcome.HUNG)
+
+
+class Phase(StrEnum):
+    SEARCH = "search"  # one check and one short timing
+    FINAL = "final"  # timed in turns with the other finalists
+    AUDIT = "audit"  # checked on fresh data, repeatedly, at both ends of the bucket
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    phase: Phase
+    outcome: Outcome
+    time_us: float | None = None
+    error: float | None = None  # relative to the reference; None if it was not finite
+    detail: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome is Outcome.OK
+
+
+@dataclass(frozen=True)
+class Winner:
+    key: Key
+    config: Config
+    time_us: float
+    default_us: float | None  # None if the default did not run, or was wrong
+    error: float
+    reason: str

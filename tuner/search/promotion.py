@@ -1,0 +1,44 @@
+"""The promotion rule: a rival replaces the incumbent only if it is faster beyond noise."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from tuner.core.space import Config
+
+_FINALISTS = 4
+_CONTENDING = 1.08  # one short timing can be this far off
+_LEAST_GAIN = 0.005
+_LEAST_SHARE_OF_ROUNDS = 0.7
+
+
+class Verdict(NamedTuple):
+    config: Config
+    reason: str
+
+
+def finalists(times: Mapping[Config, float], required: Sequence[Config]) -> list[Config]:
+    """The few fastest, the fastest of each backend, and those of `required` that have a time."""
+    ranking = sorted(times, key=times.__getitem__)
+    close = [c for c in ranking[:_FINALISTS] if times[c] <= _CONTENDING * times[ranking[0]]]
+    by_backend = {config.backend: config for config in reversed(ranking)}
+    chosen = [*close, *by_backend.values(), *(config for config in required if config in times)]
+    return list(dict.fromkeys(chosen))
+
+
+def judge(rounds: Mapping[Config, Sequence[float]], incumbent: Config) -> Verdict:
+    """`rounds` holds times taken in turns, so that those of one round can be compared."""
+    fastest = min(rounds, key=lambda config: median(rounds[config]))
+    if incumbent not in rounds:
+        return Verdict(fastest, "it was the fastest finalist, and the incumbent failed")
+    if fastest == incumbent:
+        return Verdict(incumbent, "it was the incumbent, and no rival was faster")
+    ratios = [old / new for old, new in zip(rounds[incumbent], rounds[fastest], strict=True)]
+    wins = sum(ratio > 1 for ratio in ratios)
+    if median(ratios) < 1 + _LEAST_GAIN or wins < _LEAST_SHARE_OF_ROUNDS * len(ratios):
+        return Verdict(incumbent, "it was the incumbent, and no rival was faster beyond noise")
+    return Verdict(
+        fastest,
+        f"it was {median(ratios):.2f} times as fast as the incumbent, "
+        f"and won {wins} of {len(ratios)} rounds",
+    )

@@ -1,0 +1,54 @@
+"""A worker's side of the pipe: one JSON request on a line, then one JSON reply on a line."""
+
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tuner.core import registry
+from tuner.core.errors import TunerError, summary
+from tuner.core.key import Key, source_digest, triton_build
+from tuner.core.tunable import Tunable
+
+Reply = dict[str, Any]
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(start: Callable[[], Any]) -> None:
+    """Each request calls a method of what `start` returns. An exception is replied as `failure`."""
+    _die_with_parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # compilers and kernels print
+
+    def answer(reply: Reply) -> None:
+        replies.write(json.dumps(reply) + "\n")
+        replies.flush()
+
+    worker = start()
+    answer({})
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            answer(getattr(worker, request.pop("method"))(**request))
+        except Exception as error:
+            answer({"failure": summary(error)})
+
+
+def tunable_of(key: Key) -> Tunable:
+    """A worker is younger than its daemon, and may have started after an upgrade."""
+    tunable = registry.find(key.kernel)
+    if (source_digest(tunable), triton_build()) != (key.source, key.build):
+        raise TunerError(f"{key.kernel} or Triton has changed on disk; restart the daemon")
+    return tunable
+
+
+def _die_with_parent() -> None:
+    """A closed pipe is not enough: a hung compiler or kernel would never notice it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

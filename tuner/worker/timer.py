@@ -1,0 +1,101 @@
+"""The timing worker. It is disposable: a request holds all that is needed to answer it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tuner.core.errors import TunerError, summary
+from tuner.core.key import Key
+from tuner.core.space import Config
+from tuner.core.target import CPU, Target
+from tuner.core.trial import Outcome
+from tuner.devices.torch_probe import target_of
+from tuner.worker.serve import Reply, serve, tunable_of
+from tuner.worker.steadiness import Steadiness
+from tuner.worker.workbench import Disturbed, Workbench, Wrong
+
+
+class Timer:
+    def __init__(self, target: Target, memory_fraction: float) -> None:
+        self._device = "cpu" if target == CPU else "cuda"
+        self._benches: dict[Key, Workbench] = {}
+        self._is_steady: Callable[[], bool] = lambda: True
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(1)
+        torch.seed()
+        if target != CPU:
+            if not torch.cuda.is_available():
+                raise TunerError(f"torch {torch.__version__} sees no GPU; try `tuner doctor`")
+            if (found := target_of(0)) != target:
+                raise TunerError(f"torch sees {found} where {target} was detected")
+            torch.cuda.set_per_process_memory_fraction(float(memory_fraction))
+            self._is_steady = Steadiness().holds
+
+    def probe(self) -> Reply:
+        return {"disturbed": not self._is_steady()}
+
+    def prepare(self, key: list[str], wanted: list[list[str]]) -> Reply:
+        """Make the inputs for `key`, and let go of those that are no longer `wanted`."""
+        known, kept = Key(*key), {Key(*each) for each in wanted}
+        self._benches = {each: bench for each, bench in self._benches.items() if each in kept}
+        if known not in self._benches:
+            tunable = tunable_of(known)
+            try:
+                bench = Workbench(tunable, known.bucket, self._device)
+            except torch.OutOfMemoryError:
+                bench = None  # retried outside this block, whose traceback holds the tensors
+            if bench is None:
+                self._benches.clear()
+                bench = Workbench(tunable, known.bucket, self._device)
+            self._benches[known] = bench
+        return {"held_bytes": torch.cuda.memory_reserved() if self._device == "cuda" else 0}
+
+    def trial(self, key: list[str], config: dict[str, Any]) -> Reply:
+        def attempt(bench: Workbench) -> Reply:
+            error, time_us = bench.check(Config(config)), bench.time(Config(config))
+            return {"error": error, "time_us": time_us, **self.probe()}
+
+        return self._guarded(Key(*key), attempt)
+
+    def race(self, key: list[str], configs: list[dict[str, Any]], patient: bool) -> Reply:
+        is_steady = self._is_steady if patient else lambda: True
+        return self._guarded(
+            Key(*key), lambda bench: {"rounds": bench.race(list(map(Config, configs)), is_steady)}
+        )
+
+    def audit(self, key: list[str], config: dict[str, Any]) -> Reply:
+        return self._guarded(Key(*key), lambda bench: {"error": bench.audit(Config(config))})
+
+    def _guarded(self, key: Key, attempt: Callable[[Workbench], Reply]) -> Reply:
+        try:
+            return {"outcome": Outcome.OK, **attempt(self._benches[key])}
+        except Disturbed:
+            return {"disturbed": True}
+        except Wrong as wrong:
+            self._benches.clear()  # it may have written where it should not
+            return {"outcome": Outcome.WRONG, "error": wrong.error, "detail": str(wrong)}
+        except torch.OutOfMemoryError as error:
+            failure = {"outcome": Outcome.NO_MEMORY, "detail": summary(error, 200)}
+        except Exception as error:
+            if not self._device_survived():
+                cause = str(error).strip().partition("\n")[0]
+                return {"outcome": Outcome.CRASHED, "detail": cause[:300]}
+            return {"outcome": Outcome.UNFIT, "detail": summary(error)}
+        if len(self._benches) == 1:
+            return failure
+        self._benches = {key: self._benches[key]}  # the other shapes' inputs were in its way
+        return self._guarded(key, attempt)
+
+    def _device_survived(self) -> bool:
+        """An illegal access or a device assert spoils the process's GPU context for good."""
+        try:
+            self._is_steady()
+        except Exception:
+            return False
+        return True
+
+
+if __name__ == "__main__":
+    serve(lambda: Timer(Target.parse(sys.argv[1]), float(sys.argv[2])))
