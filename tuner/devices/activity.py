@@ -1,6 +1,7 @@
 """How busy a GPU is. Reading it starts no process and creates no GPU context."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -47,7 +48,19 @@ class Monitor:
 class _NvmlReader:
     def __init__(self, identity: str) -> None:
         self._nvml = _started_nvml()
-        self._handle = self._nvml.nvmlDeviceGetHandleByUUID(identity.encode())
+        self._handle = self._find(identity)
+
+    def _find(self, identity: str) -> Any:
+        nvml = self._nvml
+        with suppress(nvml.NVMLError):
+            return nvml.nvmlDeviceGetHandleByUUID(identity)
+        # That search can stop at another card, which this container may not open.
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                if nvml.nvmlDeviceGetUUID(handle) == identity:
+                    return handle
+        raise LookupError(identity)
 
     def read(self) -> Activity:
         nvml = self._nvml

@@ -85,14 +85,14 @@ def _amdsmi_cards() -> list[Card]:
     rows = child.ask("amdsmi")
     for topic, field in (("enumeration", "hip_id"), ("kfd", "node_id")):
         if all(_integer(row, topic, field) is not None for row in rows):
-            rows.sort(key=lambda row: row[topic][field])  # noqa: B023
+            rows.sort(key=lambda row: row[topic][field])
             break
-    return [_amdsmi_card(row, position) for position, row in enumerate(rows)]
+    return kfd.distinct(_amdsmi_card(row) for row in rows)
 
 
-def _amdsmi_card(row: dict[str, Any], position: int) -> Card:
+def _amdsmi_card(row: dict[str, Any]) -> Card:
     asic = row.get("asic", {})
-    address = row.get("address") or f"unknown:{position}.0"
+    address = row.get("address") or "unknown.0"
     if partition := _integer(row, "kfd", "current_partition_id"):
         address = f"{address.rpartition('.')[0]}.{partition}"
     name = str(asic.get("market_name", "")).strip()

@@ -1,6 +1,7 @@
 """AMD GPUs as the kernel's compute driver lists them. The ROCm runtime reads the same files."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.devices import files
@@ -42,7 +43,19 @@ class Card:
 def cards(sysfs: Path) -> list[Card]:
     """In the runtime's order. A container is forbidden to read the nodes it was not given."""
     found = (_card(sysfs, node) for node in files.numbered(sysfs / DRIVER / "topology/nodes"))
-    return [card for card in found if card]
+    return distinct(card for card in found if card)
+
+
+def distinct(cards: Iterable[Card]) -> list[Card]:
+    """Numbers the partitions of a card, if their source gave them all the same address."""
+    by_address: dict[str, Card] = {}
+    for card in cards:
+        address, function = card.address, 0
+        while address in by_address:
+            function += 1
+            address = f"{card.slot}.{function}"
+        by_address[address] = replace(card, address=address)
+    return list(by_address.values())
 
 
 def node_folder(sysfs: Path, node: int | None) -> Path:
