@@ -13,6 +13,7 @@ from tuner.devices.findings import Findings
 from tuner.devices.kfd import Card
 
 DEV = Path("/dev")
+_MOST_UNITS = 9999  # as many as a target can spell
 
 
 def probe() -> Findings:
@@ -44,7 +45,7 @@ def visible_devices(cards: list[Card], source: str) -> Findings:
     for index, position in enumerate(left[entry] for entry in chosen):
         card = cards[position]
         arch = _overridden_arch(card) or card.arch
-        if not arch or not card.units:
+        if not arch or not 0 < card.units <= _MOST_UNITS:
             missing = "compute-unit count" if arch else "architecture"
             found.problems.append(f"the {missing} of the AMD GPU at {card.address} is unknown")
             found.complete = False
@@ -110,7 +111,7 @@ def _amdsmi_arch(version: str) -> str:
     # ROCm 6.3 prints the stepping in decimal: gfx90a reads gfx9010.
     if match := re.fullmatch(r"gfx9([0-9])(1[0-5])", version):
         return kfd.arch_name(9, int(match[1]), int(match[2]))
-    return version if re.fullmatch(r"gfx([6-9]|[1-9][0-9])[0-9a-f]{2}", version) else ""
+    return version if re.fullmatch(r"gfx([6-9]|1[0-9])[0-9a-f]{2}", version) else ""
 
 
 def _integer(row: dict[str, Any], topic: str, field: str) -> int | None:

@@ -1,7 +1,6 @@
 """Runs a query in a child process, since vendor libraries print, crash, hang and break `fork`."""
 
 import json
-import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -24,7 +23,7 @@ try:
     reply = {{"answer": importlib.import_module(sys.argv[1]).query()}}
 except Exception as error:
     reply = {{"error": summary(error)}}
-print("\\n{_MARK}" + json.dumps(reply), flush=True)
+print("\\n{_MARK}" + json.dumps(reply, default=str), flush=True)
 os._exit(0)
 """
 
@@ -47,7 +46,7 @@ def ask(library: str) -> Any:
 
 
 def _run(library: str, seconds: float) -> tuple[str, int]:
-    paths = [*map(os.fspath, sys.path), str(Path(__file__).parents[2])]
+    paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
     arguments = [f"tuner.devices.queries.ask_{library}", str(int(seconds) + 5), *paths]
     try:
         process = subprocess.Popen(

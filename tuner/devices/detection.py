@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.core.errors import TunerError
 from tuner.core.target import CPU, Device, Target
 from tuner.devices import amd, child, environment, installed, kfd, nvidia
 from tuner.devices.environment import CUDA_MASK, HIP_MASK
@@ -33,11 +34,12 @@ def _find_gpus() -> Findings:
         complete = complete and found.complete
         if found.devices or (not complete and vendor != "cpu"):
             break
-    if vendor != "cpu" and (not complete or (not found.devices and WSL_GPU.exists())):
+    under_wsl = not found.devices and os.access(WSL_GPU, os.F_OK)
+    if vendor != "cpu" and (under_wsl or not complete):
         try:
             if devices := _ask_torch():
                 return Findings(devices, "torch", problems)
-        except child.ProbeFailed as error:
+        except TunerError as error:
             problems.append(str(error))
     return replace(found, problems=problems, complete=complete)
 
