@@ -5,6 +5,7 @@ is imported. With a GPU, `TRITON_INTERPRET=1 pytest` tests the interpreter inste
 """
 
 import os
+import re
 import tempfile
 
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, settings
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-for name in [name for name in os.environ if name.startswith("TUNER_")]:
+for name in [name for name in os.environ if re.match("TUNER_(?!TEST_)", name)]:
     del os.environ[name]
 _unused_home = tempfile.TemporaryDirectory(prefix="tuner-tests-")
 os.environ["TUNER_HOME"] = _unused_home.name

@@ -62,9 +62,9 @@ def target_of(device: Any, home: Home) -> Target:
         return Target.parse(spelled)
     from tuner.devices import cached_devices
 
-    devices = cached_devices(home)
-    match = re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", spelled)
-    index = int(match[1] or 0) if match else len(devices)
-    if index >= len(devices):
-        raise BadInput(f"there is no device {quoted(device)}; `tuner devices` lists {len(devices)}")
-    return devices[index].target
+    targets = {found.index: found.target for found in cached_devices(home)}
+    match = re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", spelled)
+    index = min(targets) if spelled == "cuda" else int(match[1]) if match else None
+    if index not in targets:
+        raise BadInput(f"there is no device {quoted(device)}; `tuner devices` lists {len(targets)}")
+    return targets[index]

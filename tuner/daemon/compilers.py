@@ -1,0 +1,123 @@
+"""The pool of compile workers, which all of a node's GPUs share."""
+
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+import psutil
+
+from tuner.core.fields import Shape
+from tuner.core.key import Key
+from tuner.core.settings import Settings
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.core.tunable import Binary
+from tuner.daemon.process import Postponed, Worker, WorkerLost
+from tuner.devices import blind_environment
+
+_MOST_WORKERS = 32
+_BYTES_PER_WORKER = 2**30
+_CALLS_PER_WORKER = 200  # Triton keeps every kernel that it has compiled
+_LINGER_SECONDS = 10.0
+
+
+class Compiled(NamedTuple):
+    binaries: list[Binary]
+    problem: str | None = None  # why it cannot launch
+    fatal: bool = False  # it would hang or crash an application that compiled it
+
+
+class Compilers:
+    def __init__(self, settings: Settings, cache: Path) -> None:
+        self.cache, self._seconds = cache, settings.compile_seconds
+        self.size = settings.compile_workers or _automatic_size()
+        self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="compile")
+        self._lock = threading.Lock()
+        self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()
+        self._last_use, self._closed = 0.0, False
+
+    def submit(
+        self,
+        key: Key,
+        config: Config,
+        *,
+        shape: Shape | None = None,
+        call: Any = None,
+        cache: str | None = None,
+    ) -> Future[Compiled]:
+        """By default for the top of the key's bucket, and into the cache that tuning fills."""
+        request = {"key": key, "config": config, "shape": shape or key.bucket, "call": call}
+        try:
+            return self._threads.submit(self._compile, key, request, cache or str(self.cache))
+        except RuntimeError:  # closed
+            raise Postponed from None
+
+    def rest(self) -> bool:
+        """Stop the workers if none has had work for a while. True if there are none now."""
+        with self._lock:
+            if self._busy or monotonic() < self._last_use + _LINGER_SECONDS:
+                return False
+            while self._idle:
+                self._idle.pop().stop()
+            return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in [*self._idle, *self._busy]:
+                worker.stop()
+        self._threads.shutdown()
+
+    def _compile(self, key: Key, request: dict[str, Any], cache: str) -> Compiled:
+        worker = self._take()
+        try:
+            reply = worker.call("compile", self._seconds, **request, cache=cache)
+        except WorkerLost as lost:
+            return Compiled([], f"the compiler {lost.outcome}: {lost}", fatal=True)
+        finally:
+            self._give_back(worker)
+        if "failure" in reply:
+            return Compiled([], reply["failure"])
+        binaries = [Binary(**binary) for binary in reply["binaries"]]
+        needed = max((binary.shared_bytes for binary in binaries), default=0)
+        if needed > (limit := Target.parse(key.target).chip.shared_bytes):
+            return Compiled(binaries, f"it needs {needed} bytes of shared memory, of {limit}")
+        return Compiled(binaries)
+
+    def _take(self) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise Postponed
+            self._idle = [worker for worker in self._idle if worker.is_alive]
+            environment = {**blind_environment(), "TRITON_INTERPRET": "0"}
+            worker = (
+                self._idle.pop()
+                if self._idle
+                else Worker("tuner.worker.compiler", environment=environment)
+            )
+            self._busy.add(worker)
+            return worker
+
+    def _give_back(self, worker: Worker) -> None:
+        with self._lock:
+            self._busy.discard(worker)
+            self._last_use = monotonic()
+            if worker.is_alive and worker.calls < _CALLS_PER_WORKER:
+                self._idle.append(worker)
+            else:
+                worker.stop()
+
+
+def _automatic_size() -> int:
+    """One core is left for the timing worker. A container's quota counts, not its host's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    fitting = int(psutil.virtual_memory().available) // _BYTES_PER_WORKER
+    return max(min(cores - 1, fitting, _MOST_WORKERS), 1)

@@ -1,0 +1,129 @@
+"""The daemon's side of a worker: a child process that answers within a time limit, or is killed."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import tuner
+from tuner.core.errors import TunerError
+from tuner.core.trial import Outcome
+
+_START_SECONDS = 180.0
+
+# Linux kills a worker when the thread that started it ends, so one lasting thread starts all.
+_starter = ThreadPoolExecutor(1, thread_name_prefix="starter")
+
+
+class WorkerLost(Exception):
+    """It crashed or hung on this request."""
+
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+
+
+class Postponed(Exception):
+    """The job must stop for now, through no fault of its own."""
+
+    def __init__(self, reason: str | None = None, seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.reason, self.seconds = reason, seconds
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs this very copy of tuner, whatever the child's working folder holds."""
+    root = str(Path(tuner.__file__).parent.parent)
+    start = (
+        f"import runpy, sys; {root!r} in sys.path or sys.path.insert(0, {root!r}); "
+        f"runpy.run_module({module!r}, run_name='__main__')"
+    )
+    return [sys.executable, "-P", "-c", start, *arguments]
+
+
+class Worker:
+    """One thread at a time may call it. Any thread may stop it."""
+
+    def __init__(self, module: str, *arguments: str, environment: Mapping[str, str]) -> None:
+        self.calls = 0
+        self._module, self._ready, self._stopped = module, False, False
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        inherited = {n: value for n, value in os.environ.items() if n != "TUNER_DATABASE_URL"}
+        self._process = _starter.submit(
+            lambda: subprocess.Popen(
+                python_command(module, *arguments),
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors,
+                env={**inherited, **one_thread, "TUNER_MODE": "off", **environment},
+                start_new_session=True,
+            )
+        ).result()  # fmt: skip
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._stopped and self._process.poll() is None
+
+    def call(self, method: str, seconds: float, **arguments: Any) -> dict[str, Any]:
+        assert self._process.stdin is not None
+        if not self._ready:
+            try:
+                self._reply(_START_SECONDS)
+            except WorkerLost as lost:
+                raise TunerError(f"{self._module} did not start: {lost}") from None
+            self._ready = True
+        self.calls += 1
+        with suppress(BrokenPipeError):  # reading the reply tells how it ended
+            self._process.stdin.write(json.dumps({"method": method, **arguments}).encode() + b"\n")
+            self._process.stdin.flush()
+        return self._reply(seconds)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._kill()
+
+    def _reply(self, seconds: float) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        pipe, line, deadline = self._process.stdout.fileno(), b"", monotonic() + seconds
+        readable = select.poll()
+        readable.register(pipe, select.POLLIN)
+        while not line.endswith(b"\n"):
+            if not readable.poll(1000 * max(deadline - monotonic(), 0)):
+                self.stop()
+                raise WorkerLost(Outcome.HUNG, f"no answer within {seconds:g} s")
+            if not (chunk := os.read(pipe, 1 << 16)):
+                raise self._ending()
+            line += chunk
+        reply: dict[str, Any] = json.loads(line)
+        return reply
+
+    def _ending(self) -> Exception:
+        if self._stopped:
+            return Postponed()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.stop()
+        status = self._process.returncode or 0
+        if -status in (signal.SIGKILL, signal.SIGTERM):
+            # No candidate does that to itself: it was an operator, or the kernel short of memory.
+            return TunerError(f"{self._module} was killed from outside")
+        size = os.fstat(self._errors.fileno()).st_size
+        tail = os.pread(self._errors.fileno(), 300, max(size - 300, 0)).decode(errors="replace")
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        last_words = tail.strip().rpartition("\n")[2].replace("\0", "")
+        return WorkerLost(Outcome.CRASHED, f"{how}: {last_words}".rstrip(": "))
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with the assemblers it has started
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)

@@ -1,0 +1,121 @@
+"""What tuning has found: trials, winners, and configs that are banned for a key."""
+
+import json
+import time
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from tuner.core.key import Key
+from tuner.core.snapshot import Place, key_id
+from tuner.core.space import Config
+from tuner.core.trial import Outcome, Phase, Trial, Winner
+from tuner.db.engine import Database
+from tuner.db.queue import Job, Queue, State
+from tuner.db.tables import bans, key_of, origin, trials, winners
+
+
+class Results:
+    """A transaction that changes both takes the job's row before `origin`, so none deadlocks."""
+
+    def __init__(self, database: Database, queue: Queue) -> None:
+        self._database, self._queue = database, queue
+
+    def record(self, job: Job, trial: Trial) -> None:
+        """A config that is wrong, crashes or hangs is banned with it, even if it is the winner."""
+        row = {**vars(trial), "config": trial.config.text, "at": time.time()}
+        with self._database.write() as connection:
+            connection.execute(insert(trials), {**row, "id": job.id, "round": job.round})
+            if trial.outcome.is_dangerous:
+                self._ban(connection, job.key, trial.config, f"{trial.outcome}: {trial.detail}")
+
+    def promote(self, job: Job, winner: Winner, bucketed: Collection[str]) -> bool:
+        """Finish the job. False, with nothing stored, if its lease has lapsed or it was revoked."""
+        with self._database.write() as connection:
+            if not self._queue.close(connection, job, State.DONE, None, attempts=0, priority=0):
+                return False
+            if winner.config in self._bans(connection, job.key):
+                self._queue.reopen(connection, job.key, anew=True)
+                return False
+            self.put(connection, [(winner, bucketed)])
+            return True
+
+    def put(self, connection: Connection, new: Iterable[tuple[Winner, Collection[str]]]) -> None:
+        """Store winners, each with the names of its kernel's bucketed fields."""
+        stamp = {"revision": _next_revision(connection), "tuned_at": time.time()}
+        rows = [
+            {
+                "id": key_id(winner.key), **winner.key._asdict(), "config": winner.config.text,
+                "time_us": winner.time_us, "default_us": winner.default_us, "error": winner.error,
+                "reason": winner.reason, **Place.of(winner.key, bucketed)._asdict(), **stamp,
+            }
+            for winner, bucketed in new
+        ]  # fmt: skip
+        upsert = self._database.insert(winners)
+        connection.execute(upsert.on_conflict_do_update(["id"], set_=dict(upsert.excluded)), rows)
+
+    def revoke(self, winner: Winner) -> None:
+        """Ban its config for its key, and queue the key again."""
+        with self._database.write() as connection:
+            self._queue.reopen(connection, winner.key, anew=True)
+            self._ban(connection, winner.key, winner.config, "revoked")
+
+    def winner(self, key: Key) -> Winner | None:
+        with self._database.read() as connection:
+            row = connection.execute(select(winners).where(winners.c.id == key_id(key))).first()
+        return None if row is None else _winner(row)
+
+    def winners(self, **key_parts: str | None) -> list[Winner]:
+        """Those whose keys have the given parts; layer by layer, small batches first."""
+        rules = [winners.c[name] == part for name, part in key_parts.items() if part is not None]
+        order = (winners.c[name] for name in ("target", "kernel", "layer", "size", "id"))
+        with self._database.read() as connection:
+            return list(map(_winner, connection.execute(select(winners).where(*rules).order_by(*order))))
+
+    def trials(self, key: Key, round: int | None = None) -> list[Trial]:
+        """In the order in which they were made. By default, those of the last round that has any."""
+        ours = trials.c.id == key_id(key)
+        last = select(func.max(trials.c.round)).where(ours).scalar_subquery()
+        query = select(trials).where(ours, trials.c.round == (last if round is None else round))
+        with self._database.read() as connection:
+            return [_trial(row) for row in connection.execute(query.order_by(trials.c.number))]
+
+    def bans(self, key: Key) -> dict[Config, str]:
+        with self._database.read() as connection:
+            return self._bans(connection, key)
+
+    def prune_trials(self, kept: int) -> None:
+        newest = select(func.max(trials.c.number)).scalar_subquery()
+        with self._database.write() as connection:
+            connection.execute(delete(trials).where(trials.c.number <= newest - kept))
+
+    def _bans(self, connection: Connection, key: Key) -> dict[Config, str]:
+        rows = connection.execute(select(bans).where(bans.c.id == key_id(key)))
+        return {_config(row): row.reason for row in rows}
+
+    def _ban(self, connection: Connection, key: Key, config: Config, reason: str) -> None:
+        row = {"id": key_id(key), "config": config.text}
+        ban = {**row, "reason": reason, "revision": _next_revision(connection)}
+        connection.execute(self._database.insert(bans).on_conflict_do_nothing(), ban)
+        connection.execute(delete(winners).filter_by(**row))
+
+
+def _next_revision(connection: Connection) -> int:
+    """The row stays locked until the commit, so revisions become visible in order."""
+    counted = update(origin).values(revision=origin.c.revision + 1).returning(origin.c.revision)
+    return int(connection.execute(counted).scalar_one())
+
+
+def _config(row: Any) -> Config:
+    return Config(json.loads(row.config))
+
+
+def _winner(row: Any) -> Winner:
+    return Winner(key_of(row), _config(row), row.time_us, row.default_us, row.error, row.reason)
+
+
+def _trial(row: Any) -> Trial:
+    return Trial(
+        _config(row), Phase(row.phase), Outcome(row.outcome), row.time_us, row.error, row.detail
+    )

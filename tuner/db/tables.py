@@ -1,0 +1,100 @@
+"""The schema as it stands. Every change needs a revision in migrations/versions.
+
+A row's `id` is the digest of its key. Times are seconds since the epoch.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+
+from tuner.core.key import Key
+
+metadata = MetaData()
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _keyed(table: str, *columns: Any) -> Table:
+    key = (_required(name, Text) for name in Key._fields)
+    return Table(table, metadata, Column("id", Text, primary_key=True), *key, *columns)
+
+
+def key_of(row: Any) -> Key:
+    return Key(row.target, row.kernel, row.shape, row.source, row.build)
+
+
+# One row. `revision` counts the changes to winners and bans, so snapshots can catch up.
+origin = Table(
+    "origin",
+    metadata,
+    Column("database", Text, primary_key=True),
+    _required("revision", BigInteger),
+)
+
+jobs = _keyed(
+    "jobs",
+    _required("state", Text),
+    _required("priority", Integer),
+    _required("uses", BigInteger),
+    _required("round", Integer),  # grows each time the key is tuned anew
+    _required("attempts", Integer),
+    _required("not_before", Double),
+    Column("lease", Text),
+    Column("lease_until", Double),
+    Column("reason", Text),
+    _required("queued_at", Double),
+    _required("changed_at", Double),
+)
+Index(
+    "jobs_in_order",
+    jobs.c.state,
+    jobs.c.target,
+    jobs.c.priority.desc(),
+    jobs.c.uses.desc(),
+    jobs.c.queued_at,
+)
+
+winners = _keyed(
+    "winners",
+    _required("config", Text),
+    _required("time_us", Double),
+    Column("default_us", Double),
+    _required("error", Double),
+    _required("reason", Text),
+    _required("tuned_at", Double),
+    _required("revision", BigInteger),
+    # Its Place: a snapshot can then be written by a node that lacks the kernel.
+    _required("layer", BigInteger),
+    _required("batch", BigInteger),
+    _required("kind", BigInteger),
+    _required("size", Double),
+    Index("winners_by_revision", "revision"),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _required("id", Text),
+    _required("round", Integer),
+    _required("phase", Text),
+    _required("config", Text),
+    _required("outcome", Text),
+    Column("time_us", Double),
+    Column("error", Double),
+    _required("detail", Text),
+    _required("at", Double),
+    Index("trials_by_key", "id", "round"),
+)
+
+bans = Table(
+    "bans",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("config", Text, primary_key=True),
+    _required("reason", Text),
+    _required("revision", BigInteger),
+    Index("bans_by_revision", "revision"),
+)
