@@ -1,0 +1,1 @@
+"""Attention over packed or paged keys, forward only."""

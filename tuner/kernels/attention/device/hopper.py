@@ -1,0 +1,70 @@
+"""Tall tiles on Hopper, in Gluon, which lets the softmax overlap the matrix unit's work.
+
+One program stays on each unit. Four of its warps, the loader, claim tile after tile and copy them
+into rings in shared memory. Each further four, a worker, take 64 rows of every tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tuner.kernels.attention.device.hopper_loader import load_tiles
+from tuner.kernels.attention.device.hopper_rings import NOTE_SIZE, ROWS, make_ring
+from tuner.kernels.attention.device.hopper_worker import work_on_tiles
+from tuner.kernels.attention.device.portable import VARYING
+from tuner.kernels.runtime.device import await_previous_kernel
+
+
+@gluon.jit(do_not_specialize=VARYING)
+def attend_specialized(
+    q, k, v, out, lse, cu_q, cu_k, used_k, table, sinks, slopes, q_descale, k_descale, v_descale,
+    counters, seqs, kv_heads, left, right, scale, softcap,
+    q_token_units, q_head_units, out_token_units, out_head_units, k_head_units, v_head_units,
+    lse_stride, table_seq_stride, table_page_stride, slopes_seq_stride, slopes_head_stride,
+    q_descale_seq_stride, q_descale_head_stride, k_descale_seq_stride, k_descale_head_stride,
+    v_descale_seq_stride, v_descale_head_stride,
+    K_PAGE_STRIDE: gl.constexpr, K_SLOT_STRIDE: gl.constexpr,
+    V_PAGE_STRIDE: gl.constexpr, V_SLOT_STRIDE: gl.constexpr, UNIT: gl.constexpr,
+    GROUP: gl.constexpr, PAGE: gl.constexpr, KEY_ALIGNMENT: gl.constexpr,
+    K_DIM: gl.constexpr, K_MAIN: gl.constexpr, K_REST: gl.constexpr,
+    V_DIM: gl.constexpr, V_MAIN: gl.constexpr, V_REST: gl.constexpr, PLAIN_SCORES: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_SEQS: gl.constexpr, TAKES: gl.constexpr,
+    STAGES: gl.constexpr, TURNS: gl.constexpr, HOLD_Q: gl.constexpr,
+):  # fmt: skip
+    """The arguments mean what those of `portable.attend` do."""
+    WORKERS: gl.constexpr = BLOCK_M // ROWS
+    dtype: gl.constexpr = q.dtype.element_ty
+    queries = make_ring(dtype, WORKERS, ROWS, K_MAIN, K_REST, 1)
+    keys = make_ring(dtype, STAGES, BLOCK_N, K_MAIN, K_REST, WORKERS)
+    values = make_ring(dtype, STAGES, BLOCK_N, V_MAIN, V_REST, WORKERS)
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    notes = gl.allocate_shared_memory(gl.int32, [WORKERS, NOTE_SIZE], plain)
+    turns = gl.allocate_shared_memory(gl.int64, [WORKERS, 1], mbarrier.MBarrierLayout())
+    for worker in gl.static_range(WORKERS):
+        mbarrier.init(turns.index(worker), count=1)
+    await_previous_kernel(True)
+
+    shared = (queries, keys, values, notes, turns)
+    sources = (q, q_token_units, q_head_units, k, k_head_units, v, v_head_units)
+    batch, paging = (cu_q, cu_k, used_k, seqs), (table, table_seq_stride, table_page_stride)
+    results = (out, out_token_units, out_head_units, lse, lse_stride, sinks)
+    scoring = (scale, softcap, slopes, slopes_seq_stride, slopes_head_stride, left, right)
+    descales = (
+        (q_descale, q_descale_seq_stride, q_descale_head_stride),
+        (k_descale, k_descale_seq_stride, k_descale_head_stride),
+        (v_descale, v_descale_seq_stride, v_descale_head_stride),
+    )
+    # Constants stay constants only while they are written out in the call.
+    if WORKERS == 2:
+        gl.warp_specialize([
+            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, K_PAGE_STRIDE, K_SLOT_STRIDE, V_PAGE_STRIDE, V_SLOT_STRIDE, UNIT, GROUP, PAGE, KEY_ALIGNMENT, K_DIM, V_DIM, BLOCK_SEQS, TAKES)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
+        ], [4, 4], [224, 224])
+    else:
+        gl.warp_specialize([
+            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, K_PAGE_STRIDE, K_SLOT_STRIDE, V_PAGE_STRIDE, V_SLOT_STRIDE, UNIT, GROUP, PAGE, KEY_ALIGNMENT, K_DIM, V_DIM, BLOCK_SEQS, TAKES)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(2), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
+        ], [4, 4, 4], [152, 152, 152])

@@ -1,0 +1,105 @@
+"""What the loader and the workers share: rings of tiles, and a note that describes each tile.
+
+A ring is (main, rest, filled, emptied): two slices of a head for each stage, and two barriers.
+`rest` has no shape where the head is one slice. Both sides count the tiles that have gone through
+a ring, and that count gives the stage and the barriers' phase.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+ROWS = gl.constexpr(64)  # of one worker: what one matrix instruction takes
+NOTE_SIZE = gl.constexpr(8)
+_LOADER_THREADS = gl.constexpr(128)
+
+
+@gluon.constexpr_function
+def _swizzled(width):
+    return gl.NVMMASharedLayout(min(2 * width, 128), 16, rank=2)
+
+
+@gluon.constexpr_function
+def copy_layout(width):
+    """16 bytes a thread. A pass covers 16 rows or more, so that a thread meets a page only once."""
+    across = min(width // 8, 8)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def replicated(size):
+    """Every warp holds all of a vector."""
+    return gl.BlockedLayout([size], [32], [4], [0])
+
+
+@gluon.jit
+def make_ring(
+    dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr,
+    MAIN: gl.constexpr, REST: gl.constexpr, READERS: gl.constexpr,
+):  # fmt: skip
+    main = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, MAIN], _swizzled(MAIN))
+    rest = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, REST], _swizzled(REST)) if REST else 0
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=_LOADER_THREADS)
+        mbarrier.init(emptied.index(stage), count=READERS)
+    return main, rest, filled, emptied
+
+
+@gluon.jit
+def _place(ring, count):
+    STAGES: gl.constexpr = ring[0].shape[0]
+    count = count.to(gl.uint32)
+    return (count % STAGES).to(gl.int32), (count // STAGES % 2).to(gl.int32)
+
+
+@gluon.jit
+def await_emptied(ring, count):
+    stage, phase = _place(ring, count)
+    mbarrier.wait(ring[3].index(stage), phase ^ 1)
+    return stage
+
+
+@gluon.jit
+def mark_filled(ring, stage):
+    """Takes effect when the copies that were started so far have landed."""
+    async_copy.mbarrier_arrive(ring[2].index(stage), increment_count=False)
+
+
+@gluon.jit
+def await_filled(ring, count):
+    stage, phase = _place(ring, count)
+    mbarrier.wait(ring[2].index(stage), phase)
+    return stage
+
+
+@gluon.jit
+def mark_emptied(ring, stage):
+    tl.debug_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(ring[3].index(stage))
+
+
+@gluon.jit
+def write_note(note, fields):
+    lanes = gl.arange(0, NOTE_SIZE, replicated(NOTE_SIZE))
+    packed = gl.zeros_like(lanes)
+    for index in gl.static_range(len(fields)):
+        packed = gl.where(lanes == index, fields[index], packed)
+    note.store(packed)
+    tl.debug_barrier()
+
+
+@gluon.jit
+def read_note(note):
+    packed = note.load(replicated(NOTE_SIZE))
+    return (
+        _field(packed, 0), _field(packed, 1), _field(packed, 2), _field(packed, 3),
+        _field(packed, 4), _field(packed, 5), _field(packed, 6), _field(packed, 7),
+    )  # fmt: skip
+
+
+@gluon.jit
+def _field(packed, INDEX: gl.constexpr):
+    return gl.sum(gl.where(gl.arange(0, NOTE_SIZE, replicated(NOTE_SIZE)) == INDEX, packed, 0), 0)

@@ -1,0 +1,81 @@
+"""Addresses of rows, and loads and stores of a slice of their columns.
+
+A head is held as two slices whose widths are powers of two, so that 80 costs 64 + 16, not 128.
+"""
+
+import triton
+import triton.language as tl
+
+from tuner.kernels.runtime.device import INTERPRETED, narrow
+
+
+@triton.jit
+def row_offsets(rows, q_start, kv_head, token_stride, head_stride, GROUP: tl.constexpr):
+    """For packed rows, in a tensor of [tokens, heads, ...]."""
+    tokens, heads = q_start + rows // GROUP, kv_head * GROUP + rows % GROUP
+    return tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride
+
+
+@triton.jit
+def descale(scales, seq, kv_head, seq_stride, head_stride):
+    if scales is None:
+        return 1.0
+    else:
+        return tl.load(scales + seq * seq_stride + kv_head * head_stride)
+
+
+@triton.jit
+def inside(keys, low, end, left):
+    """Other slots are never read: they may hold NaN, and their pages may have been given away."""
+    return keys < end if left is None else (keys >= low) & (keys < end)
+
+
+@triton.jit
+def find_pages(table, table_stride, first, lanes, end, PAGE: tl.constexpr):
+    """The page of each key in a block. `first` is a multiple of gcd(PAGE, the block's size)."""
+    if lanes.shape[0] % PAGE == 0:
+        entries = table + first // PAGE * table_stride + lanes // PAGE * table_stride
+    else:
+        entries = table + ((first + lanes).to(tl.uint32) // PAGE).to(tl.int32) * table_stride
+    return tl.load(entries, lanes < end - first, 0).to(tl.int32)
+
+
+@triton.jit
+def key_offsets(
+    pages, first, lanes, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr
+):
+    """PAGE is zero for packed keys."""
+    if PAGE == 0:
+        return tl.cast(first, tl.int64) * SLOT_STRIDE + lanes.to(tl.int64) * SLOT_STRIDE
+    else:
+        slots = lanes % PAGE if lanes.shape[0] % PAGE == 0 else (first + lanes).to(tl.uint32) % PAGE
+        return pages.to(tl.int64) * PAGE_STRIDE + slots.to(tl.int64) * SLOT_STRIDE
+
+
+@triton.jit
+def cells(base, offsets, valid, columns, stride, END: tl.constexpr, DIM: tl.constexpr):
+    """Pointers and mask for `columns`, which stop at END, of rows that have DIM."""
+    pointers = base + columns[None, :].to(tl.int64) * stride + offsets[:, None]
+    return pointers, valid[:, None] if END <= DIM else valid[:, None] & (columns[None, :] < DIM)
+
+
+@triton.jit
+def load_slice(
+    base, offsets, valid, stride, dtype: tl.constexpr,
+    START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    columns = START + tl.arange(0, WIDTH)
+    pointers, mask = cells(base, offsets, valid, columns, stride, START + WIDTH, DIM)
+    values = tl.load(pointers, mask, 0.0)
+    if INTERPRETED and values.dtype != dtype:  # which converts fp8 to bf16 wrongly
+        return narrow(values.to(tl.float16).to(tl.float32), dtype)
+    else:
+        return values.to(dtype)
+
+
+@triton.jit
+def store_slice(base, offsets, valid, stride, values, START: tl.constexpr, DIM: tl.constexpr):
+    WIDTH: tl.constexpr = values.shape[1]
+    columns = START + tl.arange(0, WIDTH)
+    pointers, mask = cells(base, offsets, valid, columns, stride, START + WIDTH, DIM)
+    tl.store(pointers, narrow(values, base.dtype.element_ty), mask)

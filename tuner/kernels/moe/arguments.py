@@ -1,0 +1,162 @@
+"""Checks that the arguments of `fused_moe` fit together, and reads its sizes from them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.core.errors import BadInput, quoted
+from tuner.kernels.fp8.scheme import BLOCK, LARGEST, Scales, read_scales
+from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS, Activation
+from tuner.kernels.runtime.plan import Call, Operand
+
+REQUIRED = ("x", "w1", "w2", "topk_weights", "topk_ids")
+TENSORS = (
+    *REQUIRED, "out", "expert_map", "w1_bias", "w2_bias",
+    "w1_scale", "w2_scale", "a1_scale", "a2_scale",
+)  # fmt: skip
+DEFAULT_OPTIONS = {
+    "activation": "silu",
+    "apply_router_weight_on_input": False,
+    "global_num_experts": -1,
+    "gemm1_alpha": None,
+    "gemm1_beta": None,
+    "gemm1_clamp_limit": None,
+}
+
+_FLOATS = ("bf16", "fp16", "fp32")
+_INDICES = ("i32", "i64")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a checked call asks for."""
+
+    m: int
+    experts: int
+    global_experts: int
+    n: int
+    k: int
+    top_k: int
+    dtype: str
+    quant: str
+    activation: Activation
+    weigh_input: bool
+
+    @classmethod
+    def of(cls, call: Call) -> "Layer":
+        if missing := [name for name in REQUIRED if name not in call.operands]:
+            raise BadInput(f"{missing[0]} must be a tensor, not None")
+        x, activation = call.operands["x"], activation_of(call.options)
+        experts, k, n = _check_weights(call, activation)
+        return cls(
+            m=x.shape[0], experts=experts, global_experts=_global_experts(call, experts), n=n, k=k,
+            top_k=_top_k(call), dtype=x.dtype, quant=_quant(call), activation=activation,
+            weigh_input=bool(call.options["apply_router_weight_on_input"]),
+        )  # fmt: skip
+
+    @property
+    def part_rows(self) -> int:
+        """Rows of w1 from a gate row to its up row."""
+        return 1 if self.activation.interleaved else self.n
+
+    @property
+    def row_step(self) -> int:
+        """Rows of w1 from a gate row to the next."""
+        return 2 if self.activation.interleaved else 1
+
+
+def fields_of(call: Call) -> dict[str, Any]:
+    layer = Layer.of(call)
+    names = ("m", "experts", "n", "k", "top_k", "dtype", "quant")
+    return {"activation": call.options["activation"]} | {n: getattr(layer, n) for n in names}
+
+
+def activation_of(options: Any) -> Activation:
+    name = ACTIVATION.parse(options["activation"])
+    activation = ACTIVATIONS[name]
+    for field, option in (("alpha", "alpha"), ("beta", "beta"), ("limit", "clamp_limit")):
+        if (value := options[f"gemm1_{option}"]) is None:
+            continue
+        if activation.function != "silu" or not activation.gated:
+            raise BadInput(f"gemm1_{option} is for silu and swigluoai, not for {name}")
+        number = isinstance(value, int | float) and math.isfinite(value)
+        if not number or (field == "limit" and value <= 0):
+            kind = "a positive number" if field == "limit" else "a number"
+            raise BadInput(f"gemm1_{option} must be {kind}, not {quoted(value)}")
+        changes: dict[str, Any] = {field: float(value)}
+        activation = activation._replace(**changes)
+    return activation
+
+
+def weight_scales(call: Call, name: str) -> Scales:
+    """Of w1 or w2. Strides of zero if they are not fp8."""
+    if call.operands[name].dtype not in LARGEST:
+        return Scales("none", (0,), 0, 0)
+    scales = call.operands.get(f"{name}_scale")
+    return read_scales(f"{name}_scale", call.operands[name], scales, BLOCK)
+
+
+def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
+    x, w1, w2 = (call.operands[name] for name in ("x", "w1", "w2"))
+    if len(x.shape) != 2:
+        raise BadInput(f"x must be [tokens, k], not {list(x.shape)}")
+    if x.dtype not in _FLOATS:
+        raise BadInput(f"x must be bf16, fp16 or fp32, not {x.dtype}")
+    if len(w2.shape) != 3 or w2.shape[1] != x.shape[1]:
+        raise BadInput(f"w2 must be [experts, {x.shape[1]}, n] to match x, not {list(w2.shape)}")
+    experts, k, n = w2.shape
+    if w1.shape != (wanted := (experts, activation.parts * n, k)):
+        kind = "a gated" if activation.gated else "an ungated"
+        raise BadInput(
+            f"w1 must be {list(wanted)} to match w2 under {kind} activation, not {list(w1.shape)}"
+        )
+    if w1.dtype != w2.dtype:
+        raise BadInput(f"w1 has dtype {w1.dtype}, but w2 has {w2.dtype}")
+    if w1.dtype != x.dtype and w1.dtype not in LARGEST:
+        raise BadInput(f"x has dtype {x.dtype}, but w1 and w2 have {w1.dtype}")
+    for name, weights in (("w1_bias", w1), ("w2_bias", w2)):
+        bias = call.operands.get(name)
+        if bias and (bias.shape != weights.shape[:2] or bias.dtype not in _FLOATS):
+            raise _refuse(name, f"floats {list(weights.shape[:2])}", bias)
+    return experts, k, n
+
+
+def _top_k(call: Call) -> int:
+    x, weights, ids = (call.operands[name] for name in ("x", "topk_weights", "topk_ids"))
+    if len(ids.shape) != 2 or ids.shape[0] != x.shape[0] or ids.dtype not in _INDICES:
+        raise _refuse("topk_ids", f"int32 or int64 [{x.shape[0]}, top_k]", ids)
+    if weights.shape != ids.shape or weights.dtype not in _FLOATS:
+        raise _refuse("topk_weights", f"floats {list(ids.shape)}", weights)
+    return ids.shape[1]
+
+
+def _global_experts(call: Call, experts: int) -> int:
+    expert_map, said = call.operands.get("expert_map"), call.options["global_num_experts"]
+    if expert_map and (len(expert_map.shape) != 1 or expert_map.dtype not in _INDICES):
+        raise _refuse("expert_map", "int32 or int64 [global experts]", expert_map)
+    found = expert_map.shape[0] if expert_map else experts
+    if said not in (-1, None, found):
+        source = "expert_map has" if expert_map else "there is no expert_map, and w1 has"
+        raise BadInput(f"global_num_experts is {quoted(said)}, but {source} {found}")
+    return found
+
+
+def _quant(call: Call) -> str:
+    operands = call.operands
+    if operands["w1"].dtype not in LARGEST:
+        if given := [name for name in operands if name.endswith("_scale")]:
+            raise BadInput(f"{given[0]} goes with fp8 weights, not with {operands['w1'].dtype}")
+        return "none"
+    quants = {weight_scales(call, name).quant for name in ("w1", "w2")}
+    blocked = "fp8_block" in quants
+    if blocked and len(quants) > 1:
+        raise BadInput("w1_scale and w2_scale must both be in blocks, or neither")
+    for name in ("a1_scale", "a2_scale"):
+        scale = operands.get(name)
+        if scale and (blocked or scale.dtype != "fp32" or scale.span != 1):
+            raise BadInput(f"{name} must be one fp32 number, and the weights not in blocks")
+    return "fp8_channel" if len(quants) > 1 else quants.pop()
+
+
+def _refuse(name: str, wanted: str, given: Operand) -> BadInput:
+    return BadInput(f"{name} must be {wanted}, not {given.dtype} {list(given.shape)}")

@@ -1,0 +1,192 @@
+"""Sorts pairs by expert, stably and without atomics, and sums their results again.
+
+`order[row]` is the pair in a row of the sorted order, and `places[pair]` its row, or -1 if no
+expert here takes it. Nothing is padded. `table` has ENTRY numbers for each tile of rows:
+
+    expert, first row of the tile's group, rows in that group, first tile of that group
+
+A group is up to GROUP tiles of one expert, which run side by side to share its weights in L2.
+Tiles that are not needed have no rows. The entry before the first begins with the number of tiles.
+"""
+
+import triton
+import triton.language as tl
+
+from tuner.kernels.runtime.device import await_previous_kernel, narrow
+
+ENTRY = tl.constexpr(4)
+GROUP = tl.constexpr(16)
+
+
+@triton.jit
+def experts_of(ids, expert_map, pair, inside, experts, global_experts):
+    """The local expert of each pair, or -1 for one that contributes nothing."""
+    expert = tl.load(ids + pair, inside, -1)
+    if expert_map is not None:
+        expert = tl.load(expert_map + expert, (expert >= 0) & (expert < global_experts), -1)
+    return tl.where((expert >= 0) & (expert < experts), expert, -1).to(tl.int32)
+
+
+@triton.jit
+def _histogram(expert, EXPERTS: tl.constexpr):
+    return tl.histogram(tl.maximum(expert, 0), EXPERTS, mask=expert >= 0)
+
+
+@triton.jit(do_not_specialize=["pairs", "experts", "global_experts"])
+def count_pairs(
+    ids, expert_map, counts, pairs, experts, global_experts,
+    CHUNK: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """counts[chunk, expert], with one program for each chunk of pairs."""
+    await_previous_kernel(DEPENDENT)
+    pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
+    row = counts + tl.program_id(0) * EXPERTS
+    tl.store(row + tl.arange(0, EXPERTS), _histogram(expert, EXPERTS))
+
+
+@triton.jit
+def _add_up(counts, chunks, own_chunk, EXPERTS: tl.constexpr):
+    """Each expert's pairs in all chunks, and in those before `own_chunk`."""
+    STEP: tl.constexpr = max(8192 // EXPERTS, 1)
+    everywhere = tl.zeros((STEP, EXPERTS), tl.int32)
+    before = tl.zeros((STEP, EXPERTS), tl.int32)
+    for first in range(0, chunks, STEP):
+        chunk = first + tl.arange(0, STEP)[:, None]
+        some = tl.load(counts + chunk * EXPERTS + tl.arange(0, EXPERTS)[None, :], chunk < chunks, 0)
+        everywhere += some
+        before += tl.where(chunk < own_chunk, some, 0)
+    return tl.sum(everywhere, 0), tl.sum(before, 0)
+
+
+@triton.jit
+def _entries(expert, first_row, rows, first_tile):
+    field = tl.arange(0, ENTRY)[None, :]
+    head = tl.where(field == 0, expert[:, None], first_row[:, None])
+    return tl.where(field < 2, head, tl.where(field == 2, rows[:, None], first_tile[:, None]))
+
+
+@triton.jit
+def _write_table(table, totals, most_tiles, block_m, EXPERTS: tl.constexpr):
+    expert, field = tl.arange(0, EXPERTS), tl.arange(0, ENTRY)[None, :]
+    tiles = tl.cdiv(totals, block_m)
+    first_row, first_tile = tl.cumsum(totals, 0) - totals, tl.cumsum(tiles, 0) - tiles
+    for tile in range(tl.max(tiles)):
+        group = tile // GROUP * GROUP
+        skipped = group * block_m
+        rows = tl.minimum(totals - skipped, GROUP * block_m)
+        entries = _entries(expert, first_row + skipped, rows, first_tile + group)
+        slots = table + (1 + first_tile + tile)[:, None] * ENTRY + field
+        tl.store(slots, entries, (tile < tiles)[:, None])
+    used = tl.sum(tiles)
+    tl.store(table, used)
+    for first in range(used * ENTRY, most_tiles * ENTRY, 1024):
+        cell = first + tl.arange(0, 1024)
+        tl.store(table + ENTRY + cell, 0, cell < most_tiles * ENTRY)
+
+
+@triton.jit(do_not_specialize=["pairs", "experts", "global_experts", "most_tiles", "block_m"])
+def sort_pairs(
+    ids, expert_map, counts, order, places, table,
+    pairs, experts, global_experts, most_tiles, block_m,
+    CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """The first program writes the table. Each other one places SPAN pairs.
+
+    A pair's row is the number of pairs that sort before it. Those in its own chunk are compared
+    with it, and the others come from `counts`, which is None if there is only one chunk.
+    """
+    await_previous_kernel(DEPENDENT)
+    if tl.program_id(0) == 0:
+        if counts is None:
+            every = tl.arange(0, CHUNK)
+            chosen = experts_of(ids, expert_map, every, every < pairs, experts, global_experts)
+            sizes = _histogram(chosen, EXPERTS)
+        else:
+            sizes, _ = _add_up(counts, tl.cdiv(pairs, CHUNK), 0, EXPERTS)
+        _write_table(table, sizes, most_tiles, block_m, EXPERTS)
+    else:
+        first = (tl.program_id(0) - 1) * SPAN
+        pair, other = first + tl.arange(0, SPAN), first // CHUNK * CHUNK + tl.arange(0, CHUNK)
+        expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
+        others = experts_of(ids, expert_map, other, other < pairs, experts, global_experts)
+        # As unsigned keys, pairs without an expert sort last.
+        key = (expert * CHUNK + pair % CHUNK).to(tl.uint32)
+        keys = (others * CHUNK + other % CHUNK).to(tl.uint32)
+        if counts is None:
+            row = tl.sum((keys[:, None] < key[None, :]).to(tl.int32), 0)
+        else:
+            lowest, rank = (expert * CHUNK).to(tl.uint32), (pair % CHUNK).to(tl.uint32)
+            row = tl.sum((keys[:, None] - lowest[None, :] < rank[None, :]).to(tl.int32), 0)
+            totals, before = _add_up(counts, tl.cdiv(pairs, CHUNK), first // CHUNK, EXPERTS)
+            row += tl.gather(tl.cumsum(totals, 0) - totals + before, tl.maximum(expert, 0), 0)
+        tl.store(places + pair, tl.where(expert >= 0, row, -1), pair < pairs)
+        tl.store(order + row, pair, expert >= 0)
+
+
+@triton.jit
+def locate(table, work, columns, BLOCK_M: tl.constexpr):
+    """The expert, first row, row count and column tile of a piece of work."""
+    entry = table + (1 + work // columns) * ENTRY
+    rows, within = tl.load(entry + 2), work - tl.load(entry + 3) * columns
+    height = tl.maximum(tl.cdiv(rows, BLOCK_M), 1)
+    skipped = within % height * BLOCK_M
+    count = tl.minimum(rows - skipped, BLOCK_M)
+    return tl.load(entry), tl.load(entry + 1) + skipped, count, within // height
+
+
+@triton.jit
+def locate_unsorted(
+    ids, expert_map, places, table, work, columns, pairs, experts, global_experts,
+    BLOCK_M: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """`locate` for few pairs, straight from the ids. Also returns the pair in each row.
+
+    Tile i begins with pair i, or has no rows if that pair belongs to an earlier tile. The program
+    of its first column writes what `sort_pairs` would have, for the launches that follow.
+    """
+    own, column, pair = work // columns, work % columns, tl.arange(0, PAIRS)
+    expert = experts_of(ids, expert_map, own, True, experts, global_experts)
+    others = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
+    same = (others == expert) & (expert >= 0)
+    earlier, lower = same & (pair < own), (others >= 0) & (others < expert)
+    # Three counts in one reduction, at ten bits each.
+    counts = tl.sum(earlier.to(tl.int32) + (same.to(tl.int32) << 10) + (lower.to(tl.int32) << 20))
+    rank, total = counts & 1023, (counts >> 10) & 1023
+    first_row = (counts >> 20) + rank
+    count = tl.where(rank % BLOCK_M == 0, tl.minimum(total - rank, BLOCK_M), 0)
+    if column == 0:
+        field = tl.arange(0, ENTRY)
+        head, tail = tl.where(field == 0, expert, first_row), tl.where(field == 2, count, own)
+        tl.store(table + (1 + own) * ENTRY + field, tl.where(field < 2, head, tail))
+        tl.store(places + own, tl.where(expert >= 0, first_row, -1))
+    members = tl.zeros((BLOCK_M,), tl.int32)
+    if count > 0:
+        row = tl.where(same, tl.cumsum(same.to(tl.int32), 0) - 1 - rank, -1)
+        members = tl.sum(tl.where(row[None, :] == tl.arange(0, BLOCK_M)[:, None], pair, 0), 1)
+    return expert, first_row, count, column, members
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def sum_pairs(
+    results, places, weights, out, k, top_k, out_stride,
+    SLOTS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """out[token] = the sum of its pairs' weighted results, always in the same order."""
+    await_previous_kernel(DEPENDENT)
+    blocks = tl.cdiv(k, BLOCK)
+    token = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, top_k, SLOTS):
+        for each in tl.static_range(SLOTS):
+            pair, exists = token * top_k + first + each, first + each < top_k
+            row = tl.load(places + pair, exists, -1)
+            source = results + row.to(tl.int64) * k + columns
+            inside = (row >= 0) & (columns < k)
+            values = tl.load(source, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+            if weights is not None:
+                values *= tl.load(weights + pair, row >= 0, 0.0).to(tl.float32)
+            total += values
+    target = out + token.to(tl.int64) * out_stride + columns
+    tl.store(target, narrow(total, out.dtype.element_ty), columns < k)

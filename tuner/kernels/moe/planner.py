@@ -1,0 +1,40 @@
+"""From a call of `fused_moe` and a config to its launches."""
+
+from tuner.core.fields import DTYPE_BYTES, cdiv
+from tuner.core.target import Target
+from tuner.kernels.moe.arguments import Layer
+from tuner.kernels.moe.config import TOKENWISE, Tiles
+from tuner.kernels.moe.plan_tiled import Pass
+from tuner.kernels.moe.plan_tokenwise import plan_tokenwise
+from tuner.kernels.runtime.plan import Call, Plan
+
+MOST_SCRATCH_BYTES = 2**31
+MOST_PAIRS = 2**18
+_ALIGNED_TOKENS = 16  # so that every pass finds its rows aligned as the first one does
+
+
+def plan(call: Call, tiles: Tiles, target: Target) -> Plan:
+    layer = Layer.of(call)
+    if not layer.m:
+        return Plan([])
+    if tiles.path in TOKENWISE:
+        return plan_tokenwise(call, layer, tiles, target)
+    size = _tokens_in_a_pass(layer)
+    plans = [
+        Pass(call, layer, tiles, target, first, min(size, layer.m - first), size).plan()
+        for first in range(0, layer.m, size)
+    ]
+    # The first pass is the largest, and the others use its buffers again.
+    return Plan([launch for each in plans for launch in each.launches], plans[0].scratch)
+
+
+def _tokens_in_a_pass(layer: Layer) -> int:
+    """Passes of equal size, as few as keep scratch memory within bounds."""
+    per_token = layer.top_k * (layer.n + layer.k) * DTYPE_BYTES[layer.dtype]
+    if layer.quant != "none":
+        per_token += layer.k + layer.top_k * layer.n
+    most = min(MOST_SCRATCH_BYTES // per_token, MOST_PAIRS // layer.top_k)
+    passes = cdiv(layer.m, max(most - most % _ALIGNED_TOKENS, _ALIGNED_TOKENS))
+    if passes == 1:
+        return layer.m
+    return cdiv(layer.m, passes * _ALIGNED_TOKENS) * _ALIGNED_TOKENS
