@@ -102,11 +102,8 @@ class Site:
         return Choice(default, "default")
 
     def _is_allowed(self, config: Config) -> bool:
-        try:
-            problem = self._tunable.problem(config, self.bucket, self._target)
-        except Exception:  # a config from an older version of the kernel may lack anything
-            return False
-        return problem is None and not self.is_banned(config)
+        allowed = self._tunable.allows(config, self.bucket, self._target)
+        return allowed and not self.is_banned(config)
 
 
 class Session:

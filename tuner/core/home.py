@@ -40,6 +40,10 @@ class Home:
         return self.root / "settings.toml"
 
     @property
+    def paused(self) -> Path:
+        return self.root / "paused"
+
+    @property
     def log(self) -> Path:
         return self.root / "logs" / "daemon.log"
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.core.fields import Shape
+from tuner.core.fields import Shape, shape_text
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
@@ -34,6 +34,13 @@ class Key(NamedTuple):
     def bucket(self) -> Shape:
         shape: Shape = json.loads(self.shape)
         return shape
+
+    def __str__(self) -> str:
+        """As the command line takes it. The key may come from a spool, so its shape may be junk."""
+        try:
+            return f"{self.kernel} {shape_text(self.bucket)}"
+        except (ValueError, AttributeError, RecursionError):
+            return f"{self.kernel} {self.shape}"
 
 
 def digest(*parts: object) -> str:

@@ -91,6 +91,17 @@ class Tunable(ABC):
         """
         return []
 
+    @property
+    def compiles_ahead(self) -> bool:
+        return type(self).compile is not Tunable.compile
+
+    def allows(self, config: Config, shape: Shape, target: Target) -> bool:
+        """`problem`, for a stored config: one from an older kernel may lack anything."""
+        try:
+            return self.problem(config, shape, target) is None
+        except Exception:
+            return False
+
     def complete(self, shape: dict[str, Any]) -> None:
         """Fill in derived fields, and raise BadInput if fields contradict each other."""
         return

@@ -15,6 +15,7 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import Target
+from tuner.core.trial import Outcome
 from tuner.core.tunable import Binary
 from tuner.daemon.process import Postponed, Worker, WorkerLost
 from tuner.devices import blind_environment
@@ -28,7 +29,7 @@ _LINGER_SECONDS = 10.0
 class Compiled(NamedTuple):
     binaries: list[Binary]
     problem: str | None = None  # why it cannot launch
-    fatal: bool = False  # it would hang or crash an application that compiled it
+    outcome: Outcome = Outcome.UNFIT  # of a trial that ends with that problem
 
 
 class Compilers:
@@ -78,7 +79,7 @@ class Compilers:
         try:
             reply = worker.call("compile", self._seconds, **request, cache=cache)
         except WorkerLost as lost:
-            return Compiled([], f"the compiler {lost.outcome}: {lost}", fatal=True)
+            return Compiled([], f"in the compiler: {lost}", lost.outcome)
         finally:
             self._give_back(worker)
         if "failure" in reply:

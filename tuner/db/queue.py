@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, delete, func, select, update
@@ -13,14 +12,13 @@ from sqlalchemy import Connection, case, delete, func, select, update
 from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.db.engine import Database
-from tuner.db.tables import jobs, key_of
+from tuner.db.tables import jobs, key_of, rows_of
 
 LEASE_SECONDS = 30.0
 ASKED_FOR = 1  # the priority of what someone is waiting for in a terminal
 
 _RETRY_SECONDS = (1.0, 5.0)
 _FAILED_SECONDS = 3600.0  # after that, a new miss earns a failed job one more attempt
-_KEYS_PER_QUERY = 500
 
 
 class State(StrEnum):
@@ -98,12 +96,16 @@ class Queue:
             this.where(jobs.c.state.in_(closed)).values(**fresh, round=jobs.c.round + 1)
         )
 
+    def has_claimable(self, abilities: Abilities) -> bool:
+        """Unlike `claim`, this takes no lock."""
+        with self._database.read() as connection:
+            return connection.scalar(_claimable(abilities).limit(1)) is not None
+
     def claim(self, owner: str, abilities: Abilities) -> Job | None:
         """Lease the most used job that this claimer can do."""
         now = time.time()
         first = (
-            select(jobs.c.id)
-            .where(jobs.c.state == State.QUEUED, jobs.c.not_before <= now, *_within(abilities))
+            _claimable(abilities)
             .order_by(jobs.c.priority.desc(), jobs.c.uses.desc(), jobs.c.queued_at)
             .limit(1)
             .with_for_update(skip_locked=True)
@@ -159,12 +161,8 @@ class Queue:
                 connection.execute(this.values(state=state, reason=reason))
 
     def find(self, keys: Iterable[Key]) -> dict[Key, Job]:
-        found, ids = {}, map(key_id, keys)
         with self._database.read() as connection:
-            while some := list(islice(ids, _KEYS_PER_QUERY)):
-                for row in connection.execute(select(jobs).where(jobs.c.id.in_(some))):
-                    found[key_of(row)] = _job(row)
-        return found
+            return {key_of(row): _job(row) for row in rows_of(connection, jobs, keys)}
 
     def in_state(self, *states: State, limit: int | None = None) -> list[Job]:
         """Those that changed last come first."""
@@ -195,6 +193,11 @@ class Queue:
         old = select(jobs.c.id).where(dead).order_by(jobs.c.changed_at.desc()).offset(kept)
         with self._database.write() as connection:
             connection.execute(delete(jobs).where(jobs.c.id.in_(old)))
+
+
+def _claimable(abilities: Abilities) -> Any:
+    is_due = jobs.c.not_before <= time.time()
+    return select(jobs.c.id).where(jobs.c.state == State.QUEUED, is_due, *_within(abilities))
 
 
 def _within(abilities: Abilities) -> list[Any]:

@@ -13,7 +13,7 @@ from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.engine import Database
 from tuner.db.queue import Job, Queue, State
-from tuner.db.tables import bans, key_of, origin, trials, winners
+from tuner.db.tables import bans, key_of, origin, rows_of, trials, winners
 
 
 class Results:
@@ -62,9 +62,11 @@ class Results:
             self._ban(connection, winner.key, winner.config, "revoked")
 
     def winner(self, key: Key) -> Winner | None:
+        return self.winners_of([key]).get(key)
+
+    def winners_of(self, keys: Iterable[Key]) -> dict[Key, Winner]:
         with self._database.read() as connection:
-            row = connection.execute(select(winners).where(winners.c.id == key_id(key))).first()
-        return None if row is None else _winner(row)
+            return {key_of(row): _winner(row) for row in rows_of(connection, winners, keys)}
 
     def winners(self, **key_parts: str | None) -> list[Winner]:
         """Those whose keys have the given parts; layer by layer, small batches first."""
@@ -72,6 +74,13 @@ class Results:
         order = (winners.c[name] for name in ("target", "kernel", "layer", "size", "id"))
         with self._database.read() as connection:
             return list(map(_winner, connection.execute(select(winners).where(*rules).order_by(*order))))
+
+    def gains(self) -> dict[str, tuple[int, float | None]]:
+        """By kernel: how many winners it has, and their mean gain over the default."""
+        gain = func.avg(winners.c.default_us / winners.c.time_us)
+        query = select(winners.c.kernel, func.count(), gain).group_by(winners.c.kernel)
+        with self._database.read() as connection:
+            return {kernel: (count, mean) for kernel, count, mean in connection.execute(query)}
 
     def trials(self, key: Key, round: int | None = None) -> list[Trial]:
         """In the order in which they were made. By default, those of the last round that has any."""

@@ -3,11 +3,16 @@
 A row's `id` is the digest of its key. Times are seconds since the epoch.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Column, Connection, Double, Index, Integer, MetaData, Table, Text
 
 from tuner.core.key import Key
+from tuner.core.snapshot import key_id
+
+_KEYS_PER_QUERY = 500
 
 metadata = MetaData()
 
@@ -23,6 +28,12 @@ def _keyed(table: str, *columns: Any) -> Table:
 
 def key_of(row: Any) -> Key:
     return Key(row.target, row.kernel, row.shape, row.source, row.build)
+
+
+def rows_of(connection: Connection, table: Table, keys: Iterable[Key]) -> Iterator[Any]:
+    ids = map(key_id, keys)
+    while some := list(islice(ids, _KEYS_PER_QUERY)):
+        yield from connection.execute(table.select().where(table.c.id.in_(some)))
 
 
 # One row. `revision` counts the changes to winners and bans, so snapshots can catch up.

@@ -1,0 +1,98 @@
+"""When tuning may use a device. Whoever else wants it comes first."""
+
+import threading
+from datetime import datetime
+from time import monotonic
+
+from tuner.core.errors import TunerError
+from tuner.core.home import Home
+from tuner.core.settings import Settings
+from tuner.core.target import CPU, Device
+from tuner.core.tunable import Cost
+from tuner.daemon.process import Postponed
+from tuner.devices.activity import Activity, Monitor
+
+_OWN_WORK_SECONDS = 1.5  # for so long, a utilization reading still shows our own last trial
+_STUCK_SECONDS = 30.0
+_SHORTEST_RETREAT, _LONGEST_RETREAT = 1.0, 30.0
+_READING_SECONDS = 0.25
+_CONTEXT_BYTES = 2**30
+_ROOM_FACTOR = 2.5  # two sets of inputs, and the reference's working memory
+_ROOM_RETRY_SECONDS = 5.0
+
+
+class Courtesy:
+    """Without `patient`, someone at a terminal has asked for the work, so it does not wait."""
+
+    def __init__(self, device: Device, home: Home, settings: Settings, patient: bool) -> None:
+        self._device, self._home, self._settings, self._patient = device, home, settings, patient
+        self.gives_way = patient and settings.wait_for_idle and device.target != CPU
+        self._monitor, self._lock = Monitor(device), threading.Lock()
+        self._reading: tuple[float, Activity] | None = None
+        self._own_work_at, self._retreat_until, self._retreat = -_OWN_WORK_SECONDS, 0.0, 0.0
+        self._pegged_since: float | None = None
+
+    @property
+    def has_been_quiet(self) -> bool:
+        return monotonic() > self._own_work_at + _OWN_WORK_SECONDS
+
+    def objection(self) -> str | None:
+        """Why the device must be left alone now, if it must."""
+        if not self._patient:
+            return None
+        if self._home.paused.exists():
+            return "paused; `tuner daemon resume` goes on"
+        if not self._settings.allows_time(datetime.now().time()):
+            return f"outside the hours {', '.join(self._settings.hours)}"
+        if monotonic() < self._retreat_until or (self.gives_way and self._looks_busy()):
+            return "another process is using the GPU"
+        return None
+
+    def require_room(self, cost: Cost, held_bytes: int | None) -> None:
+        """`held_bytes` is what the timing worker has and can reuse; None if there is no worker."""
+        if self._device.target == CPU:
+            return
+        activity = self._activity()
+        if activity.free_bytes is None or activity.total_bytes is None:
+            return
+        inputs = int(_ROOM_FACTOR * max(cost.bytes, cost.memory))
+        if inputs > (cap := self._settings.memory_fraction * activity.total_bytes):
+            raise TunerError(f"it needs {_gib(inputs)}, and tuning may use {_gib(cap)}")
+        needed = inputs + (_CONTEXT_BYTES if held_bytes is None else -held_bytes)
+        if needed <= activity.free_bytes:
+            return
+        reason = f"it needs {_gib(needed)} of GPU memory, and {_gib(activity.free_bytes)} is free"
+        raise Postponed(reason, _ROOM_RETRY_SECONDS) if self._patient else TunerError(reason)
+
+    def note_own_work(self) -> None:
+        self._own_work_at = monotonic()
+
+    def note_steady_timing(self) -> None:
+        self._retreat = 0.0
+
+    def retreat(self) -> Postponed:
+        """A neighbour has disturbed a timing. Stay away for twice as long as the last time."""
+        self._retreat = min(max(2 * self._retreat, _SHORTEST_RETREAT), _LONGEST_RETREAT)
+        self._retreat_until, self._pegged_since = monotonic() + self._retreat, None
+        return Postponed()
+
+    def _looks_busy(self) -> bool:
+        if not self.has_been_quiet:
+            return False
+        utilization = self._activity().utilization
+        if utilization is None or utilization < 1:
+            self._pegged_since = None
+            return 100 * (utilization or 0) > self._settings.idle_percent
+        # Some chips read 100% while idle. After a while, a reference timing gets to decide.
+        self._pegged_since = self._pegged_since or monotonic()
+        return monotonic() < self._pegged_since + _STUCK_SECONDS
+
+    def _activity(self) -> Activity:
+        with self._lock:
+            if self._reading is None or monotonic() > self._reading[0] + _READING_SECONDS:
+                self._reading = monotonic(), self._monitor.read()
+            return self._reading[1]
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"

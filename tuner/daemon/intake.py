@@ -1,0 +1,95 @@
+"""Moves misses from the spool to the queue. A file goes only after its job is committed."""
+
+import logging
+import os
+import shutil
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tuner.core.errors import BadInput, summary
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.miss import LARGEST_SPOOL_FILE, Miss, NewerFormat
+from tuner.daemon.delivery import Delivery
+from tuner.daemon.reach import Reach
+from tuner.db import Store
+
+log = logging.getLogger(__name__)
+
+_ABANDONED_SECONDS = 60  # no application takes that long over writing one report
+
+
+def unread(home: Home) -> bool:
+    """Whether the spool holds a report that this release could take in."""
+    for path in home.spool.glob("[!.]*.json"):
+        with suppress(OSError, BadInput):
+            _read(path)
+            return True
+    return False
+
+
+class Intake:
+    def __init__(self, store: Store, reach: Reach, delivery: Delivery) -> None:
+        self._store, self._reach, self._delivery = store, reach, delivery
+        self._for_later_releases: set[str] = set()
+        self.reports = 0
+
+    def run(self) -> bool:
+        """True if anything came in."""
+        if not (misses := self._collect()):
+            return False
+        uses: dict[Key, int] = {}
+        for miss in misses.values():
+            uses[miss.key] = max(uses.get(miss.key, 0), miss.uses)
+        obstacles = {key: reason for key in uses if (reason := self._reach.obstacle(key))}
+        tuned = self._store.results.winners_of(uses)
+        self._store.queue.report({key: uses[key] for key in uses.keys() - tuned}, obstacles)
+        for path, miss in misses.items():
+            with suppress(FileNotFoundError):  # the file is then met again, or is gone already
+                if miss.cache and miss.key not in obstacles:
+                    self._delivery.keep(path, miss)
+                else:
+                    path.unlink()
+        self.reports += len(misses)
+        return True
+
+    def _collect(self) -> dict[Path, Miss]:
+        misses = {}
+        for path in self._store.home.spool.glob("*"):
+            if path.name in self._for_later_releases:
+                continue
+            try:
+                if path.name.startswith(".") or path.suffix != ".json":
+                    if path.lstat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                        raise BadInput("not a miss report")
+                else:
+                    misses[path] = _read(path)
+            except FileNotFoundError:
+                continue
+            except NewerFormat as error:
+                log.warning("left %r in the spool: %s", path.name, error)
+                self._for_later_releases.add(path.name)
+            except (BadInput, OSError) as error:
+                log.warning("removed %r from the spool: %s", path.name, summary(error))
+                _remove(path)
+        return misses
+
+
+def _read(path: Path) -> Miss:
+    """A pipe would block the reader, and a link could lead anywhere."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise BadInput("not a file")
+        return Miss.decode(os.read(descriptor, LARGEST_SPOOL_FILE + 1))
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

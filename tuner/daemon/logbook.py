@@ -1,0 +1,24 @@
+"""All that a running job may read from the database or write to it."""
+
+from collections import Counter
+
+from tuner.core.space import Config
+from tuner.core.trial import Trial
+from tuner.db import Store
+from tuner.db.queue import Job
+
+
+class Logbook:
+    def __init__(self, store: Store, job: Job, outcomes: Counter[str]) -> None:
+        self._results, self._job, self._outcomes = store.results, job, outcomes
+
+    def bans(self) -> frozenset[Config]:
+        return frozenset(self._results.bans(self._job.key))
+
+    def trials(self) -> list[Trial]:
+        """Those that an interrupted run of this job has made."""
+        return self._results.trials(self._job.key, self._job.round)
+
+    def record(self, trial: Trial) -> None:
+        self._results.record(self._job, trial)
+        self._outcomes[trial.outcome] += 1
