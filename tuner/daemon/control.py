@@ -45,7 +45,9 @@ def stop(home: Home) -> bool:
     with suppress(psutil.NoSuchProcess, KeyError):
         daemon = psutil.Process(facts["pid"])
         # In another container, that id is some other process's.
-        if any(file.path == str(presence.lock_file(home).resolve()) for file in daemon.open_files()):
+        if any(
+            file.path == str(presence.lock_file(home).resolve()) for file in daemon.open_files()
+        ):
             for end in (daemon.terminate, daemon.kill):
                 end()
                 if _await_end(daemon):

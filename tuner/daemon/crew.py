@@ -31,7 +31,9 @@ class Crew:
     ) -> None:
         compilers = Compilers(settings, store.home.folder("cache"))
         delivery = Delivery(store, compilers)
-        self.shared = Shared(store, settings, Reach(devices), compilers, delivery, only is None, only)
+        self.shared = Shared(
+            store, settings, Reach(devices), compilers, delivery, only is None, only
+        )
         share = compilers.size / len(devices)
         self.supervisors = [Supervisor(device, self.shared, share) for device in devices]
 

@@ -5,9 +5,10 @@ Until then each report is kept in `pending/<key>/`, where it outlives the daemon
 """
 
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from tuner.core.key import Key
 from tuner.core.miss import Miss
 from tuner.core.snapshot import key_id
 from tuner.core.space import TRITON, Config
+from tuner.core.target import CPU
+from tuner.core.trial import Winner
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.db import Store
 
@@ -61,6 +64,17 @@ class Delivery:
                 log.warning("a winner did not compile for an application: %s", problem)
             path.unlink(missing_ok=True)
 
+    def precompile(self, winners: Iterable[Winner]) -> None:
+        """For applications yet to start: into the Triton cache that this environment names."""
+        home = os.environ.get("TRITON_HOME") or "~"
+        cache = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
+        folder = os.path.abspath(os.path.expanduser(cache))  # noqa: PTH100, PTH111
+        wait(
+            self._compilers.submit(winner.key, winner.config, cache=folder)
+            for winner in winners
+            if winner.config.backend == TRITON and winner.key.target != str(CPU)
+        )
+
     def catch_up(self) -> None:
         """Serve the reports that came after their winner, and drop those that will get none."""
         folders = list(self._folder.glob("*"))
@@ -75,7 +89,9 @@ class Delivery:
         if not self._keys:
             return
         jobs = self._store.queue.find(self._keys.values())
-        closed = [key for key in self._keys.values() if key not in jobs or not jobs[key].state.is_open]
+        closed = [
+            key for key in self._keys.values() if key not in jobs or not jobs[key].state.is_open
+        ]
         winners = self._store.results.winners_of(closed)
         for key in set(closed) - set(winners):
             shutil.rmtree(self._folder / key_id(key), ignore_errors=True)

@@ -49,6 +49,7 @@ def tune(
                 if not left:
                     break
                 time.sleep(_TICK_SECONDS)
+            crew.shared.delivery.precompile(store.results.winners_of(needed).values())
     finally:
         store.publisher.publish()
     return store.queue.find(needed)

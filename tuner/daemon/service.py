@@ -144,7 +144,9 @@ class Service:
         except Exception as error:
             if monotonic() > self._complained_at.get(task.__name__, 0):
                 self._complained_at[task.__name__] = monotonic() + _REPEAT_ERROR_SECONDS
-                log.error("%s", summary(error), exc_info=not isinstance(error, TunerError | OSError))
+                log.error(
+                    "%s", summary(error), exc_info=not isinstance(error, TunerError | OSError)
+                )
 
 
 def _start_logging(home: Home, echo: bool) -> None:

@@ -67,7 +67,9 @@ class Tuning:
         self, seeds: Sequence[Config], required: Sequence[Config], at_once: Callable[[], int]
     ) -> None:
         space = self._tunable.space(self._shape, self._target)
-        explorer = Explorer(space, seeds, self._is_allowed, trials_for(self._target, self._settings))
+        explorer = Explorer(
+            space, seeds, self._is_allowed, trials_for(self._target, self._settings)
+        )
         for trial in self._logbook.trials():
             self._count(trial)
             explorer.tell(trial.config, self._times.get(trial.config))

@@ -71,7 +71,9 @@ class Queue:
             | ((jobs.c.state == State.FAILED) & (jobs.c.not_before <= now))
         )
         changes = {
-            "uses": case((insert.excluded.uses > jobs.c.uses, insert.excluded.uses), else_=jobs.c.uses),
+            "uses": case(
+                (insert.excluded.uses > jobs.c.uses, insert.excluded.uses), else_=jobs.c.uses
+            ),
             "state": case((reopens, State.QUEUED.value), else_=jobs.c.state),
             "reason": case((reopens, None), else_=jobs.c.reason),
         }

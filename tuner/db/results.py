@@ -73,7 +73,9 @@ class Results:
         rules = [winners.c[name] == part for name, part in key_parts.items() if part is not None]
         order = (winners.c[name] for name in ("target", "kernel", "layer", "size", "id"))
         with self._database.read() as connection:
-            return list(map(_winner, connection.execute(select(winners).where(*rules).order_by(*order))))
+            return list(
+                map(_winner, connection.execute(select(winners).where(*rules).order_by(*order)))
+            )
 
     def gains(self) -> dict[str, tuple[int, float | None]]:
         """By kernel: how many winners it has, and their mean gain over the default."""

@@ -24,7 +24,9 @@ _LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 256, 0.1
 class Wrong(Exception):
     def __init__(self, error: float, tolerance: float, when: str) -> None:
         finite = math.isfinite(error)
-        found = f"error {error:.2g} is above {tolerance:.2g}" if finite else "NaN or unwritten output"
+        found = (
+            f"error {error:.2g} is above {tolerance:.2g}" if finite else "NaN or unwritten output"
+        )
         super().__init__(f"{found} {when}")
         self.error = error if finite else None
 
@@ -94,6 +96,8 @@ class Workbench:
         if self._device == "cpu":
             return 1
         cache = getattr(torch.cuda.get_device_properties(0), "L2_cache_size", 0)
-        cold = max(_LEAST_COLD_BYTES, 3 * cache, 2 * _LAST_LEVEL_CACHE_OF_AMD * bool(torch.version.hip))
+        cold = max(
+            _LEAST_COLD_BYTES, 3 * cache, 2 * _LAST_LEVEL_CACHE_OF_AMD * bool(torch.version.hip)
+        )
         touched = max(self._tunable.cost(self._bucket).bytes, 1)
         return min(max(math.ceil(cold / touched), 2), _MOST_INPUT_SETS)

@@ -1,0 +1,93 @@
+"""`tuner daemon ...`."""
+
+from typing import Any
+
+import click
+
+from tuner.cli.output import json_option, print_json, say
+from tuner.core.home import Home
+from tuner.daemon import control, presence
+
+
+@click.group()
+def daemon() -> None:
+    """Start, stop, pause or ask the background service."""
+
+
+@daemon.command()
+@click.option("--foreground", is_flag=True, help="Stay attached, and log to stderr too.")
+def start(foreground: bool) -> None:
+    """Start the daemon. Returns once it is ready."""
+    home = Home.from_environment()
+    if foreground:
+        from tuner.daemon import service
+
+        service.run(home, lambda: _announce(home, "started"), echo=True)
+    else:
+        _announce(home, "started" if control.start(home) else "already running")
+
+
+@daemon.command()
+def stop() -> None:
+    """Stop the daemon. Unfinished jobs are taken up again at the next start."""
+    say("daemon stopped" if control.stop(Home.from_environment()) else "daemon not running")
+
+
+@daemon.command()
+def pause() -> None:
+    """Keep the daemon off the GPUs until `resume`. Misses are still queued."""
+    home = Home.from_environment()
+    home.root.mkdir(parents=True, exist_ok=True)
+    home.paused.touch()
+    say("tuning paused")
+
+
+@daemon.command()
+def resume() -> None:
+    """Go on tuning after `pause`."""
+    Home.from_environment().paused.unlink(missing_ok=True)
+    say("tuning resumed")
+
+
+@daemon.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the devices, the queue, the current jobs and what went wrong."""
+    from tuner.daemon import backlog
+    from tuner.db import Store
+
+    home = Home.from_environment()
+    facts = backlog.status(home, Store.existing(home))
+    if as_json:
+        print_json(facts)
+        return
+    state = (
+        f"running (pid {facts['pid']}, {facts['triton']})" if facts["running"] else "not running"
+    )
+    say(f"daemon {state}{', paused' if facts['paused'] else ''}; home {facts['home']}")
+    for device in facts["devices"]:
+        _print_device(device)
+    counts = {"in the spool": facts["spooled"], **facts["queue"]}
+    say("queue: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
+    for name, heading in (("failures", "recent trouble:"), ("unservable", "cannot be tuned here:")):
+        if facts[name]:
+            say(heading)
+        for job in facts[name]:
+            say(f"  {job['job']} ({job['state']}): {job['reason']}")
+
+
+def _print_device(device: dict[str, Any]) -> None:
+    reason = f" ({device['reason']})" if device["reason"] else ""
+    say(
+        f"device {device['index']}, {device['target']}, {device['name']}: {device['state']}{reason}"
+    )
+    for job in device["jobs"]:
+        say(f"  {job['job']}: {job['trials']} trials so far")
+
+
+def _announce(home: Home, what: str) -> None:
+    facts = presence.last_report(home)
+    targets = [device["target"] for device in facts.get("devices", [])]
+    say(f"daemon {what} (pid {facts.get('pid')}) on {', '.join(targets)}; log: {home.log}")
+    if targets == ["cpu"]:
+        say("no GPU was found, so small shapes are tuned on Triton's interpreter")
