@@ -46,6 +46,7 @@ class Tiles(TritonConfig):
     split: int = 0
     decode_split: int = 0
     schedule: str = "portable"
+    q_stages: int = 1
     turns: bool = True
     hold_q: bool = False
     num_warps: int = 4

@@ -107,6 +107,8 @@ def _specialized(call: Call, shape: Shape, tiles: Tiles, target: Target, takes: 
         "BLOCK_SEQS": 32 if seqs <= 64 else 128,
         "TAKES": takes,
         "STAGES": tiles.num_stages,
+        "Q_STAGES": tiles.q_stages,
+        "MIXED": shape["batch"] == "mixed" and not takes,
         "TURNS": tiles.turns,
         "HOLD_Q": tiles.hold_q,
     }

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tuner.kernels.attention.device.hopper_loader import load_tiles
-from tuner.kernels.attention.device.hopper_rings import NOTE_SIZE, ROWS, make_ring
+from tuner.kernels.attention.device.hopper_rings import NOTE_SIZE, ROWS, form_of, make_ring
 from tuner.kernels.attention.device.hopper_worker import work_on_tiles
 from tuner.kernels.attention.device.portable import VARYING
 from tuner.kernels.runtime.device import await_previous_kernel
@@ -29,16 +29,22 @@ def attend_specialized(
     K_DIM: gl.constexpr, K_MAIN: gl.constexpr, K_REST: gl.constexpr,
     V_DIM: gl.constexpr, V_MAIN: gl.constexpr, V_REST: gl.constexpr, PLAIN_SCORES: gl.constexpr,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_SEQS: gl.constexpr, TAKES: gl.constexpr,
-    STAGES: gl.constexpr, TURNS: gl.constexpr, HOLD_Q: gl.constexpr,
+    STAGES: gl.constexpr, Q_STAGES: gl.constexpr, TURNS: gl.constexpr, HOLD_Q: gl.constexpr,
+    MIXED: gl.constexpr,
 ):  # fmt: skip
     """The arguments mean what those of `portable.attend` do."""
     WORKERS: gl.constexpr = BLOCK_M // ROWS
+    FORM: gl.constexpr = form_of(
+        K_PAGE_STRIDE, K_SLOT_STRIDE, V_PAGE_STRIDE, V_SLOT_STRIDE, UNIT, GROUP, PAGE,
+        KEY_ALIGNMENT, K_DIM, V_DIM, PLAIN_SCORES, WORKERS, BLOCK_N, BLOCK_SEQS, TAKES, MIXED,
+        TURNS, HOLD_Q,
+    )  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
-    queries = make_ring(dtype, WORKERS, ROWS, K_MAIN, K_REST, 1)
+    queries = make_ring(dtype, Q_STAGES * WORKERS, ROWS, K_MAIN, K_REST, 1)
     keys = make_ring(dtype, STAGES, BLOCK_N, K_MAIN, K_REST, WORKERS)
     values = make_ring(dtype, STAGES, BLOCK_N, V_MAIN, V_REST, WORKERS)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    notes = gl.allocate_shared_memory(gl.int32, [WORKERS, NOTE_SIZE], plain)
+    notes = gl.allocate_shared_memory(gl.int32, [Q_STAGES * WORKERS, NOTE_SIZE], plain)
     turns = gl.allocate_shared_memory(gl.int64, [WORKERS, 1], mbarrier.MBarrierLayout())
     for worker in gl.static_range(WORKERS):
         mbarrier.init(turns.index(worker), count=1)
@@ -57,14 +63,14 @@ def attend_specialized(
     # Constants stay constants only while they are written out in the call.
     if WORKERS == 2:
         gl.warp_specialize([
-            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, K_PAGE_STRIDE, K_SLOT_STRIDE, V_PAGE_STRIDE, V_SLOT_STRIDE, UNIT, GROUP, PAGE, KEY_ALIGNMENT, K_DIM, V_DIM, BLOCK_SEQS, TAKES)),
-            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
-            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
-        ], [4, 4], [224, 224])
+            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, FORM)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), FORM)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), FORM)),
+        ], [4, 4], [216, 216])  # fmt: skip
     else:
         gl.warp_specialize([
-            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, K_PAGE_STRIDE, K_SLOT_STRIDE, V_PAGE_STRIDE, V_SLOT_STRIDE, UNIT, GROUP, PAGE, KEY_ALIGNMENT, K_DIM, V_DIM, BLOCK_SEQS, TAKES)),
-            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
-            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
-            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(2), UNIT, GROUP, V_DIM, PLAIN_SCORES, TURNS, HOLD_Q)),
-        ], [4, 4, 4], [152, 152, 152])
+            (load_tiles, (shared, sources, batch, paging, counters, kv_heads, left, right, FORM)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(0), FORM)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(1), FORM)),
+            (work_on_tiles, (shared, results, scoring, descales, gl.constexpr(2), FORM)),
+        ], [4, 4, 4], [152, 152, 152])  # fmt: skip

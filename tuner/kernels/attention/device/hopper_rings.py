@@ -1,9 +1,11 @@
 """What the loader and the workers share: rings of tiles, and a note that describes each tile.
 
-A ring is (main, rest, filled, emptied): two slices of a head for each stage, and two barriers.
-`rest` has no shape where the head is one slice. Both sides count the tiles that have gone through
-a ring, and that count gives the stage and the barriers' phase.
+A ring is (slices, filled, emptied): the one or two slices of a head, and two barriers, for each
+stage. Both sides count the tiles that have gone through a ring, and that count gives the stage and
+the barriers' phase.
 """
+
+from dataclasses import dataclass
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -13,6 +15,38 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 ROWS = gl.constexpr(64)  # of one worker: what one matrix instruction takes
 NOTE_SIZE = gl.constexpr(8)
 _LOADER_THREADS = gl.constexpr(128)
+
+
+@dataclass(frozen=True, repr=False)
+class Form:
+    """The kernel's constants, as one."""
+
+    k_page_stride: gl.constexpr
+    k_slot_stride: gl.constexpr
+    v_page_stride: gl.constexpr
+    v_slot_stride: gl.constexpr
+    unit: gl.constexpr
+    group: gl.constexpr
+    page: gl.constexpr
+    key_alignment: gl.constexpr
+    k_dim: gl.constexpr
+    v_dim: gl.constexpr
+    plain_scores: gl.constexpr
+    workers: gl.constexpr
+    block_n: gl.constexpr
+    block_seqs: gl.constexpr
+    takes: gl.constexpr
+    mixed: gl.constexpr
+    turns: gl.constexpr
+    hold_q: gl.constexpr
+
+    def __repr__(self) -> str:  # becomes part of a function's name
+        return "_".join(str(int(field.value)) for field in vars(self).values())
+
+
+@gluon.constexpr_function
+def form_of(*values):
+    return Form(*map(gl.constexpr, values))
 
 
 @gluon.constexpr_function
@@ -38,19 +72,20 @@ def make_ring(
     dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr,
     MAIN: gl.constexpr, REST: gl.constexpr, READERS: gl.constexpr,
 ):  # fmt: skip
-    main = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, MAIN], _swizzled(MAIN))
-    rest = gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, REST], _swizzled(REST)) if REST else 0
+    slices = (gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, MAIN], _swizzled(MAIN)),)
+    if REST:
+        slices += (gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, REST], _swizzled(REST)),)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=_LOADER_THREADS)
         mbarrier.init(emptied.index(stage), count=READERS)
-    return main, rest, filled, emptied
+    return slices, filled, emptied
 
 
 @gluon.jit
 def _place(ring, count):
-    STAGES: gl.constexpr = ring[0].shape[0]
+    STAGES: gl.constexpr = ring[1].shape[0]
     count = count.to(gl.uint32)
     return (count % STAGES).to(gl.int32), (count // STAGES % 2).to(gl.int32)
 
@@ -58,27 +93,27 @@ def _place(ring, count):
 @gluon.jit
 def await_emptied(ring, count):
     stage, phase = _place(ring, count)
-    mbarrier.wait(ring[3].index(stage), phase ^ 1)
+    mbarrier.wait(ring[2].index(stage), phase ^ 1)
     return stage
 
 
 @gluon.jit
 def mark_filled(ring, stage):
     """Takes effect when the copies that were started so far have landed."""
-    async_copy.mbarrier_arrive(ring[2].index(stage), increment_count=False)
+    async_copy.mbarrier_arrive(ring[1].index(stage), increment_count=False)
 
 
 @gluon.jit
 def await_filled(ring, count):
     stage, phase = _place(ring, count)
-    mbarrier.wait(ring[2].index(stage), phase)
+    mbarrier.wait(ring[1].index(stage), phase)
     return stage
 
 
 @gluon.jit
 def mark_emptied(ring, stage):
     tl.debug_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring[3].index(stage))
+    mbarrier.arrive(ring[2].index(stage))
 
 
 @gluon.jit

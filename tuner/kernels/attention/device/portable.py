@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tuner.kernels.attention.device.memory import (
     descale,
@@ -53,24 +52,15 @@ def attend(
 
     V_IN_K says that the values are the keys' main slice, as in MLA. LATE_TOTAL sums the weights
     across threads only after the loop, which spares a short tile its barriers.
-
-    With a negative TAKES, this is the second launch of a mixed batch. It starts only once the
-    first has waited for the kernel before it, and shares no output with the first, so it fills
-    that one's idle units at once. Its last program waits, so that the two end together.
     """
-    if DEPENDENT and TAKES < 0:
-        gdc_launch_dependents()
-        if tl.program_id(0) == tl.num_programs(0) - 1:
-            gdc_wait()
-    else:
-        await_previous_kernel(DEPENDENT)
+    await_previous_kernel(DEPENDENT)
     dtype: tl.constexpr = out.dtype.element_ty
     SPLIT: tl.constexpr = partials is not None
     item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     batch = (cu_q, cu_k, used_k, seqs)
     seq, rank, splits, slot = locate(
-        batch, item, tl.arange(0, BLOCK_SEQS), programs, most_splits, reach,
-        GROUP, BLOCK_M, TAKES, SPLIT,
+        batch, item, tl.arange(0, BLOCK_SEQS), programs, most_splits, reach, TAKES,
+        GROUP, BLOCK_M, SPLIT,
     )  # fmt: skip
     if splits == 0:
         return
@@ -118,7 +108,6 @@ def attend(
     if V_REST:
         rest = tl.zeros((BLOCK_M, V_REST), tl.float32)
     for first in range(start, end, BLOCK_N):
-        keys = first + lanes
         read = inside(lanes, low - first, end - first, left)
         of_k = key_offsets(pages, first, lanes, K_PAGE_STRIDE, K_SLOT_STRIDE, PAGE)
         of_v = key_offsets(pages, first, lanes, V_PAGE_STRIDE, V_SLOT_STRIDE, PAGE)
@@ -131,9 +120,9 @@ def attend(
             k_rest = load_slice(k, of_k, read, k_dim_stride, dtype, K_MAIN, K_REST, K_DIM)
             scores = dot(q_rest, k_rest.T, scores)
         if not PLAIN_SCORES:
-            scores = logits(scores, scale, softcap, slopes, positions, keys)
+            scores = logits(scores, scale, softcap, slopes, positions, first + lanes)
         if (first < common_low) | (first + BLOCK_N > common_high):
-            scores = hide(scores, positions, keys, k_len, left, right)
+            scores = hide(scores, positions, first, lanes, k_len, left, right)
         weights, peak, shrink = advance(scores, scale if PLAIN_SCORES else 1.0, peak)
         if LATE_TOTAL:
             total = total * shrink[:, None] + weights

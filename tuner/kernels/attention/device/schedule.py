@@ -30,22 +30,22 @@ def lengths(batch, seq):
 
 
 @triton.jit
-def _demand(batch, seq, reach, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, TAKES: tl.constexpr):
+def _demand(batch, seq, reach, takes, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
     """Each sequence's tiles, a tile's rows, and about how many keys a tile reads.
 
-    This launch takes sequences of more than TAKES rows or, if that is negative, of up to -TAKES.
+    Only sequences of more than `takes` rows count or, if that is negative, of up to -`takes`.
     """
     _, q_len, _, k_len = lengths(batch, seq)
     rows = q_len * GROUP
-    taken = rows > TAKES if TAKES >= 0 else rows <= -TAKES
+    taken = (rows > takes) & ((rows <= -takes) | (takes >= 0))
     tiles = tl.where(taken, (rows + BLOCK_M - 1) // BLOCK_M, 0)
     return tiles, tl.minimum(rows, BLOCK_M), tl.minimum(k_len, reach).to(tl.float32)
 
 
 @triton.jit
 def locate(
-    batch, item, lanes, programs, most_splits, reach,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, TAKES: tl.constexpr, SPLIT: tl.constexpr,
+    batch, item, lanes, programs, most_splits, reach, takes,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     """The item's sequence, its rank among that one's items, the splits of a tile, and a slot.
 
@@ -57,13 +57,13 @@ def locate(
     if SPLIT:
         work = (lanes * 0).to(tl.float32)
         for first in tl.range(0, seqs, step, num_stages=1):
-            tiles, _, keys = _demand(batch, first + lanes, reach, GROUP, BLOCK_M, TAKES)
+            tiles, _, keys = _demand(batch, first + lanes, reach, takes, GROUP, BLOCK_M)
             work += tiles * keys
         programs_per_key = programs / tl.maximum(tl.sum(work), 1.0)
 
     seq, rank, splits, slot, first = 0, item, 0, 0, 0
     while (seq == first) & (first < seqs):
-        tiles, rows, keys = _demand(batch, first + lanes, reach, GROUP, BLOCK_M, TAKES)
+        tiles, rows, keys = _demand(batch, first + lanes, reach, takes, GROUP, BLOCK_M)
         if SPLIT:
             # One program merges all splits. Past this root, that outlasts reading a split.
             useful = tl.minimum(tl.sqrt(keys / tl.maximum(rows, 1)), keys / LEAST_KEYS_PER_SPLIT)

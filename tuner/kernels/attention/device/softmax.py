@@ -29,11 +29,16 @@ def _tanh(x):
 
 
 @triton.jit
-def hide(scores, positions, keys, k_len, left, right):
-    """Minus infinity where a row does not see the key."""
-    visible = keys[None, :] <= tl.minimum(positions + right, k_len - 1)[:, None]
+def hide(scores, positions, first, lanes, k_len, left, right):
+    """Minus infinity where a row does not see the key, `first` + `lanes`.
+
+    On NVIDIA, bits 1 and 2 of a lane tell the thread and the others the register. Kept apart, they
+    leave one comparison with a constant for each score.
+    """
+    fixed, own = (lanes & ~6)[None, :], first + (lanes & 6)[None, :]
+    visible = fixed <= tl.minimum(positions + right, k_len - 1)[:, None] - own
     if left is not None:
-        visible &= keys[None, :] >= (positions - left)[:, None]
+        visible &= fixed >= (positions - left)[:, None] - own
     return tl.where(visible, scores, float("-inf"))
 
 

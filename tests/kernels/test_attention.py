@@ -1,0 +1,169 @@
+"""Attention's results: across its options, its configs and its edges."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import seed as hypothesis_seed
+from hypothesis import strategies as st
+from support.attention import FP8, LAYOUTS, Batch, assert_close, indices
+from support.kernels import DEVICE, local_target, sample_configs
+
+from tuner import Target
+from tuner.kernels.attention.tunable import TUNABLE
+
+ON_CPU = DEVICE == "cpu"
+SPLIT = {"block_m": 16, "block_n": 64, "split": 8}
+TALL = {"block_m": 64, "block_n": 32}
+MIXED = [(1, 700), (70, 90), (0, 12), (1, 1), (3, 40)]
+
+sides = st.sampled_from([-1, -1, 0, 5, 40])
+options = st.fixed_dictionaries({
+    "page": st.sampled_from([0, 1, 16, 48, 544]),
+    "dtype": st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    "causal": st.booleans(), "window": st.tuples(sides, sides),
+    "scale": st.sampled_from([None, None, 0.3, -0.1, 0.0]),
+    "softcap": st.sampled_from([0.0, 0.0, 1.5, 50.0]),
+    "sinks": st.booleans(), "alibi": st.booleans(), "fp8": st.booleans(),
+    "layout": st.sampled_from(sorted(LAYOUTS)),
+})  # fmt: skip
+heads = st.sampled_from([(1, 1), (2, 2), (7, 1), (6, 2), (8, 1)])
+dims = st.sampled_from([(16, 16), (5, 5), (64, 64), (72, 72), (80, 80), (96, 96), (48, 24)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_batch_option_and_tile(seed):
+    @hypothesis_seed(seed)
+    @settings(max_examples=20 if ON_CPU else 3)
+    @given(
+        lengths=st.lists(st.tuples(st.integers(0, 24), st.integers(0, 130)), min_size=1, max_size=3),
+        heads=heads, dims=dims, options=options, with_lse=st.booleans(),
+        config=st.none() | st.fixed_dictionaries({
+            "block_m": st.sampled_from([16, 32, 64]), "block_n": st.sampled_from([16, 32, 64]),
+            "split": st.sampled_from([0, 2]), "decode_split": st.sampled_from([0, 2]),
+        }),
+    )  # fmt: skip
+    def check(lengths, heads, dims, options, with_lse, config):
+        Batch(lengths, *heads, *dims, **options).check(config, with_lse)
+
+    check()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_split_keys_with_any_option(seed):
+    @hypothesis_seed(seed)
+    @settings(max_examples=10 if ON_CPU else 3)
+    @given(
+        lengths=st.lists(
+            st.tuples(st.integers(1, 3), st.integers(520, 1400) | st.integers(0, 50)),
+            min_size=1, max_size=3,
+        ),
+        heads=heads, dims=dims, options=options, left=st.sampled_from([-1, -1, 600]),
+        split=st.sampled_from([1, 3, 8]),
+    )  # fmt: skip
+    def check(lengths, heads, dims, options, left, split):
+        options = {**options, "window": (left, options["window"][1])}
+        config = {"block_m": 16, "block_n": 128, "split": split, "num_stages": 1}
+        Batch([(1, 900), *lengths], *heads, *dims, **options).check(config, with_lse=True)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "lengths", [[(1, 600), (1, 70)], [(150, 150), (140, 200)], MIXED], ids=["decode", "prefill", "mixed"]
+)
+def test_across_the_space(lengths):
+    target = Target.parse("gfx942:304") if ON_CPU else local_target()
+    batch = Batch(lengths, heads=4, kv_heads=1, dim=64)
+    shape = TUNABLE.shape({
+        "seqs": len(lengths), "q_len": batch.call["max_seqlen_q"], "kv_len": 1024, "heads": 4,
+        "kv_heads": 1, "head_dim": 64, "dtype": "bf16", "q_tokens": len(batch.call["q"]),
+    })  # fmt: skip
+    starts = [c for c in TUNABLE.space(shape, target).starts if c.backend == "triton"]
+    for config in [*starts[:2], *sample_configs(TUNABLE, shape, target, 3)]:
+        batch.check(config)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(1, 1), (128, 128), (160, 160), (256, 256), (192, 128)])
+def test_head_sizes(dim, v_dim):
+    Batch([(1, 70), (20, 33)], dim=dim, v_dim=v_dim).check()
+
+
+@pytest.mark.parametrize("config", [SPLIT, TALL, {**TALL, "decode_split": 4}])
+def test_rows_that_see_no_key_are_zero(config):
+    out = Batch([(40, 3), (0, 0), (1, 0), (0, 9), (1, 600)]).check(config, with_lse=True)
+    assert not out[:37].any()
+    assert not out[40].any()
+
+
+@pytest.mark.parametrize("lengths", [[(0, 0)], [(0, 5), (0, 0)], [(3, 0)]])
+@pytest.mark.parametrize("page", [0, 16])
+def test_empty_batches(lengths, page):
+    Batch(lengths, page=page).check(with_lse=True)
+
+
+def test_more_sequences_than_are_examined_at_once():
+    lengths = [(0, 3)] * 30 + [(1, 600), (2, 5), (1, 700)] + [(0, 0)] * 6 + [(1, 800), (1, 2)]
+    Batch(lengths, heads=2, kv_heads=1).check(SPLIT)
+
+
+def test_pages_that_left_the_window_are_not_read():
+    batch = Batch([(2, 200)], window=(40, 0))
+    table = batch.call["block_table"]
+    batch.call["v"][table[0, 9], :14] = math.nan
+    table[0, :9] = 2**30
+    batch.check()
+
+
+@pytest.mark.parametrize("config", [None, SPLIT, {**TALL, "decode_split": 2}])
+def test_the_maxima_are_only_hints(config):
+    batch = Batch(MIXED)
+    batch.check(config, max_seqlen_k=131072)
+    batch.check(config, max_seqlen_q=20, max_seqlen_k=1)
+
+
+def test_padding_after_the_last_sequence_is_left_alone():
+    batch = Batch([(1, 30), (1, 600)])
+    q = torch.cat([batch.call["q"], torch.full_like(batch.call["q"], math.nan)])
+    out = batch.run(q=q, out=torch.full_like(q, 7))
+    assert_close(out[:2], batch.answer()[0])
+    assert (out[2:] == 7).all()
+
+
+def test_the_same_call_gives_the_same_bits():
+    batch = Batch([(1, 1500), (2, 600)])
+    assert all(torch.equal(batch.run(SPLIT), batch.run(SPLIT)) for _ in range(1 if ON_CPU else 50))
+
+
+def test_one_split_makes_a_sequence_independent_of_its_batch():
+    batch = Batch([(1, 900), (1, 2000)], heads=2, kv_heads=1)
+    call = batch.call
+    first = {"q": call["q"][:1], "cu_seqlens_q": indices([0, 1]), "seqused_k": indices([900])}
+    assert torch.equal(batch.run(SPLIT, num_splits=1)[:1], batch.run(SPLIT, num_splits=1, **first))
+
+
+def test_scores_far_from_zero():
+    Batch([(3, 600)], dtype=torch.float16, scale=30.0).check(SPLIT)
+
+
+def test_other_forms_of_the_lengths():
+    batch = Batch([(2, 40), (3, 21)])
+    batch.check(seqused_k=None, cu_seqlens_k=indices([0, 40, 61]))
+    batch.check(**{n: batch.call[n].long() for n in ("cu_seqlens_q", "seqused_k", "block_table")})
+    batch.check(block_table=batch.call["block_table"].T.contiguous().T)
+    packed = Batch([(2, 40), (3, 21)], page=0)
+    gapped = {n: torch.cat([packed.call[n][:40], *[packed.call[n][40:]] * 2]) for n in "kv"}
+    packed.check(**gapped, cu_seqlens_k=indices([0, 62, 84]), seqused_k=indices([40, 21]))
+
+
+def test_fp8_queries():
+    batch = Batch([(2, 40), (3, 21)], fp8=True)
+    q = batch.call["q"].to(FP8)
+    batch.queries = list((q.float() / 2).split([2, 3]))
+    batch.check(q=q, q_descale=torch.full((1,), 0.5, device=DEVICE))
+
+
+def test_out_may_be_q():
+    batch = Batch([(40, 40)])
+    assert_close(batch.run(out=batch.call["q"]), batch.answer()[0])
