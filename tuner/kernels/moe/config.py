@@ -7,10 +7,11 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import DTYPE_BYTES, Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.fp8.scheme import BLOCK, native_dtype
+from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.runtime.options import TritonConfig
 
 TOKENWISE = ("joined", "tokenwise")
-PATHS = (*TOKENWISE, "unsorted", "sorted")
+PATHS = (*TOKENWISE, "unsorted", "sorted", "streamed")
 MOST_UNSORTED_PAIRS = 512
 MOST_TOKENWISE_TOKENS = 64
 
@@ -41,6 +42,9 @@ class Tiles(TritonConfig):
     block_m: int = 16
     swap: bool = False
     short_tiles: bool = False
+    mixed: bool = False
+    span: int = 1
+    overlap: bool = True
     up_n: int
     up_k: int
     up_warps: int = 4
@@ -73,8 +77,22 @@ class Tiles(TritonConfig):
             native_dtype(target)
         if self.path in TOKENWISE:
             self._check_tokenwise(shape, target)
+        elif self.path == "streamed":
+            self._check_streamed(shape, target)
         else:
             self._check_tiled(shape, target)
+
+    def _check_streamed(self, shape: Shape, target: Target) -> None:
+        if problem := streaming_problem(shape, target):
+            raise BadInput(problem)
+        blocked = shape["quant"] != "none"
+        self.require("block_m", least=64, most=128, power_of_two=True)
+        self.require("up_n", least=256 if blocked else 128, most=256, power_of_two=True)
+        self.require("up_k", least=BLOCK if blocked else 64, most=BLOCK, power_of_two=True)
+        self.require("up_stages", least=2, most=12)
+        self.require("span", least=1, most=64)
+        if self.up_stages > most_streamed_stages(self.stage_bytes(self.up, shape), self.block_m, target):
+            raise BadInput(f"these stages overflow shared memory on {target.arch}")
 
     def _check_tokenwise(self, shape: Shape, target: Target) -> None:
         self.require("up_n", least=2, most=BLOCK, power_of_two=True)
@@ -111,6 +129,24 @@ class Tiles(TritonConfig):
 
 
 _GEMM_FIELDS = ("n", "k", "warps", "stages", "tma", "resident")
+
+
+def streaming_problem(shape: Shape, target: Target) -> str | None:
+    """Why no config of the streamed path suits this shape."""
+    if target.chip.matrix != "wgmma":
+        return f"the streamed path is for Hopper, not for {target.arch}"
+    if shape["dtype"] == "fp32" or shape["n"] % 16 or shape["k"] % 16:
+        return "the streamed path needs bf16 or fp16, and n and k that are multiples of 16"
+    activation = ACTIVATIONS[shape["activation"]]
+    whole = activation.gated and not activation.interleaved and shape["n"] % BLOCK == 0
+    if shape["quant"] != "none" and not (shape["quant"] == "fp8_block" and whole):
+        return "the streamed path takes fp8 only in whole blocks of gate rows and of up rows"
+    return None
+
+
+def most_streamed_stages(stage_bytes: int, block_m: int, target: Target) -> int:
+    """Beside the stages lie 256 bytes of results for each row, and the barriers and notes."""
+    return (target.chip.shared_bytes - 256 * block_m - 2048) // stage_bytes
 
 
 def _check_descriptors(gemm: Gemm, shape: Shape, target: Target) -> None:

@@ -10,6 +10,7 @@ from tuner.kernels.fp8.scheme import BLOCK, LARGEST
 from tuner.kernels.moe.arguments import Layer, weight_scales
 from tuner.kernels.moe.config import Gemm, Tiles, most_pairs
 from tuner.kernels.moe.device import grouped, routing
+from tuner.kernels.moe.plan_constants import activation_constants, constant
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, Pointer, Unfit
 
@@ -35,12 +36,12 @@ class Constants(NamedTuple):
     PAIRS: int = 0
     GATED: bool = False
     ROW_STEP: int = 1
-    FUNCTION: str | None = None
+    FUNCTION: str = ""  # none, in the second GEMM
     ALPHA: float = 1.0
     BETA: float = 0.0
-    LIMIT: float | None = None
-    DTYPE: str | None = None
-    LARGEST: float | None = None
+    LIMIT: float = 0.0
+    DTYPE: str = ""
+    LARGEST: float = 0.0
 
 
 class Rows(NamedTuple):
@@ -71,12 +72,15 @@ class Pass:
         self._scratch["table"] = Operand.dense("i32", 1 + self._most_tiles, routing.ENTRY.value)
         x = self.call.operands["x"]
         rows = Rows(self._tokens_of("x"), x._replace(shape=(self.tokens, self.layer.k)))
-        if self.tiles.path == "sorted":
+        if self.tiles.path != "unsorted":
             self._sort()
         if self.layer.quant != "none":
             rows = self._quantized(rows, "x8", "a1_scale")
-        self._sum(self._down(self._up(rows)))
+        self._sum(self._experts(rows))
         return Plan(self._launches, self._scratch)
+
+    def _experts(self, x: Rows) -> Rows:
+        return self._down(self._up(x))
 
     @property
     def _pairs(self) -> int:
@@ -128,6 +132,7 @@ class Pass:
         self._launch(
             routing.sort_pairs, 1 + cdiv(self._pairs, span), options, **common,
             order=Pointer("order"), places=Pointer("places"), table=Pointer("table"),
+            progress=Pointer("progress") if "progress" in self._scratch else None,
             most_tiles=self._most_tiles, block_m=self.tiles.block_m, SPAN=span,
         )  # fmt: skip
 
@@ -154,8 +159,7 @@ class Pass:
         layer, gemm, activation = self.layer, self.tiles.up, self.layer.activation
         columns, fp8 = gemm.width // activation.parts, x.matrix.dtype
         constants = self._constants("w1", gemm)._replace(
-            GATED=activation.gated, ROW_STEP=layer.row_step, FUNCTION=activation.function,
-            ALPHA=activation.alpha, BETA=activation.beta, LIMIT=activation.limit,
+            **activation_constants(layer),
         )  # fmt: skip
         arguments: dict[str, Any] = {"x": x.start, "top_k": layer.top_k}
         quantizes = layer.quant == "fp8_block" and columns == BLOCK
@@ -251,7 +255,7 @@ class Pass:
             "scale_expert_stride": scales.leading[0],
             "scale_row_stride": scales.row,
             "scale_k_stride": scales.column,
-            "C": constants,
+            "C": constant(constants),
             **own,
         }
         programs = self._most_tiles * cdiv(n, columns)

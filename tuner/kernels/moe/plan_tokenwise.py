@@ -8,6 +8,7 @@ from tuner.kernels.fp8.scheme import LARGEST
 from tuner.kernels.moe.arguments import Layer, weight_scales
 from tuner.kernels.moe.config import Tiles
 from tuner.kernels.moe.device.tokenwise import tokenwise_moe
+from tuner.kernels.moe.plan_constants import activation_constants, constant
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 
@@ -23,9 +24,9 @@ class Constants(NamedTuple):
     FUNCTION: str
     ALPHA: float
     BETA: float
-    LIMIT: float | None
+    LIMIT: float
     WEIGH_INPUT: bool
-    LARGEST: float | None
+    LARGEST: float
 
 
 def plan_tokenwise(call: Call, layer: Layer, tiles: Tiles, target: Target) -> Plan:
@@ -33,9 +34,8 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tiles, target: Target) -> Pl
     constants = Constants(
         UP_N=tiles.up_n // activation.parts, UP_K=tiles.up_k,
         DOWN_N=tiles.down_n, DOWN_K=tiles.down_k,
-        GATED=activation.gated, ROW_STEP=layer.row_step, FUNCTION=activation.function,
-        ALPHA=activation.alpha, BETA=activation.beta, LIMIT=activation.limit,
-        WEIGH_INPUT=layer.weigh_input, LARGEST=LARGEST.get(call.operands["w1"].dtype),
+        **activation_constants(layer),
+        WEIGH_INPUT=layer.weigh_input, LARGEST=LARGEST.get(call.operands["w1"].dtype, 0.0),
     )  # fmt: skip
     ups = layer.m * layer.top_k * cdiv(layer.n, constants.UP_N)
     downs = layer.m * cdiv(layer.k, constants.DOWN_N)
@@ -43,7 +43,7 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tiles, target: Target) -> Pl
 
     def launch(phases: str, programs: int, warps: int, **unused: int) -> Launch:
         counters = Pointer(COUNTERS) if phases == "both" else None
-        own = {"PHASES": phases, "C": constants._replace(**unused), "counters": counters}  # type: ignore[arg-type]
+        own = {"PHASES": phases, "C": constant(constants._replace(**unused)), "counters": counters}  # type: ignore[arg-type]
         return Launch(tokenwise_moe, (programs,), arguments | own, tiles.options(target, warps, 1))
 
     if tiles.path == "joined":

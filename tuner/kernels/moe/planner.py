@@ -20,8 +20,13 @@ def plan(call: Call, tiles: Tiles, target: Target) -> Plan:
     if tiles.path in TOKENWISE:
         return plan_tokenwise(call, layer, tiles, target)
     size = _tokens_in_a_pass(layer)
+    kind = Pass
+    if tiles.path == "streamed":  # only Hopper needs Gluon loaded
+        from tuner.kernels.moe.plan_streamed import StreamedPass
+
+        kind = StreamedPass
     plans = [
-        Pass(call, layer, tiles, target, first, min(size, layer.m - first), size).plan()
+        kind(call, layer, tiles, target, first, min(size, layer.m - first), size).plan()
         for first in range(0, layer.m, size)
     ]
     # The first pass is the largest, and the others use its buffers again.

@@ -10,12 +10,12 @@ def _sigmoid(values):
 
 
 @triton.jit
-def activate(values, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
-    if FUNCTION == "silu":
-        return values * _sigmoid(ALPHA * values)
-    elif FUNCTION == "gelu":
+def activate(values, C: tl.constexpr):
+    if C.FUNCTION == "silu":
+        return values * _sigmoid(C.ALPHA * values)
+    elif C.FUNCTION == "gelu":
         return 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
-    elif FUNCTION == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+    elif C.FUNCTION == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
         return values * _sigmoid(1.5957691216057308 * values * (1.0 + 0.044715 * values * values))
     else:
         positive = tl.where(values < 0.0, 0.0, values)
@@ -23,12 +23,10 @@ def activate(values, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
 
 
 @triton.jit
-def activate_gated(
-    gate, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, BETA: tl.constexpr, LIMIT: tl.constexpr
-):
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    if BETA != 0.0:
-        up += BETA
-    return activate(gate, FUNCTION, ALPHA) * up
+def activate_gated(gate, up, C: tl.constexpr):
+    if C.LIMIT != 0.0:
+        gate = tl.minimum(gate, C.LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -C.LIMIT, C.LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if C.BETA != 0.0:
+        up += C.BETA
+    return activate(gate, C) * up

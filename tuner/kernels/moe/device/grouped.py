@@ -138,7 +138,7 @@ def _tile(x, out, shared, place, members, ROWS: tl.constexpr, C: tl.constexpr):
     w, bias, order, weights, out_scale, scales, sizes, top_k, bias_strides = shared
     expert, first_row, count, first_column = place
     n, part_rows, row = sizes[0], sizes[2], tl.arange(0, ROWS)
-    if C.FUNCTION is None:
+    if C.FUNCTION == "":
         sources = first_row + row
     else:
         pair = tl.load(order + first_row + row, row < count, 0) if members is None else members
@@ -152,9 +152,9 @@ def _tile(x, out, shared, place, members, ROWS: tl.constexpr, C: tl.constexpr):
         total += tl.load(of_rows, exists, 0.0).to(tl.float32)[None, :]
     if C.GATED:
         gate, up = _halves(total)
-        total = activate_gated(gate, up, C.FUNCTION, C.ALPHA, C.BETA, C.LIMIT)
-    elif C.FUNCTION is not None:
-        total = activate(total, C.FUNCTION, C.ALPHA)
+        total = activate_gated(gate, up, C)
+    elif C.FUNCTION != "":
+        total = activate(total, C)
     if out_scale is not None:  # the tile is one block wide, so it can quantize itself
         total = narrow(total, tl.dtype(C.DTYPE)).to(tl.float32)
         column = first_column + tl.arange(0, BLOCK)[None, :]
@@ -201,7 +201,7 @@ def expert_gemm(
     columns, own = tl.cdiv(n, COLUMNS), tl.program_id(0)
     if C.PERSISTENT:
         for work in tl.range(own, tl.load(table) * columns, tl.num_programs(0), flatten=True):
-            expert, first_row, count, column = locate(table, work, columns, C.BLOCK_M)
+            expert, first_row, count, column, _ = locate(table, work, columns, C.BLOCK_M)
             _tile(x, out, shared, (expert, first_row, count, column * COLUMNS), None, C.BLOCK_M, C)
     elif ids is not None:
         expert, first_row, count, column, members = locate_unsorted(
@@ -212,7 +212,7 @@ def expert_gemm(
             place = expert, first_row, count, column * COLUMNS
             _tile(x, out, shared, place, members, C.BLOCK_M, C)
     else:
-        expert, first_row, count, column = locate(table, own, columns, C.BLOCK_M)
+        expert, first_row, count, column, _ = locate(table, own, columns, C.BLOCK_M)
         place = expert, first_row, count, column * COLUMNS
         if short_x is None:
             if count > 0:

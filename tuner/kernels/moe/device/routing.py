@@ -87,11 +87,11 @@ def _write_table(table, totals, most_tiles, block_m, EXPERTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["pairs", "experts", "global_experts", "most_tiles", "block_m"])
 def sort_pairs(
-    ids, expert_map, counts, order, places, table,
+    ids, expert_map, counts, order, places, table, progress,
     pairs, experts, global_experts, most_tiles, block_m,
     CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The first program writes the table. Each other one places SPAN pairs.
+    """The first program writes the table and clears `progress`. Each other one places SPAN pairs.
 
     A pair's row is the number of pairs that sort before it. Those in its own chunk are compared
     with it, and the others come from `counts`, which is None if there is only one chunk.
@@ -105,6 +105,10 @@ def sort_pairs(
         else:
             sizes, _ = _add_up(counts, tl.cdiv(pairs, CHUNK), 0, EXPERTS)
         _write_table(table, sizes, most_tiles, block_m, EXPERTS)
+        if progress is not None:
+            for start in range(0, 1 + most_tiles, 1024):
+                cell = start + tl.arange(0, 1024)
+                tl.store(progress + cell, 0, cell <= most_tiles)
     else:
         first = (tl.program_id(0) - 1) * SPAN
         pair, other = first + tl.arange(0, SPAN), first // CHUNK * CHUNK + tl.arange(0, CHUNK)
@@ -126,13 +130,14 @@ def sort_pairs(
 
 @triton.jit
 def locate(table, work, columns, BLOCK_M: tl.constexpr):
-    """The expert, first row, row count and column tile of a piece of work."""
+    """The expert, first row, row count, column tile and row tile of a piece of work."""
     entry = table + (1 + work // columns) * ENTRY
-    rows, within = tl.load(entry + 2), work - tl.load(entry + 3) * columns
-    height = tl.maximum(tl.cdiv(rows, BLOCK_M), 1)
+    rows, first_tile = tl.load(entry + 2), tl.load(entry + 3)
+    within, height = work - first_tile * columns, tl.maximum((rows + BLOCK_M - 1) // BLOCK_M, 1)
     skipped = within % height * BLOCK_M
     count = tl.minimum(rows - skipped, BLOCK_M)
-    return tl.load(entry), tl.load(entry + 1) + skipped, count, within // height
+    tile = first_tile + within % height
+    return tl.load(entry), tl.load(entry + 1) + skipped, count, within // height, tile
 
 
 @triton.jit

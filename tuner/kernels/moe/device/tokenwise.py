@@ -18,7 +18,7 @@ from tuner.kernels.runtime.device import await_previous_kernel, narrow
 def _products(weights, vector, weight_scales, C: tl.constexpr):
     """weights [segments, rows, BLOCK] times vector [segments, 1, BLOCK], not yet added up."""
     vector = vector.to(tl.float32)
-    if C.LARGEST is None:
+    if C.LARGEST == 0.0:
         return weights.to(tl.float32) * vector
     else:
         scale, factor = scale_for(tl.max(tl.abs(vector), 2, keep_dims=True), C.LARGEST)
@@ -58,9 +58,9 @@ def _hidden_columns(x, w1, bias, w_scale, expert, first, n, k, factor, strides, 
         total += tl.load(of_rows, exists, 0.0).to(tl.float32)
     if C.GATED:
         gate, up = total.reshape(2, C.UP_N).permute(1, 0).split()
-        return activate_gated(gate, up, C.FUNCTION, C.ALPHA, C.BETA, C.LIMIT)
+        return activate_gated(gate, up, C)
     else:
-        return activate(total, C.FUNCTION, C.ALPHA)
+        return activate(total, C)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def _output_columns(hidden, w2, bias, w_scale, counter, expected, routing, token
 @triton.jit
 def _weigh(cells, inside, weights, factors, C: tl.constexpr):
     vector = tl.load(cells, inside, 0.0, cache_modifier=".cg")
-    if C.LARGEST is None:
+    if C.LARGEST == 0.0:
         vector = vector.to(tl.float32) * factors
     return _add_up(_products(weights, vector, factors, C))
 

@@ -1,0 +1,64 @@
+"""Both GEMMs in one launch on Hopper, in Gluon, so that the weights stream without a pause.
+
+One program stays on each unit. Its warps have three roles:
+
+    scheduler  claims the next piece of work, waits for its inputs, and describes it in a note
+    loader     copies that piece's rows and weights into a ring of stages in shared memory
+    workers    each multiply 64 rows of every tile
+
+A piece of the second GEMM waits only for pieces that were claimed before it, by programs that are
+running. So the launch ends however few of its programs the card runs at once.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tuner.kernels.moe.device.stream_loader import load_pieces, schedule_pieces
+from tuner.kernels.moe.device.stream_rings import make_notes, make_stages
+from tuner.kernels.moe.device.stream_worker import multiply_pieces
+from tuner.kernels.runtime.device import await_previous_kernel
+
+
+@gluon.jit(
+    do_not_specialize=[
+        "top_k", "lag", "span", "part_rows",
+        "w1_scale_expert_stride", "w1_scale_row_stride", "w1_scale_k_stride",
+        "w2_scale_expert_stride", "w2_scale_row_stride", "w2_scale_k_stride",
+    ]
+)  # fmt: skip
+def stream_experts(
+    x, w1, w2, hidden, results, table, order, progress, weights, w1_bias, w2_bias,
+    x_scale, hidden_scale, w1_scale, w2_scale, n, k, top_k, lag, span, part_rows, x_stride,
+    w1_bias_expert_stride, w1_bias_stride, w2_bias_expert_stride, w2_bias_stride,
+    w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride,
+    w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride,
+    C: gl.constexpr, DEPENDENT: gl.constexpr,
+):  # fmt: skip
+    """progress[0] counts claims, and progress[1 + tile] the finished parts of a tile's hidden rows.
+
+    w1, w2 and results are descriptors, the last of the clipping kind that grouped.py describes.
+    """
+    stages, notes = make_stages(w1.dtype, C), make_notes()
+    await_previous_kernel(DEPENDENT)
+    plan = (notes, table, progress, n, k, lag, span)
+    sources = (stages, notes, x, w1, w2, hidden, order, n, k, top_k, x_stride)
+    targets = (stages, notes, hidden, results, order, progress, n, k, top_k, part_rows)
+    biases = (w1_bias_expert_stride, w1_bias_stride, w2_bias_expert_stride, w2_bias_stride)
+    scales = (
+        w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride,
+        w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride,
+    )  # fmt: skip
+    # Constants and None stay what they are only where they are written out in the call.
+    if C.WORKERS == 1:
+        gl.warp_specialize([
+            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
+            (load_pieces, (sources, C)),
+            (schedule_pieces, (plan, C)),
+        ], [4, 1], [96, 40])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
+            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(1), C)),
+            (load_pieces, (sources, C)),
+            (schedule_pieces, (plan, C)),
+        ], [4, 4, 1], [216, 56, 24])  # fmt: skip

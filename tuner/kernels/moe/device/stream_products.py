@@ -1,0 +1,108 @@
+"""The inner loops of stream.py's workers. Each returns the ring's new stage and phase."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from tuner.kernels.moe.device.stream_rings import ROWS, advance
+
+STRIP = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def product_layout(width, bits):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@gluon.jit
+def _strips(tile):
+    """A tile as a tuple of strips. No value changes its thread."""
+    if tile.shape[1] == STRIP:
+        return (gl.convert_layout(tile, product_layout(STRIP, 16), assert_trivial=True),)
+    else:
+        left, right = tile.reshape(ROWS, 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        return _strips(left) + _strips(right)
+
+
+@gluon.jit
+def _release(emptied, stage, now):
+    tl.debug_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(emptied.index(stage), pred=now)
+
+
+@gluon.jit
+def sit_out(stages, stage, phase, steps, C: gl.constexpr):
+    """Keep step with the ring through a tile that has no rows for this worker."""
+    for _ in range(steps):
+        mbarrier.wait(stages[2].index(stage), phase)
+        _release(stages[3], stage, True)
+        stage, phase = advance(stage, phase, C)
+    return stage, phase
+
+
+@gluon.jit
+def multiply(stages, stage, phase, depth, WORKER: gl.constexpr, C: gl.constexpr):
+    """A step's products are started before those of the step before are waited for."""
+    rows, weights, filled, emptied = stages
+    total = warpgroup_mma_init(gl.zeros((ROWS, C.WIDTH), gl.float32, product_layout(C.WIDTH, 16)))
+    before = stage
+    for step in range(gl.cdiv(depth, C.DEPTH)):
+        mbarrier.wait(filled.index(stage), phase)
+        own, tile = rows.index(stage * C.WORKERS + WORKER), weights.index(stage).permute((1, 0))
+        total = warpgroup_mma(own, tile, total, is_async=True)
+        if C.OVERLAP:
+            warpgroup_mma_wait(1, deps=[own])
+            _release(emptied, before, step > 0)
+            before = stage
+        else:
+            total = warpgroup_mma_init(warpgroup_mma_wait(0, deps=[total]))
+            _release(emptied, stage, True)
+        stage, phase = advance(stage, phase, C)
+    product = warpgroup_mma_wait(0, deps=[total])
+    if C.OVERLAP:
+        _release(emptied, before, True)
+    return _strips(product), stage, phase
+
+
+@gluon.jit
+def multiply_scaled(
+    stages, stage, phase, depth, of_rows, of_left, of_right, stride,
+    WORKER: gl.constexpr, C: gl.constexpr,
+):  # fmt: skip
+    """fp8 in blocks. A step is one block deep, and each half of the tile has one scale for it."""
+    rows, weights, filled, emptied = stages
+    HALF: gl.constexpr = C.WIDTH // 2
+    layout: gl.constexpr = product_layout(HALF, 8)
+    of_rows = gl.convert_layout(of_rows, gl.SliceLayout(1, layout), assert_trivial=True)
+    left = gl.zeros((ROWS, HALF), gl.float32, layout)
+    right, product = left, left
+    steps = gl.cdiv(depth, C.DEPTH)
+    coming = gl.load(of_rows, cache_modifier=".cg"), gl.load(of_left), gl.load(of_right)
+    for step in range(steps):
+        by_row, by_left, by_right = coming
+        block = gl.minimum(step + 1, steps - 1)
+        coming = (
+            gl.load(of_rows + block, cache_modifier=".cg"),
+            gl.load(of_left + block * stride), gl.load(of_right + block * stride),
+        )  # fmt: skip
+        mbarrier.wait(filled.index(stage), phase)
+        own, tile = rows.index(stage * C.WORKERS + WORKER), weights.index(stage)
+        product = _half_product(own, tile.slice(0, HALF), product)
+        left += product * (by_row * by_left)[:, None]
+        product = _half_product(own, tile.slice(HALF, HALF), product)
+        _release(emptied, stage, True)
+        right += product * (by_row * by_right)[:, None]
+        stage, phase = advance(stage, phase, C)
+    return _strips(left) + _strips(right), stage, phase
+
+
+@gluon.jit
+def _half_product(rows, weights, registers):
+    started = warpgroup_mma(rows, weights.permute((1, 0)), registers, use_acc=False, is_async=True)
+    return warpgroup_mma_wait(0, deps=[started])

@@ -1,0 +1,25 @@
+"""Each MoE kernel takes its many compile-time constants as one named tuple, `C`."""
+
+from typing import Any
+
+import triton.language as tl
+
+from tuner.kernels.moe.arguments import Layer
+
+
+def constant(fields: Any) -> Any:
+    """Triton marks the tuple as constant, but not what is in it."""
+    return fields._make(map(tl.constexpr, fields))
+
+
+def activation_constants(layer: Layer) -> dict[str, Any]:
+    """A LIMIT of zero means none."""
+    activation = layer.activation
+    return {
+        "GATED": activation.gated,
+        "ROW_STEP": layer.row_step,
+        "FUNCTION": activation.function,
+        "ALPHA": activation.alpha,
+        "BETA": activation.beta,
+        "LIMIT": activation.limit or 0.0,
+    }

@@ -1,0 +1,95 @@
+"""The launches of one pass of the streamed path: sort, both GEMMs at once, sum."""
+
+from typing import Any, NamedTuple
+
+from tuner.core.fields import cdiv
+from tuner.kernels.fp8.scheme import BLOCK, LARGEST
+from tuner.kernels.moe.arguments import weight_scales
+from tuner.kernels.moe.device.routing import GROUP
+from tuner.kernels.moe.device.stream import stream_experts
+from tuner.kernels.moe.device.stream_products import STRIP
+from tuner.kernels.moe.device.stream_rings import ROWS, swizzled
+from tuner.kernels.moe.plan_tiled import Pass, Rows
+from tuner.kernels.moe.plan_constants import activation_constants, constant
+from tuner.kernels.runtime.options import launch_options
+from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Operand, Plan, Pointer, Unfit
+
+
+class Constants(NamedTuple):
+    """What `stream_experts` is compiled for."""
+
+    WORKERS: int
+    WIDTH: int
+    COLUMNS: int  # of hidden values in a tile
+    DEPTH: int
+    STAGES: int
+    OVERLAP: bool
+    GATED: bool
+    ROW_STEP: int
+    FUNCTION: str
+    ALPHA: float
+    BETA: float
+    LIMIT: float
+    LARGEST: float
+
+
+class StreamedPass(Pass):
+    def plan(self) -> Plan:
+        self._scratch["progress"] = Operand.dense("i32", 1 + self._most_tiles)
+        return super().plan()
+
+    def _experts(self, x: Rows) -> Rows:
+        layer, gemm, activation = self.layer, self.tiles.up, self.layer.activation
+        if not x.matrix.aligned or x.matrix.strides[0] % 16:
+            raise Unfit("the streamed path needs the rows of x aligned to 16 elements")
+        dtype, columns = x.matrix.dtype, gemm.width // activation.parts
+        hidden = self._sorted_rows("hidden", dtype, layer.n)
+        results = self._sorted_rows("results", layer.dtype, layer.k)
+        if x.scales:
+            self._scratch["hidden_scale"] = Operand.dense("fp32", self._pairs, layer.n // BLOCK)
+        constants = Constants(
+            WORKERS=self.tiles.block_m // ROWS.value, WIDTH=gemm.width, COLUMNS=columns,
+            DEPTH=gemm.depth, STAGES=gemm.stages, OVERLAP=self.tiles.overlap,
+            **activation_constants(layer),
+            LARGEST=LARGEST.get(dtype, 0.0),
+        )  # fmt: skip
+        ups = cdiv(layer.n, columns)
+        pieces = self._most_tiles * (ups + cdiv(layer.k, self.tiles.span * gemm.width))
+        self._launch(
+            stream_experts, min(pieces, self.target.units), launch_options(self.target),
+            x=x.start, hidden=hidden.start, results=self._clipping(results),
+            table=Pointer("table"), order=Pointer("order"), progress=Pointer("progress"),
+            weights=self._tokens_of("topk_weights") if layer.weigh_input else None,
+            x_scale=x.scales, hidden_scale=Pointer("hidden_scale") if x.scales else None,
+            n=layer.n, k=layer.k, top_k=layer.top_k, lag=self._lag(ups), span=self.tiles.span,
+            part_rows=layer.part_rows, x_stride=x.matrix.strides[0], C=constant(constants),
+            **self._matrix("w1", activation.gated), **self._matrix("w2", False),
+        )  # fmt: skip
+        return results
+
+    def _lag(self, ups: int) -> int:
+        """Tiles. A whole group must be claimed first; a wave more, and it has finished too."""
+        if not self.tiles.mixed:
+            return self._most_tiles
+        return int(GROUP.value) + cdiv(self.target.units, ups)
+
+    def _clipping(self, rows: Rows) -> Descriptor:
+        count, columns = rows.matrix.shape
+        base = Pointer(rows.start.name, rows.start.offset - ROWS.value * columns)
+        shape, block = (count + 1, ROWS.value, columns), (1, ROWS.value, STRIP.value)
+        return Descriptor(base, shape, (columns, columns, 1), block, swizzled(16, 3))
+
+    def _matrix(self, name: str, gated: bool) -> dict[str, Any]:
+        tiles = self._weight_tiles(name, self.tiles.up, gated)
+        bits = 8 * ITEM_BYTES[self.call.operands[name].dtype]
+        bias, scales = self.call.operands.get(f"{name}_bias"), weight_scales(self.call, name)
+        return {
+            name: tiles._replace(layout=swizzled(bits, len(tiles.block))),
+            f"{name}_bias": self._optional(f"{name}_bias"),
+            f"{name}_bias_expert_stride": bias.strides[0] if bias else 0,
+            f"{name}_bias_stride": bias.strides[1] if bias else 0,
+            f"{name}_scale": self._optional(f"{name}_scale"),
+            f"{name}_scale_expert_stride": scales.leading[0],
+            f"{name}_scale_row_stride": scales.row,
+            f"{name}_scale_k_stride": scales.column,
+        }
