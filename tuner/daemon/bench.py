@@ -50,7 +50,7 @@ class Bench:
 
     @contextmanager
     def holding(self, key: Key) -> Iterator[None]:
-        """Keep the key's inputs on the device. The worker starts while the first configs compile."""
+        """Keep the key's inputs on the device. The worker starts while configs compile."""
         self._wanted.add(key)
         try:
             if self._turn.acquire(blocking=False):

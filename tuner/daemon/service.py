@@ -152,7 +152,7 @@ class Service:
 def _start_logging(home: Home, echo: bool) -> None:
     home.folder("logs")
     to_file = RotatingFileHandler(home.log, "a", _LOG_BYTES, _OLD_LOGS, "utf-8")
-    handlers = [to_file, *[logging.StreamHandler()] * echo]
+    handlers: list[logging.Handler] = [to_file, *[logging.StreamHandler()] * echo]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
     logging.raiseExceptions = False
     logging.getLogger("tuner").setLevel(logging.INFO)

@@ -85,7 +85,7 @@ class Results:
             return {kernel: (count, mean) for kernel, count, mean in connection.execute(query)}
 
     def trials(self, key: Key, round: int | None = None) -> list[Trial]:
-        """In the order in which they were made. By default, those of the last round that has any."""
+        """Oldest first. By default, those of the last round that has any."""
         ours = trials.c.id == key_id(key)
         last = select(func.max(trials.c.round)).where(ours).scalar_subquery()
         query = select(trials).where(ours, trials.c.round == (last if round is None else round))

@@ -24,6 +24,7 @@ class GraphStopwatch:
                 run(inputs)
             return first
 
+        self._first_output: torch.Tensor
         self._graph, self._first_output = capture(run_all, warm_up=lambda: run(input_sets[0]))
 
     def output(self) -> torch.Tensor:
