@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner.core.key import digest, triton_build
@@ -62,7 +63,9 @@ def stand_ins(launch: Launch, buffers: Mapping[str, Operand], target: Target) ->
 
 
 def describe(descriptor: Descriptor, base: Any) -> Any:
-    _, shape, strides, block = descriptor
+    _, shape, strides, block, layout = descriptor
+    if layout is not None:
+        return GluonDescriptor(base, list(shape), list(strides), list(block), layout)
     return TensorDescriptor(base, list(shape), list(strides), list(block))
 
 
@@ -70,8 +73,8 @@ def signature(launch: Launch, arguments: list[Any], target: Target) -> str:
     """Launches with equal signatures share a binary."""
     traits: list[Any] = []
     for parameter, value in zip(launch.kernel.params, arguments, strict=True):
-        if isinstance(value, TensorDescriptor):
-            traits.append((value.base.dtype.name, value.block_shape))
+        if isinstance(value, TensorDescriptor | GluonDescriptor):
+            traits.append((value.base.dtype.name, value.block_shape, getattr(value, "layout", 0)))
         elif isinstance(value, StandIn):
             traits.append((value.dtype.name, value.aligned, value.huge))
         elif parameter.is_constexpr:

@@ -4,13 +4,13 @@ Compiled kernels are called directly, with addresses as integers: Triton's own l
 would bind and specialize every argument again, which costs more than a decode kernel runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tuner.core.target import Target
-from tuner.kernels.runtime import binaries
+from tuner.kernels.runtime import binaries, descriptors
 from tuner.kernels.runtime.counters import counters_on
 from tuner.kernels.runtime.plan import COUNTERS, ITEM_BYTES, Call, Descriptor, Launch, Plan, Pointer
 
@@ -20,17 +20,11 @@ _STREAM = 3  # the position of the stream among a compiled kernel's launch argum
 _loaded: dict[tuple[str, int], Any] = {}
 
 
-class _Address(int):
-    """Stands for the tensor under a descriptor."""
-
-    data_ptr = int.__int__
-
-
 class _Step(NamedTuple):
     run: Any
     arguments: list[Any]
     pointers: list[tuple[int, int, int]]  # position in arguments, slot, offset in bytes
-    descriptors: list[tuple[int, int, int]]
+    descriptors: list[tuple[int, int, int, Callable[[int], Any]]]
 
 
 class Launcher:
@@ -82,13 +76,13 @@ class Launcher:
         if self._counter_count:
             address, _held = self._counters.take(self._counter_count, stream)
             addresses.append(address)
-        for run, template, pointers, descriptors in self._steps:
+        for run, template, pointers, described in self._steps:
             arguments = template.copy()
             arguments[_STREAM] = stream
             for position, slot, offset in pointers:
                 arguments[position] = addresses[slot] + offset
-            for position, slot, offset in descriptors:
-                arguments[position] = _rebased(template[position], addresses[slot] + offset)
+            for position, slot, offset, at in described:
+                arguments[position] = at(addresses[slot] + offset)
             run(*arguments)
         return None
 
@@ -102,22 +96,22 @@ class Launcher:
         grid = (*launch.grid, 1, 1)[:3]
         # After the grid: stream, function, metadata, and the three that profilers' hooks use.
         head = [*grid, None, kernel.function, kernel.packed_metadata, None, None, None]
-        step = _Step(kernel.run, [*head, *stand_ins], [], [])
-        for position, name in enumerate(launch.kernel.arg_names, len(head)):
-            value = launch.arguments[name]
+        planned = [launch.arguments[name] for name in launch.kernel.arg_names]
+        pairs = list(zip(planned, stand_ins, strict=True))
+        described = [stand_in for value, stand_in in pairs if isinstance(value, Descriptor)]
+        run, prepared = descriptors.prepare(kernel.run, described)
+        step = _Step(run, head, [], [])
+        for value, stand_in in pairs:
+            position = len(step.arguments)
+            step.arguments.append(stand_in)
             if isinstance(value, Pointer):
                 step.pointers.append((position, *self._place(value)))
             elif isinstance(value, Descriptor):
-                step.descriptors.append((position, *self._place(value.base)))
+                at, fixed = prepared.pop(0)
+                step.descriptors.append((position, *self._place(value.base), at))
+                step.arguments.extend(fixed)
         return step
 
     def _place(self, pointer: Pointer) -> tuple[int, int]:
         slot, start = self._places[pointer.name]
         return slot, start + pointer.offset * ITEM_BYTES[self._buffers[pointer.name].dtype]
-
-
-def _rebased(descriptor: Any, address: int) -> Any:
-    """A copy that skips the constructor, whose checks the stand-in has passed."""
-    moved = object.__new__(type(descriptor))
-    moved.__dict__ = {**descriptor.__dict__, "base": _Address(address)}
-    return moved

@@ -80,6 +80,7 @@ class Descriptor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    layout: Any = None  # in shared memory, for a Gluon kernel
 
 
 @dataclass(frozen=True)
