@@ -42,6 +42,8 @@ class StreamedPass(Pass):
         layer, gemm, activation = self.layer, self.tiles.up, self.layer.activation
         if not x.matrix.aligned or x.matrix.strides[0] % 16:
             raise Unfit("the streamed path needs the rows of x aligned to 16 elements")
+        if x.matrix.span >= 2**31:
+            raise Unfit("the streamed path needs the rows of x within 2**31 elements")
         dtype, columns = x.matrix.dtype, gemm.width // activation.parts
         hidden = self._sorted_rows("hidden", dtype, layer.n)
         results = self._sorted_rows("results", layer.dtype, layer.k)
@@ -57,11 +59,12 @@ class StreamedPass(Pass):
         pieces = self._most_tiles * (ups + cdiv(layer.k, self.tiles.span * gemm.width))
         self._launch(
             stream_experts, min(pieces, self.target.units), launch_options(self.target),
-            x=x.start, hidden=hidden.start, results=self._clipping(results),
-            table=Pointer("table"), order=Pointer("order"), progress=Pointer("progress"),
-            weights=self._tokens_of("topk_weights") if layer.weigh_input else None,
+            x=x.start, hidden=hidden.start, hidden_tiles=self._clipping(hidden, gemm.depth),
+            results=self._clipping(results, STRIP.value),
+            table=Pointer("table"), tokens=Pointer("tokens"), progress=Pointer("progress"),
+            weights=Pointer("sorted_weights") if layer.weigh_input else None,
             x_scale=x.scales, hidden_scale=Pointer("hidden_scale") if x.scales else None,
-            n=layer.n, k=layer.k, top_k=layer.top_k, lag=self._lag(ups), span=self.tiles.span,
+            n=layer.n, k=layer.k, lag=self._lag(ups), span=self.tiles.span,
             part_rows=layer.part_rows, x_stride=x.matrix.strides[0], C=constant(constants),
             **self._matrix("w1", activation.gated), **self._matrix("w2", False),
         )  # fmt: skip
@@ -73,11 +76,12 @@ class StreamedPass(Pass):
             return self._most_tiles
         return int(GROUP.value) + cdiv(self.target.units, ups)
 
-    def _clipping(self, rows: Rows) -> Descriptor:
+    def _clipping(self, rows: Rows, width: int) -> Descriptor:
         count, columns = rows.matrix.shape
         base = Pointer(rows.start.name, rows.start.offset - ROWS.value * columns)
-        shape, block = (count + 1, ROWS.value, columns), (1, ROWS.value, STRIP.value)
-        return Descriptor(base, shape, (columns, columns, 1), block, swizzled(16, 3))
+        shape, block = (count + 1, ROWS.value, columns), (1, ROWS.value, width)
+        layout = swizzled(8 * ITEM_BYTES[rows.matrix.dtype], 3)
+        return Descriptor(base, shape, (columns, columns, 1), block, layout)
 
     def _matrix(self, name: str, gated: bool) -> dict[str, Any]:
         tiles = self._weight_tiles(name, self.tiles.up, gated)

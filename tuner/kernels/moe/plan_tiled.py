@@ -128,10 +128,13 @@ class Pass:
             chunks = cdiv(self._pairs, chunk)
             self._scratch["counts"] = Operand.dense("i32", chunks, bins)
             self._launch(routing.count_pairs, chunks, options, **common)
-        self._scratch["order"] = Operand.dense("i32", self._pairs)
+        self._scratch["tokens"] = Operand.dense("i32", self._pairs)
+        self._scratch["sorted_weights"] = Operand.dense("fp32", self._pairs)
         self._launch(
             routing.sort_pairs, 1 + cdiv(self._pairs, span), options, **common,
-            order=Pointer("order"), places=Pointer("places"), table=Pointer("table"),
+            weights=self._tokens_of("topk_weights") if self.layer.weigh_input else None,
+            sorted_weights=Pointer("sorted_weights"), top_k=self.layer.top_k,
+            tokens=Pointer("tokens"), places=Pointer("places"), table=Pointer("table"),
             progress=Pointer("progress") if "progress" in self._scratch else None,
             most_tiles=self._most_tiles, block_m=self.tiles.block_m, SPAN=span,
         )  # fmt: skip
@@ -171,12 +174,13 @@ class Pass:
             constants = constants._replace(DTYPE=layer.dtype, LARGEST=LARGEST[fp8])
         arguments |= {"out": hidden.start, "out_scale": hidden.scales}
         if self.tiles.path == "sorted":
-            arguments["order"] = Pointer("order")
+            arguments["tokens"], weights = Pointer("tokens"), Pointer("sorted_weights")
         else:
             arguments |= {**self._routing(), "places": Pointer("places")}
             constants = constants._replace(PAIRS=max(self._pairs_in_bucket, 32))
+            weights = self._tokens_of("topk_weights")
         if layer.weigh_input:
-            arguments["weights"] = self._tokens_of("topk_weights")
+            arguments["weights"] = weights
         if self.tiles.short_tiles and not gemm.resident:
             arguments |= {"short_x": x.start, "short_out": hidden.start}
         self._gemm("w1", gemm, x, layer.n, columns, constants, arguments)

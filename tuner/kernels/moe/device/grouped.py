@@ -134,18 +134,20 @@ def _store(out, values, first_row, count, first_column, n, C: tl.constexpr):
 
 @triton.jit
 def _tile(x, out, shared, place, members, ROWS: tl.constexpr, C: tl.constexpr):
-    """One tile from start to end. `members` are the pairs in its rows, if they are known yet."""
-    w, bias, order, weights, out_scale, scales, sizes, top_k, bias_strides = shared
+    """One tile from start to end. `members` are the pairs in its rows, if nothing was sorted."""
+    w, bias, tokens, weights, out_scale, scales, sizes, top_k, bias_strides = shared
     expert, first_row, count, first_column = place
     n, part_rows, row = sizes[0], sizes[2], tl.arange(0, ROWS)
     if C.FUNCTION == "":
         sources = first_row + row
+    elif members is None:
+        sources = tl.load(tokens + first_row + row, row < count, 0)
     else:
-        pair = tl.load(order + first_row + row, row < count, 0) if members is None else members
-        sources = pair // top_k
+        sources = members // top_k
     total = _multiply(x, w, scales, place, sources, sizes, ROWS, C)
     if weights is not None:
-        total *= tl.load(weights + pair, row < count, 0.0).to(tl.float32)[:, None]
+        index = first_row + row if members is None else members
+        total *= tl.load(weights + index, row < count, 0.0).to(tl.float32)[:, None]
     if bias is not None:
         w_rows, exists = _weight_rows(first_column, tl.arange(0, C.WIDTH), n, part_rows, C)
         of_rows = bias + expert.to(tl.int64) * bias_strides[0] + w_rows * bias_strides[1]
@@ -179,7 +181,7 @@ def _tile(x, out, shared, place, members, ROWS: tl.constexpr, C: tl.constexpr):
     ]
 )  # fmt: skip
 def expert_gemm(
-    x, short_x, w, bias, out, short_out, table, order, weights, x_scale, w_scale, out_scale,
+    x, short_x, w, bias, out, short_out, table, tokens, weights, x_scale, w_scale, out_scale,
     ids, expert_map, places, pairs, experts, global_experts, top_k,
     n, k, part_rows, x_stride, w_expert_stride, w_row_stride, w_k_stride,
     bias_expert_stride, bias_stride,
@@ -196,7 +198,7 @@ def expert_gemm(
     k_strides = x_scale_k_stride, scale_k_stride
     scales = x_scale, w_scale, x_scale_stride, scale_expert_stride, scale_row_stride, k_strides
     bias_strides = bias_expert_stride, bias_stride
-    shared = w, bias, order, weights, out_scale, scales, sizes, top_k, bias_strides
+    shared = w, bias, tokens, weights, out_scale, scales, sizes, top_k, bias_strides
     COLUMNS: tl.constexpr = C.WIDTH // 2 if C.GATED else C.WIDTH
     columns, own = tl.cdiv(n, COLUMNS), tl.program_id(0)
     if C.PERSISTENT:

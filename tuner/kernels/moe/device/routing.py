@@ -1,7 +1,7 @@
 """Sorts pairs by expert, stably and without atomics, and sums their results again.
 
-`order[row]` is the pair in a row of the sorted order, and `places[pair]` its row, or -1 if no
-expert here takes it. Nothing is padded. `table` has ENTRY numbers for each tile of rows:
+`tokens[row]` is the token in a row of the sorted order, and `places[pair]` a pair's row, or -1 if
+no expert here takes it. Nothing is padded. `table` has ENTRY numbers for each tile of rows:
 
     expert, first row of the tile's group, rows in that group, first tile of that group
 
@@ -85,10 +85,10 @@ def _write_table(table, totals, most_tiles, block_m, EXPERTS: tl.constexpr):
         tl.store(table + ENTRY + cell, 0, cell < most_tiles * ENTRY)
 
 
-@triton.jit(do_not_specialize=["pairs", "experts", "global_experts", "most_tiles", "block_m"])
+@triton.jit(do_not_specialize=["pairs", "top_k", "experts", "global_experts", "most_tiles", "block_m"])
 def sort_pairs(
-    ids, expert_map, counts, order, places, table, progress,
-    pairs, experts, global_experts, most_tiles, block_m,
+    ids, expert_map, weights, counts, tokens, places, sorted_weights, table, progress,
+    pairs, top_k, experts, global_experts, most_tiles, block_m,
     CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The first program writes the table and clears `progress`. Each other one places SPAN pairs.
@@ -125,7 +125,10 @@ def sort_pairs(
             totals, before = _add_up(counts, tl.cdiv(pairs, CHUNK), first // CHUNK, EXPERTS)
             row += tl.gather(tl.cumsum(totals, 0) - totals + before, tl.maximum(expert, 0), 0)
         tl.store(places + pair, tl.where(expert >= 0, row, -1), pair < pairs)
-        tl.store(order + row, pair, expert >= 0)
+        tl.store(tokens + row, pair // top_k, expert >= 0)
+        if weights is not None:
+            weight = tl.load(weights + pair, expert >= 0).to(tl.float32)
+            tl.store(sorted_weights + row, weight, expert >= 0)
 
 
 @triton.jit

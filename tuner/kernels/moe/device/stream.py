@@ -21,14 +21,14 @@ from tuner.kernels.runtime.device import await_previous_kernel
 
 @gluon.jit(
     do_not_specialize=[
-        "top_k", "lag", "span", "part_rows",
+        "lag", "span", "part_rows",
         "w1_scale_expert_stride", "w1_scale_row_stride", "w1_scale_k_stride",
         "w2_scale_expert_stride", "w2_scale_row_stride", "w2_scale_k_stride",
     ]
 )  # fmt: skip
 def stream_experts(
-    x, w1, w2, hidden, results, table, order, progress, weights, w1_bias, w2_bias,
-    x_scale, hidden_scale, w1_scale, w2_scale, n, k, top_k, lag, span, part_rows, x_stride,
+    x, w1, w2, hidden, hidden_tiles, results, table, tokens, progress, weights, w1_bias, w2_bias,
+    x_scale, hidden_scale, w1_scale, w2_scale, n, k, lag, span, part_rows, x_stride,
     w1_bias_expert_stride, w1_bias_stride, w2_bias_expert_stride, w2_bias_stride,
     w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride,
     w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride,
@@ -36,13 +36,14 @@ def stream_experts(
 ):  # fmt: skip
     """progress[0] counts claims, and progress[1 + tile] the finished parts of a tile's hidden rows.
 
-    w1, w2 and results are descriptors, the last of the clipping kind that grouped.py describes.
+    w1 and w2 are descriptors. So are hidden_tiles and results, of the clipping kind that
+    grouped.py describes. Offsets into x fit 32 bits.
     """
     stages, notes = make_stages(w1.dtype, C), make_notes()
     await_previous_kernel(DEPENDENT)
     plan = (notes, table, progress, n, k, lag, span)
-    sources = (stages, notes, x, w1, w2, hidden, order, n, k, top_k, x_stride)
-    targets = (stages, notes, hidden, results, order, progress, n, k, top_k, part_rows)
+    sources = (stages, notes, x, w1, w2, hidden_tiles, tokens, n, k, x_stride)
+    targets = (stages, notes, hidden, results, tokens, progress, n, k, part_rows)
     biases = (w1_bias_expert_stride, w1_bias_stride, w2_bias_expert_stride, w2_bias_stride)
     scales = (
         w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride,
@@ -54,11 +55,11 @@ def stream_experts(
             (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
-        ], [4, 1], [96, 40])  # fmt: skip
+        ], [2, 1], [128, 128])  # fmt: skip
     else:
         gl.warp_specialize([
             (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
             (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(1), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
-        ], [4, 4, 1], [216, 56, 24])  # fmt: skip
+        ], [4, 2, 1], [216, 72, 72])  # fmt: skip

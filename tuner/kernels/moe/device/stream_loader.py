@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from tuner.kernels.moe.device.routing import locate
 from tuner.kernels.moe.device.stream_rings import (
@@ -64,23 +64,18 @@ def schedule_pieces(plan, C: gl.constexpr):
 
 @gluon.jit
 def load_pieces(sources, C: gl.constexpr):
-    stages, notes, x, w1, w2, hidden, order, n, k, top_k, x_stride = sources
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(w1.dtype.primitive_bitwidth)))
+    stages, notes, x, w1, w2, hidden, tokens, n, k, x_stride = sources
     stage, phase, number = 0, 1, 0  # a new barrier's phase 1 counts as past
     kind, expert, first_row, count, first, end, _tile = read_note(notes, number)
     while kind != END:
         if kind == UP:
-            upper = gl.load(order + first_row + row, row < count, 0) // top_k
-            lower = gl.load(order + first_row + ROWS + row, ROWS + row < count, 0) // top_k
-            starts = x + upper.to(gl.int64) * x_stride, x + lower.to(gl.int64) * x_stride
-            stage, phase = _send(
-                stages, notes, stage, phase, starts, count, w1, expert, first, k, True, C
-            )
+            rows = x, x_stride, tokens + first_row, count
+            stage, phase = _send_up(stages, notes, stage, phase, rows, w1, expert, first, k, C)
         else:
-            start = hidden + (first_row + row).to(gl.int64) * n
+            _see_ordinary_stores()
             for column in range(first, end, C.WIDTH):
-                stage, phase = _send(
-                    stages, notes, stage, phase, (start, start + ROWS * n), count,
+                stage, phase = _send_down(
+                    stages, notes, stage, phase, (hidden, first_row, count),
                     w2, expert, column, n, column + C.WIDTH >= end, C,
                 )  # fmt: skip
         number += 1
@@ -90,29 +85,69 @@ def load_pieces(sources, C: gl.constexpr):
 
 
 @gluon.jit
-def _send(stages, notes, stage, phase, starts, count, w, expert, column, depth, last, C: gl.constexpr):
-    """Every step of one tile. `starts` point to each worker's rows."""
+def _see_ordinary_stores():
+    """Copies by descriptor are not ordered after them otherwise."""
+    gl.inline_asm_elementwise(
+        "fence.proxy.async.global; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
+    )
+    fence_async_shared()  # here once, or else Triton adds one to every step
+
+
+@gluon.jit
+def _send_up(stages, notes, stage, phase, source, w1, expert, column, k, C: gl.constexpr):
+    """Every step of a tile of the first GEMM. Its rows are gathered from x."""
     rows, weights, filled, emptied = stages
-    BITS: gl.constexpr = w.dtype.primitive_bitwidth
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(BITS)))[:, None]
-    lane = gl.arange(0, C.DEPTH, gl.SliceLayout(0, row_layout(BITS)))[None, :]
-    steps = gl.cdiv(depth, C.DEPTH)
+    x, x_stride, tokens, count = source
+    BITS: gl.constexpr = w1.dtype.primitive_bitwidth
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(BITS, 2)))[:, None]
+    lane = gl.arange(0, C.DEPTH, gl.SliceLayout(0, row_layout(BITS, 2)))[None, :]
+    starts = ()
+    for worker in gl.static_range(C.WORKERS):
+        token = gl.load(tokens + worker * ROWS + row, row < count - worker * ROWS, 0)
+        starts += (token * x_stride,)
+    steps = gl.cdiv(k, C.DEPTH)
     for step in range(steps):
-        ask_for_note(notes, last & (step == gl.maximum(steps - _LEAD, 0)))
+        ask_for_note(notes, step == gl.maximum(steps - _LEAD, 0))
         mbarrier.wait(emptied.index(stage), phase)
-        barrier, tile = filled.index(stage), weights.index(stage).reshape(w.block_shape)
+        barrier, tile = filled.index(stage), weights.index(stage).reshape(w1.block_shape)
         mbarrier.expect(barrier, C.WIDTH * C.DEPTH * BITS // 8)
-        if len(w.block_shape) == 4:
-            tma.async_copy_global_to_shared(w, [expert, 0, column, step * C.DEPTH], barrier, tile)
+        if C.GATED:
+            tma.async_copy_global_to_shared(w1, [expert, 0, column, step * C.DEPTH], barrier, tile)
         else:
-            tma.async_copy_global_to_shared(w, [expert, column, step * C.DEPTH], barrier, tile)
+            tma.async_copy_global_to_shared(w1, [expert, column, step * C.DEPTH], barrier, tile)
         ks = step * C.DEPTH + lane
+        height = gl.where(ks < k, count, 0)
         for worker in gl.static_range(C.WORKERS):
             if worker == 0 or count > worker * ROWS:
                 async_copy.async_copy_global_to_shared(
-                    rows.index(stage * C.WORKERS + worker), starts[worker][:, None] + ks,
-                    (row < count - worker * ROWS) & (ks < depth), cache_modifier=".cg",
+                    rows.index(stage * C.WORKERS + worker), x + ks + starts[worker],
+                    row + worker * ROWS < height, cache_modifier=".cg",
                 )  # fmt: skip
+        async_copy.mbarrier_arrive(barrier, increment_count=False)
+        stage, phase = advance(stage, phase, C)
+    return stage, phase
+
+
+@gluon.jit
+def _send_down(stages, notes, stage, phase, source, w2, expert, column, n, last, C: gl.constexpr):
+    """Every step of a tile of the second GEMM, which may be the `last` of its piece."""
+    rows, weights, filled, emptied = stages
+    hidden, first_row, count = source
+    ROW_BYTES: gl.constexpr = C.DEPTH * w2.dtype.primitive_bitwidth // 8
+    steps, both = gl.cdiv(n, C.DEPTH), count > ROWS
+    for step in range(steps):
+        ask_for_note(notes, last & (step == gl.maximum(steps - _LEAD, 0)))
+        mbarrier.wait(emptied.index(stage), phase)
+        barrier, tile = filled.index(stage), weights.index(stage).reshape(w2.block_shape)
+        mbarrier.expect(barrier, (C.WIDTH + ROWS) * ROW_BYTES, pred=not both)
+        mbarrier.expect(barrier, (C.WIDTH + 2 * ROWS) * ROW_BYTES, pred=both)
+        tma.async_copy_global_to_shared(w2, [expert, column, step * C.DEPTH], barrier, tile)
+        for worker in gl.static_range(C.WORKERS):
+            own = gl.minimum(count - worker * ROWS, ROWS)
+            tma.async_copy_global_to_shared(
+                hidden, [first_row + worker * ROWS + own, ROWS - own, step * C.DEPTH], barrier,
+                rows.index(stage * C.WORKERS + worker).reshape(hidden.block_shape), pred=own > 0,
+            )  # fmt: skip
         async_copy.mbarrier_arrive(barrier, increment_count=False)
         stage, phase = advance(stage, phase, C)
     return stage, phase

@@ -6,7 +6,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
@@ -50,18 +49,18 @@ def sit_out(stages, stage, phase, steps, C: gl.constexpr):
 def multiply(stages, stage, phase, depth, WORKER: gl.constexpr, C: gl.constexpr):
     """A step's products are started before those of the step before are waited for."""
     rows, weights, filled, emptied = stages
-    total = warpgroup_mma_init(gl.zeros((ROWS, C.WIDTH), gl.float32, product_layout(C.WIDTH, 16)))
+    total = gl.zeros((ROWS, C.WIDTH), gl.float32, product_layout(C.WIDTH, 16))
     before = stage
     for step in range(gl.cdiv(depth, C.DEPTH)):
         mbarrier.wait(filled.index(stage), phase)
         own, tile = rows.index(stage * C.WORKERS + WORKER), weights.index(stage).permute((1, 0))
-        total = warpgroup_mma(own, tile, total, is_async=True)
+        started = warpgroup_mma(own, tile, total, is_async=True)
         if C.OVERLAP:
-            warpgroup_mma_wait(1, deps=[own])
+            total = warpgroup_mma_wait(1, deps=[started])
             _release(emptied, before, step > 0)
             before = stage
         else:
-            total = warpgroup_mma_init(warpgroup_mma_wait(0, deps=[total]))
+            total = warpgroup_mma_wait(0, deps=[started])
             _release(emptied, stage, True)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[total])

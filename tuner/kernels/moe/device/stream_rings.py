@@ -15,7 +15,7 @@ END, UP, DOWN = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 # of it. So with more notes than stages + 2, none is overwritten before it has been read.
 _NOTES = gl.constexpr(16)
 _FIELDS = gl.constexpr(8)
-_ARRIVALS = gl.constexpr(129)  # the loader's threads for the rows, and one more for the weights
+_ARRIVALS = gl.constexpr(65)  # the loader's threads for the rows, and one more for the weights
 
 
 @gluon.constexpr_function
@@ -24,9 +24,9 @@ def swizzled(bits, rank):
 
 
 @gluon.constexpr_function
-def row_layout(bits):
+def row_layout(bits, warps):
     """16 bytes a thread, and 128 bytes of four rows a warp."""
-    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -85,7 +85,8 @@ def write_note(notes, number, fields):
 def read_note(notes, number):
     """kind, expert, first row, rows, first column, columns' end, tile."""
     mbarrier.wait(notes[1].index(number % _NOTES), number // _NOTES & 1)
-    packed = notes[0].index(number % _NOTES).load(gl.BlockedLayout([_FIELDS], [32], [4], [0]))
+    everywhere: gl.constexpr = gl.BlockedLayout([_FIELDS], [32], [gl.num_warps()], [0])
+    packed = notes[0].index(number % _NOTES).load(everywhere)
     return (
         _field(packed, 0), _field(packed, 1), _field(packed, 2), _field(packed, 3),
         _field(packed, 4), _field(packed, 5), _field(packed, 6),

@@ -22,7 +22,7 @@ def multiply_pieces(
     targets, weights, w1_bias, w2_bias, bias_strides, x_scale, hidden_scale, w1_scale, w2_scale,
     scale_strides, WORKER: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
-    stages, notes, hidden, results, order, progress, n, k, top_k, part_rows = targets
+    stages, notes, hidden, results, tokens, progress, n, k, part_rows = targets
     buffers = gl.allocate_shared_memory(results.dtype, [2, ROWS, STRIP], swizzled(16, 2))
     row = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(STRIP, 16)))
     stage, phase, number = 0, 0, 0
@@ -38,7 +38,7 @@ def multiply_pieces(
             if w1_scale is None:
                 strips, stage, phase = multiply(stages, stage, phase, k, WORKER, C)
             else:
-                token = gl.load(order + first_row + row, row < count, 0) // top_k
+                token = gl.load(tokens + first_row + row, row < count, 0)
                 of_expert = w1_scale + expert * scale_strides[0]
                 strips, stage, phase = multiply_scaled(
                     stages, stage, phase, k, x_scale + token * gl.cdiv(k, BLOCK),
@@ -48,8 +48,7 @@ def multiply_pieces(
             if weights is None:
                 factor: gl.constexpr = None
             else:
-                pair = gl.load(order + first_row + row, row < count, 0)
-                factor = gl.load(weights + pair).to(gl.float32)[:, None]
+                factor = gl.load(weights + first_row + row, row < count, 0.0)[:, None]
             values = _activated(strips, factor, w1_bias, bias_strides, expert, first, n, part_rows, C)
             tma.store_wait(0)
             tl.debug_barrier()
@@ -138,11 +137,11 @@ def _store_quantized(strips, place):
 def _store_hidden(buffer, strip, place, OFFSET: gl.constexpr):
     """By ordinary stores, which the release that follows them covers."""
     start, count, first, n = place
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(16)))[:, None]
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(16, 4)))[:, None]
     column = gl.multiple_of(first, STRIP) + OFFSET
-    column += gl.arange(0, STRIP, gl.SliceLayout(0, row_layout(16)))[None, :]
+    column += gl.arange(0, STRIP, gl.SliceLayout(0, row_layout(16, 4)))[None, :]
     buffer.store(strip)
-    gl.store(start + (row * n + column), buffer.load(row_layout(16)), (row < count) & (column < n))
+    gl.store(start + (row * n + column), buffer.load(row_layout(16, 4)), (row < count) & (column < n))
 
 
 @gluon.jit

@@ -13,22 +13,28 @@ from tuner.kernels.moe.device.activation import activate, activate_gated
 from tuner.kernels.moe.device.routing import experts_of
 from tuner.kernels.runtime.device import await_previous_kernel, narrow
 
+_RUN = tl.constexpr(8)  # neighbouring elements, which one thread loads and so can add up alone
+
 
 @triton.jit
-def _products(weights, vector, weight_scales, C: tl.constexpr):
-    """weights [segments, rows, BLOCK] times vector [segments, 1, BLOCK], not yet added up."""
+def _no_sums(DEPTH: tl.constexpr, ROWS: tl.constexpr):
+    return tl.zeros((DEPTH // BLOCK, ROWS, BLOCK // _RUN), tl.float32)
+
+
+@triton.jit
+def _products(weights, vector, factors, C: tl.constexpr):
+    """weights [segments, rows, BLOCK] times vector [segments, 1, BLOCK], added up in runs."""
     vector = vector.to(tl.float32)
-    if C.LARGEST == 0.0:
-        return weights.to(tl.float32) * vector
-    else:
+    if C.LARGEST != 0.0:
         scale, factor = scale_for(tl.max(tl.abs(vector), 2, keep_dims=True), C.LARGEST)
-        vector = to_fp8(vector, factor, weights.dtype, C.LARGEST).to(tl.float32)
-        return weights.to(tl.float32) * (vector * (scale * weight_scales))
+        vector = to_fp8(vector, factor, weights.dtype, C.LARGEST).to(tl.float32) * scale
+    products = weights.to(tl.float32) * (vector * factors)
+    return tl.sum(products.reshape(weights.shape[0], weights.shape[1], BLOCK // _RUN, _RUN), 3)
 
 
 @triton.jit
-def _add_up(products):
-    return tl.sum(tl.sum(products, 2), 0)
+def _add_up(sums):
+    return tl.sum(sums.permute(1, 0, 2).reshape(sums.shape[1], sums.shape[0] * sums.shape[2]), 1)
 
 
 @triton.jit
@@ -40,7 +46,7 @@ def _hidden_columns(x, w1, bias, w_scale, expert, first, n, k, factor, strides, 
     rows = (first + lane % C.UP_N) * C.ROW_STEP + lane // C.UP_N * part_rows
     exists = first + lane % C.UP_N < n
     starts = w1 + expert * expert_stride + rows.to(tl.int64)[None, :, None] * row_stride
-    total = tl.zeros((PARTS * C.UP_N,), tl.float32)
+    sums = _no_sums(C.UP_K, PARTS * C.UP_N)
     for first_segment in range(0, tl.cdiv(k, BLOCK), C.UP_K // BLOCK):
         segment = first_segment + tl.arange(0, C.UP_K // BLOCK)[:, None, None]
         ks = segment * BLOCK + tl.arange(0, BLOCK)[None, None, :]
@@ -51,8 +57,8 @@ def _hidden_columns(x, w1, bias, w_scale, expert, first, n, k, factor, strides, 
             blocks = w_scale + expert * scale_strides[0] + segment * scale_strides[2]
             blocks += (rows // BLOCK)[None, :, None] * scale_strides[1]
             scales = tl.load(blocks, exists[None, :, None] & (segment * BLOCK < k), 0.0)
-        total += _add_up(_products(weights, tl.load(x + ks, ks < k, 0.0), scales, C))
-    total *= factor
+        sums += _products(weights, tl.load(x + ks, ks < k, 0.0), scales, C)
+    total = _add_up(sums) * factor
     if bias is not None:
         of_rows = bias + expert * bias_strides[0] + rows * bias_strides[1]
         total += tl.load(of_rows, exists, 0.0).to(tl.float32)
@@ -91,20 +97,17 @@ def _output_columns(hidden, w2, bias, w_scale, counter, expected, routing, token
     """DOWN_N columns of one token's output, once `counter` has reached `expected`."""
     ids, expert_map, router_weights, top_k, experts, global_experts = routing
     n, k, strides = sizes
-    weights, factors, cells, inside = _segments(
-        w2, w_scale, routing, token, columns, 0, n, k, strides, C
-    )
+    sums = _no_sums(C.DOWN_K, C.DOWN_N)
+    STEP: tl.constexpr = C.DOWN_K // BLOCK
     if counter is not None:
+        fetched = _segments(w2, w_scale, routing, token, columns, 0, n, k, strides, C)
         while tl.atomic_add(counter, 0, sem="acquire", scope="gpu") < expected:
             pass
-    total = tl.zeros((C.DOWN_N,), tl.float32)
-    STEP: tl.constexpr = C.DOWN_K // BLOCK
-    for first in range(STEP, top_k * tl.cdiv(n, BLOCK), STEP):
-        total += _weigh(hidden + cells, inside, weights, factors, C)
-        weights, factors, cells, inside = _segments(
-            w2, w_scale, routing, token, columns, first, n, k, strides, C
-        )
-    total += _weigh(hidden + cells, inside, weights, factors, C)
+        sums += _weigh(hidden, fetched, C)
+    for first in range(0 if counter is None else STEP, top_k * tl.cdiv(n, BLOCK), STEP):
+        segments = _segments(w2, w_scale, routing, token, columns, first, n, k, strides, C)
+        sums += _weigh(hidden, segments, C)
+    total = _add_up(sums)
     if bias is not None:
         for pair in range(token * top_k, (token + 1) * top_k):
             expert = experts_of(ids, expert_map, pair, True, experts, global_experts)
@@ -117,11 +120,9 @@ def _output_columns(hidden, w2, bias, w_scale, counter, expected, routing, token
 
 
 @triton.jit
-def _weigh(cells, inside, weights, factors, C: tl.constexpr):
-    vector = tl.load(cells, inside, 0.0, cache_modifier=".cg")
-    if C.LARGEST == 0.0:
-        vector = vector.to(tl.float32) * factors
-    return _add_up(_products(weights, vector, factors, C))
+def _weigh(hidden, segments, C: tl.constexpr):
+    weights, factors, cells, inside = segments
+    return _products(weights, tl.load(hidden + cells, inside, 0.0, cache_modifier=".cg"), factors, C)
 
 
 @triton.jit(
