@@ -14,7 +14,7 @@ LEAST_PEAK = tl.constexpr(scheme.LEAST_PEAK)
 def scale_for(peak, LARGEST: tl.constexpr):
     """For values whose largest magnitude is `peak`: their scale, and the factor to `to_fp8`."""
     peak = tl.maximum(peak, LEAST_PEAK)
-    return peak * (1.0 / LARGEST), tl.div_rn(tl.zeros_like(peak) + LARGEST, peak)
+    return peak * (1.0 / LARGEST), tl.div_rn(tl.cast(LARGEST, tl.float32), peak)
 
 
 @triton.jit

@@ -14,6 +14,8 @@ from tuner.kernels.moe.plan_constants import activation_constants, constant
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Operand, Plan, Pointer, Unfit
 
+_REGISTERS = 168  # a thread, on average over the roles
+
 
 class Constants(NamedTuple):
     """What `stream_experts` is compiled for."""
@@ -55,10 +57,11 @@ class StreamedPass(Pass):
             **activation_constants(layer),
             LARGEST=LARGEST.get(dtype, 0.0),
         )  # fmt: skip
+        options = launch_options(self.target) | {"maxnreg": _REGISTERS}
         ups = cdiv(layer.n, columns)
         pieces = self._most_tiles * (ups + cdiv(layer.k, self.tiles.span * gemm.width))
         self._launch(
-            stream_experts, min(pieces, self.target.units), launch_options(self.target),
+            stream_experts, min(pieces, self.target.units), options,
             x=x.start, hidden=hidden.start, hidden_tiles=self._clipping(hidden, gemm.depth),
             results=self._clipping(results, STRIP.value),
             table=Pointer("table"), tokens=Pointer("tokens"), progress=Pointer("progress"),

@@ -55,7 +55,7 @@ def stream_experts(
             (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
-        ], [2, 1], [128, 128])  # fmt: skip
+        ], [2, 1], [96, 96])  # fmt: skip
     else:
         gl.warp_specialize([
             (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),

@@ -82,12 +82,12 @@ def multiply_scaled(
     left = gl.zeros((ROWS, HALF), gl.float32, layout)
     right, product = left, left
     steps = gl.cdiv(depth, C.DEPTH)
-    coming = gl.load(of_rows, cache_modifier=".cg"), gl.load(of_left), gl.load(of_right)
+    coming = gl.load(of_rows), gl.load(of_left), gl.load(of_right)
     for step in range(steps):
         by_row, by_left, by_right = coming
         block = gl.minimum(step + 1, steps - 1)
         coming = (
-            gl.load(of_rows + block, cache_modifier=".cg"),
+            gl.load(of_rows + block),
             gl.load(of_left + block * stride), gl.load(of_right + block * stride),
         )  # fmt: skip
         mbarrier.wait(filled.index(stage), phase)
