@@ -107,6 +107,14 @@ def test_blas_backend():
     assert_right(kernels.linear(x, w, bias, config={"backend": "blas"}), x, w, bias)
 
 
+def test_autocast_changes_no_backend_s_dtype():
+    x, w = rand(4, 32, dtype=torch.float32), rand(8, 32, dtype=torch.float32)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results = [kernels.linear(x, w, config=config) for config in (None, {"backend": "blas"})]
+    for result in results:
+        assert_right(result, x, w)
+
+
 def test_gradients():
     x, w, bias = (
         rand(*s, dtype=torch.float32).requires_grad_() for s in ((2, 3, 32), (8, 32), (8,))

@@ -14,7 +14,7 @@ _PAUSE_SECONDS = 2.0
 
 class SpoolWriter:
     def __init__(self, home: Home) -> None:
-        self._home = home
+        self._home, self._folder = home, str(home.spool)
         self._room = 0
         self._paused_until = 0.0
 
@@ -26,15 +26,25 @@ class SpoolWriter:
         if len(content) > LARGEST_SPOOL_FILE:
             content = miss._replace(call=None).encode()
         try:
-            if self._room <= 0 or not self._home.spool.is_dir():
-                waiting = len(os.listdir(self._home.folder("spool")))  # noqa: PTH208
-                self._room = min(MOST_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
-            if self._room > 0:
-                self._room -= 1
-                write_atomically(self._home.spool / f"{name}.json", content, mode=0o600)
+            try:
+                written = self._write_if_room(name, content)
+            except FileNotFoundError:  # the home has been deleted
+                self._room = 0
+                written = self._write_if_room(name, content)
+            if written:
                 return True
             warn_once(f"{self._home.spool} is full; `tuner daemon start` works it off")
         except OSError as error:
             warn_once(f"misses cannot be reported, so nothing is tuned: {summary(error)}", "home")
         self._paused_until = monotonic() + _PAUSE_SECONDS
         return False
+
+    def _write_if_room(self, name: str, content: str) -> bool:
+        if self._room <= 0:
+            waiting = len(os.listdir(self._home.folder("spool")))
+            self._room = min(MOST_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
+        if self._room <= 0:
+            return False
+        self._room -= 1
+        write_atomically(f"{self._folder}/{name}.json", content, mode=0o600)
+        return True

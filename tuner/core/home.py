@@ -15,7 +15,7 @@ class Home:
         state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         root = os.environ.get("TUNER_HOME") or f"{state}/tuner"
         # Unlike Path.expanduser, this does not raise for a user who has no home folder.
-        return cls(Path(os.path.expanduser(root)).absolute())  # noqa: PTH111
+        return cls(Path(os.path.expanduser(root)).absolute())
 
     def folder(self, name: str) -> Path:
         """A private subfolder, made if need be."""
@@ -48,14 +48,22 @@ class Home:
         return self.root / "logs" / "daemon.log"
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
-    """Readers see the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
+def write_atomically(path: Path | str, text: str, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part.
+
+    A miss is written with this, so it makes as few calls as it can.
+    """
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.{os.getpid()}.{threading.get_ident()}.tmp")
+    content = memoryview(text.encode())
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-        partial.replace(path)
+        try:
+            while content:
+                content = content[os.write(descriptor, content) :]
+        finally:
+            os.close(descriptor)
+        os.replace(partial, path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
         raise

@@ -17,6 +17,8 @@ from tuner.core.tunable import Tunable
 _TRITON_DISTRIBUTIONS = ("triton", "triton_rocm", "pytorch_triton", "pytorch_triton_rocm")
 NO_TRITON = "none"
 
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class Key(NamedTuple):
     target: str
@@ -27,7 +29,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, tunable: Tunable, shape: Shape, target: Target) -> "Key":
-        bucket = json.dumps(tunable.bucket(shape), separators=(",", ":"))
+        bucket = _compact(tunable.bucket(shape))
         return cls(str(target), tunable.name, bucket, source_digest(tunable), triton_build())
 
     @property

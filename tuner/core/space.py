@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 TRITON = "triton"
 
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
 
 class Config(dict[str, Any]):
     """A read-only, hashable dict of JSON scalars.
@@ -18,7 +20,7 @@ class Config(dict[str, Any]):
     @cached_property
     def text(self) -> str:
         """Canonical JSON: equal configs have equal text."""
-        return json.dumps(self, sort_keys=True, separators=(",", ":"))
+        return _canonical(self)
 
     @property
     def backend(self) -> str:

@@ -1,6 +1,7 @@
 """`kernels.linear`."""
 
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 from tuner.core.errors import BadInput
 from tuner.kernels.gemm.reference import reference
 from tuner.kernels.gemm.tunable import TUNABLE
+from tuner.kernels.runtime.binding import Binding
 from tuner.kernels.runtime.dispatch import Dispatcher, needs_operator
 from tuner.kernels.runtime.tensors import (
     TORCH_DTYPES,
@@ -17,6 +19,10 @@ from tuner.kernels.runtime.tensors import (
     config_to_text,
     dtype_name,
 )
+
+_MOST_SIZES = 8192
+_on_blas: dict[Any, Binding] = {}
+_autocasts = torch._C._is_any_autocast_enabled
 
 
 def linear(
@@ -39,6 +45,8 @@ def linear(
     if needs_operator(x, w, bias):
         dtype = out_dtype or (None if out is None else out.dtype)
         return _fill(out, _operator(x, w, bias, x_scale, w_scale, dtype, config_to_text(config)))
+    if out is None and config is None and w_scale is None and x_scale is None and not out_dtype:
+        return _plain(x, w, bias)
     if out is not None and not _has_rows(out):
         dense = torch.empty_like(out, memory_format=torch.contiguous_format)
         scales = {"w_scale": w_scale, "x_scale": x_scale}
@@ -47,6 +55,28 @@ def linear(
         )
     tensors = (x if _has_rows(x) else x.contiguous(), w, bias, out, x_scale, w_scale)
     result: Tensor = _dispatch(tensors, (out_dtype and dtype_name(out_dtype),), config)
+    return result
+
+
+def _plain(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """BLAS takes any strides and alignment, so the calls that it serves need only a short key."""
+    try:
+        sizes: Any = x.shape, w.shape, x.dtype, w.dtype, x.get_device(), w.get_device()
+        if bias is not None:
+            sizes += bias.shape, bias.dtype, bias.get_device()
+    except AttributeError:  # refused by name further on
+        sizes = None
+    binding = _on_blas.get(sizes)
+    if binding and binding.run is _blas and monotonic() < binding.expires and not _autocasts():
+        binding.uses += 1
+        return functional.linear(x, w, bias)
+    tensors = (x if _has_rows(x) else x.contiguous(), w, bias, None, None, None)
+    binding = _dispatch.binding(tensors, (None,), None)
+    result: Tensor = binding(tensors, (None,))
+    if binding.run is _blas:
+        if len(_on_blas) >= _MOST_SIZES:
+            _on_blas.clear()
+        _on_blas[sizes] = binding
     return result
 
 
@@ -67,6 +97,13 @@ def _result_dtype(x: Tensor, asked: torch.dtype | None) -> torch.dtype:
 
 def _blas(tensors: Any, _options: tuple[Any, ...]) -> Tensor:
     x, w, bias, out, _, _ = tensors
+    if _autocasts():  # the result's dtype must not depend on which backend has won
+        with torch._C._DisableAutocast():
+            return _blas_as_given(x, w, bias, out)
+    return _blas_as_given(x, w, bias, out)
+
+
+def _blas_as_given(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is None:
         return functional.linear(x, w, bias)
     if bias is None and x.ndim == 2:

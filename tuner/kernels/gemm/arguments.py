@@ -62,6 +62,8 @@ def given_activation_scales(call: Call) -> Scales | None:
 
 def as_matrix(operand: Operand) -> Operand:
     """Fold the leading dimensions, which the caller has made foldable, into rows."""
+    if len(operand.shape) == 2 and operand.shape[0] > 1:
+        return operand
     *leading, width = operand.shape
     steps = [step for size, step in zip(leading, operand.strides, strict=False) if size > 1]
     strides = (steps[-1] if steps else width, operand.strides[-1])

@@ -8,7 +8,7 @@ from tuner.core.target import Target
 from tuner.kernels.fp8.scheme import BLOCK, native_dtype
 from tuner.kernels.runtime.options import TritonConfig
 
-SCHEDULES = ("pointers", "descriptors", "persistent", "specialized")
+SCHEDULES = ("pointers", "descriptors", "persistent")
 
 
 def operand_bytes(shape: Shape) -> int:
@@ -28,7 +28,7 @@ class Tiles(TritonConfig):
 
     @property
     def persistent(self) -> bool:
-        return self.schedule in ("persistent", "specialized")
+        return self.schedule == "persistent"
 
     def stage_bytes(self, shape: Shape) -> int:
         return (self.block_m + self.block_n) * self.block_k * operand_bytes(shape)
@@ -55,7 +55,7 @@ class Tiles(TritonConfig):
         if any(not size or size * operand_bytes(shape) % 16 for size in rows):
             raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
         if self.persistent and (self.swap or self.split_k > 1):
-            raise BadInput(f"the {self.schedule} schedule takes neither swap nor split_k")
+            raise BadInput("the persistent schedule takes neither swap nor split_k")
 
     def _check_fp8(self, shape: Shape, target: Target) -> None:
         native_dtype(target)
@@ -63,4 +63,4 @@ class Tiles(TritonConfig):
         if shape["quant"] == "fp8_block":
             self.require("block_n", "block_k", least=16, most=BLOCK)
         if self.persistent:
-            raise BadInput(f"the {self.schedule} schedule takes no fp8")
+            raise BadInput("the persistent schedule takes no fp8")

@@ -105,37 +105,30 @@ def tiled_gemm(
 def persistent_gemm(
     x, w, bias, out,
     m, n, k, bias_stride,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPECIALIZED: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Programs that stay resident and take tile after tile, all through tensor descriptors.
 
     The next tile's loads overlap this tile's store. That goes out in two halves, which leaves
-    shared memory for one more stage. SPECIALIZED gives the loads to warps of their own.
+    shared memory for one more stage.
     """
     await_previous_kernel(DEPENDENT)
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     programs = tl.num_programs(0)
     # A second counter for the stores keeps the pipelined loads from depending on them.
     stored = tl.program_id(0) - programs
-    for tile in tl.range(
-        tl.program_id(0), tiles, programs, flatten=not SPECIALIZED, warp_specialize=SPECIALIZED
-    ):
+    for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
         row, column = _locate(tile, m, n, BLOCK_M, BLOCK_N)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
             x_tile, w_tile = x.load([row, step * BLOCK_K]), w.load([column, step * BLOCK_K])
             total = dot(x_tile, w_tile.T, total)
 
-        if not SPECIALIZED:
-            stored += programs
-            row, column = _locate(stored, m, n, BLOCK_M, BLOCK_N)
+        stored += programs
+        row, column = _locate(stored, m, n, BLOCK_M, BLOCK_N)
         if bias is not None:
             columns = column + tl.arange(0, BLOCK_N)
             total += tl.load(bias + columns * bias_stride, columns < n, 0.0).to(tl.float32)[None, :]
-        if SPECIALIZED:
-            out.store([row, column], narrow(total, out.dtype))
-        else:
-            left, right = total.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
-            out.store([row, column], narrow(left, out.dtype))
-            out.store([row, column + BLOCK_N // 2], narrow(right, out.dtype))
+        left, right = total.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+        out.store([row, column], narrow(left, out.dtype))
+        out.store([row, column + BLOCK_N // 2], narrow(right, out.dtype))

@@ -82,12 +82,10 @@ def _tiled(
 
 
 def _persistent(call: Call, tiles: Tiles, target: Target) -> Plan:
-    out, specialized = as_matrix(call.operands["out"]), tiles.schedule == "specialized"
-    store_width = tiles.block_n if specialized else tiles.block_n // 2
+    out = as_matrix(call.operands["out"])
     arguments = {
         **_common_arguments(call, "x", tiles, target),
-        "out": _descriptor("out", out, tiles.block_m, store_width),
-        "SPECIALIZED": specialized,
+        "out": _descriptor("out", out, tiles.block_m, tiles.block_n // 2),
     }
     grid = (min(_tile_count(out, tiles), target.units),)
     options = tiles.options(target, tiles.num_warps, tiles.num_stages)

@@ -17,6 +17,23 @@ _SKINNY_ROWS = 32
 
 def default(shape: Shape, target: Target) -> Config:
     """Few distinct binaries, so that a new shape usually finds its own already compiled."""
+    rows = _rows(shape)
+    aligned = all(size and size % 16 == 0 for size in (shape["n"], shape["k"]))
+    if target.chip.matrix != "wgmma" or rows <= _SKINNY_ROWS or not aligned:
+        return _portable_default(shape, target)
+    fills_the_chip = 2 * cdiv(shape["m"], 128) * cdiv(shape["n"], 128) > target.units
+    if shape["quant"] != "none" and fills_the_chip:
+        return _config(target, 64, 128, 128, schedule="descriptors", num_stages=4)
+    if not fills_the_chip or rows < 256:
+        depth = min(256 // operand_bytes(shape), 128)
+        return _config(target, 64, 64, depth, schedule="descriptors", num_stages=5)
+    return _config(
+        target, 128, 128, 128 // operand_bytes(shape), schedule="persistent", num_stages=5
+    )
+
+
+def _portable_default(shape: Shape, target: Target) -> Config:
+    """It takes any strides and alignment."""
     block_m = min(_rows(shape), 128)
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
@@ -33,8 +50,8 @@ def default(shape: Shape, target: Target) -> Config:
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
-    smallest = _config(target, 32, 32, 32, num_stages=1)
-    return [smallest] if target.vendor == "cpu" or shape["quant"] != "none" else [smallest, BLAS]
+    ours = [_portable_default(shape, target), _config(target, 32, 32, 32, num_stages=1)]
+    return ours if target.vendor == "cpu" or shape["quant"] != "none" else [*ours, BLAS]
 
 
 def space(shape: Shape, target: Target) -> Space:
@@ -48,7 +65,7 @@ def space(shape: Shape, target: Target) -> Space:
         "block_k": (32, 64, 128, 256, 512) if rows <= 256 else (32, 64, 128),
         "split_k": _SPLITS,
         "swap": (False, True) if rows <= 256 else (False,),
-        "schedule": SCHEDULES[: 4 if rows >= 256 else 2] if target.has_tma else SCHEDULES[:1],
+        "schedule": SCHEDULES[: 3 if rows >= 256 else 2] if target.has_tma else SCHEDULES[:1],
         "num_warps": (2, 4, 8) if nvidia or target.chip.wave == 32 else (1, 2, 4, 8),
         "num_stages": (2, 3, 4, 5, 6, 8) if nvidia else (1, 2, 3),
         **vendor_axes(target),
@@ -58,8 +75,9 @@ def space(shape: Shape, target: Target) -> Space:
         return _promising(Tiles.read(config), shape, target)
 
     if shape["quant"] != "none":
-        doubled = (c.but(block_k=128) for c in _starts(shape, target))
-        return Space(axes, keep, list(filter(keep, doubled)))
+        deeper = [c.but(block_k=128) for c in _starts(shape, target)]
+        shorter = [c.but(num_stages=3) for c in deeper if c["num_stages"] > 3 and rows > 256]
+        return Space(axes, keep, list(filter(keep, deeper + shorter)))
     return Space(axes, keep, [BLAS, *filter(keep, _starts(shape, target))])
 
 
@@ -67,10 +85,6 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     count = cdiv(shape["m"], tiles.block_m) * cdiv(shape["n"], tiles.block_n)
     steps = cdiv(shape["k"], tiles.block_k)
     threads = tiles.num_warps * target.chip.wave
-    if tiles.schedule == "specialized":
-        if tiles.num_warps != 4 or tiles.block_m < 128:
-            return False
-        threads *= 2  # Triton splits the tile between two groups of four warps
     accumulators = tiles.block_m * tiles.block_n * (1 if shape["quant"] == "none" else 2)
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
@@ -97,11 +111,15 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
                 )  # fmt: skip
         return
     if rows >= 256 and target.has_tma:
-        for block_m, block_n, stages in ((128, 256, 4), (256, 128, 4), (128, 128, 5)):
+        for block_m, block_n, warps, stages in (
+            (128, 256, 8, 4),
+            (256, 128, 8, 4),
+            (128, 128, 4, 5),
+        ):
             yield _config(
-                target, block_m, block_n, 64, schedule="persistent", num_warps=8, num_stages=stages
-            )
-        yield _config(target, 128, 256, 64, schedule="specialized", num_stages=3)
+                target, block_m, block_n, 64,
+                schedule="persistent", num_warps=warps, num_stages=stages,
+            )  # fmt: skip
     for block_m, block_n, block_k, warps, stages in (
         (128, 256, 64, 8, 4), (128, 128, 64, 4, 3), (128, 128, 64, 8, 6), (128, 64, 128, 4, 4),
         (64, 128, 128, 4, 4), (64, 64, 128, 4, 6), (128, 32, 128, 4, 5), (64, 32, 128, 4, 8),

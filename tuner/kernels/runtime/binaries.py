@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -72,21 +73,26 @@ def describe(descriptor: Descriptor, base: Any) -> Any:
 def signature(launch: Launch, arguments: list[Any], target: Target) -> str:
     """Launches with equal signatures share a binary."""
     traits: list[Any] = []
-    for parameter, value in zip(launch.kernel.params, arguments, strict=True):
-        if isinstance(value, TensorDescriptor | GluonDescriptor):
-            traits.append((value.base.dtype.name, value.block_shape, getattr(value, "layout", 0)))
-        elif isinstance(value, StandIn):
-            traits.append((value.dtype.name, value.aligned, value.huge))
-        elif parameter.is_constexpr:
+    for (constant, specialized), value in zip(_kinds(launch.kernel), arguments, strict=True):
+        if constant:
             traits.append(value)
-        elif type(value) is not int:
-            traits.append(type(value).__name__)
-        elif parameter.do_not_specialize:
-            traits.append(abs(value) >= _INT32_END)
+        elif type(value) is int:
+            wide = abs(value) >= _INT32_END
+            traits.append(wide + 2 * (value == 1) + 4 * (value % 16 == 0) if specialized else wide)
+        elif type(value) is StandIn:
+            traits.append((value.dtype.name, value.aligned, value.huge))
+        elif isinstance(value, TensorDescriptor | GluonDescriptor):
+            traits.append((value.base.dtype.name, value.block_shape, getattr(value, "layout", 0)))
         else:
-            traits.append((value == 1, value % 16 == 0, abs(value) >= _INT32_END))
+            traits.append(type(value).__name__)
     options = sorted(launch.options.items())
     return digest(launch.kernel.cache_key, traits, options, target.arch, triton_build())
+
+
+@cache
+def _kinds(kernel: Any) -> list[tuple[bool, bool]]:
+    """For each parameter: whether it is a constant, and whether Triton specializes on it."""
+    return [(each.is_constexpr, not each.do_not_specialize) for each in kernel.params]
 
 
 def build(launch: Launch, arguments: list[Any]) -> Any:
@@ -95,7 +101,8 @@ def build(launch: Launch, arguments: list[Any]) -> Any:
 
 
 def cache_folder() -> str:
-    return str(Path(triton.knobs.cache.dir).absolute())
+    folder: str = triton.knobs.cache.dir
+    return folder if folder.startswith("/") else str(Path(folder).absolute())
 
 
 def ready_marker(signature: str) -> Path:

@@ -15,7 +15,7 @@ from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
 from tuner.kernels.runtime.plan import ITEM_BYTES, Call, Unfit
 from tuner.kernels.runtime.planned import PlannedTunable
-from tuner.kernels.runtime.tensors import TORCH_DTYPES, operand_of
+from tuner.kernels.runtime.tensors import allocator, operand_of
 
 Tensors = Sequence[torch.Tensor | None]
 Backend = Callable[[Tensors, tuple[Any, ...]], Any]
@@ -31,8 +31,6 @@ class Runner(Protocol):
 
 
 class Binding:
-    """`run` is what to call. After `expires`, call `review` first."""
-
     run: Backend
 
     def __init__(
@@ -67,6 +65,12 @@ class Binding:
             self._adopt(config, self._prepare(config))
         else:
             self.review()
+
+    def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+        self.uses += 1
+        if monotonic() > self.expires:
+            self.review()
+        return self.run(tensors, options)
 
     def review(self) -> None:
         """Ask what is best now, and move to it if that costs the application nothing."""
@@ -142,13 +146,13 @@ class Binding:
 
     def _launch(self, given: Tensors, _options: tuple[Any, ...]) -> Any:
         tensors = list(given)
-        for slot, shape, dtype in self._outputs:
+        for slot, allocate in self._outputs:
             if tensors[slot] is None:
-                tensors[slot] = torch.empty(shape, dtype=dtype, device=self._device)
+                tensors[slot] = allocate()
         self._runner(tensors)  # type: ignore[misc]
         if len(self._outputs) == 1:
             return tensors[slot]
-        return tuple(tensors[slot] for slot, _, _ in self._outputs)
+        return tuple(tensors[slot] for slot, _ in self._outputs)
 
     def _run_unless_aliased(self, given: Tensors, options: tuple[Any, ...]) -> Any:
         """An input that shares memory with an output is copied first."""
@@ -162,8 +166,9 @@ class Binding:
 
     def _lay_out_outputs(self, call: Call) -> None:
         slot_of, outputs = self._tunable.tensors.index, self._tunable.outputs(call)
-        self._outputs = [(slot_of(n), o.shape, TORCH_DTYPES[o.dtype]) for n, o in outputs.items()]
-        extents = {n: o.span * ITEM_BYTES[o.dtype] for n, o in call.operands.items()}
+        self._outputs = [(slot_of(n), allocator(o, self._device)) for n, o in outputs.items()]
+        given = {} if outputs.keys().isdisjoint(call.operands) else call.operands
+        extents = {n: o.span * ITEM_BYTES[o.dtype] for n, o in given.items()}
         self._passed = [(slot_of(n), size) for n, size in extents.items() if n in outputs]
         self._inputs = [(slot_of(n), size) for n, size in extents.items() if n not in outputs]
 

@@ -66,4 +66,4 @@ _by_device: dict[torch.device, Counters] = {}
 
 
 def counters_on(device: torch.device) -> Counters:
-    return _by_device.setdefault(device, Counters(device))
+    return _by_device.get(device) or _by_device.setdefault(device, Counters(device))

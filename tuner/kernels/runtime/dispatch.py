@@ -1,7 +1,6 @@
 """The path that every kernel call takes: one dict hit, one clock reading, then the launch."""
 
 from collections.abc import Mapping
-from time import monotonic
 from typing import Any
 
 import torch
@@ -26,11 +25,7 @@ class Dispatcher:
 
     def __call__(self, tensors: Tensors, options: tuple[Any, ...], config: Any) -> Any:
         """The output, or a tuple if there are several. Outputs passed as None are allocated."""
-        binding = self.binding(tensors, options, config)
-        binding.uses += 1
-        if monotonic() > binding.expires:
-            binding.review()
-        return binding.run(tensors, options)
+        return self.binding(tensors, options, config)(tensors, options)
 
     def binding(self, tensors: Tensors, options: tuple[Any, ...], config: Any) -> Binding:
         if config is not None:

@@ -12,7 +12,17 @@ import torch
 from tuner.core.target import Target
 from tuner.kernels.runtime import binaries, descriptors
 from tuner.kernels.runtime.counters import counters_on
-from tuner.kernels.runtime.plan import COUNTERS, ITEM_BYTES, Call, Descriptor, Launch, Plan, Pointer
+from tuner.kernels.runtime.plan import (
+    COUNTERS,
+    ITEM_BYTES,
+    Call,
+    Descriptor,
+    Launch,
+    Operand,
+    Plan,
+    Pointer,
+)
+from tuner.kernels.runtime.tensors import allocator
 
 _SCRATCH_ALIGNMENT = 256
 _STREAM = 3  # the position of the stream among a compiled kernel's launch arguments
@@ -33,7 +43,7 @@ class Launcher:
     def __init__(
         self, plan: Plan, call: Call, names: Sequence[str], target: Target, device: torch.device
     ) -> None:
-        self._device, self._index = device, device.index
+        self._index = device.index
         self._counters, self._counter_count = counters_on(device), plan.counters
         self._buffers = plan.buffers(call)
         self._places = {name: (slot, 0) for slot, name in enumerate(names)}
@@ -42,6 +52,7 @@ class Launcher:
             self._places[name] = len(names), self._scratch_bytes
             self._scratch_bytes += buffer.span * ITEM_BYTES[buffer.dtype]
             self._scratch_bytes += -self._scratch_bytes % _SCRATCH_ALIGNMENT
+        self._allocate_scratch = allocator(Operand.dense("byte", self._scratch_bytes), device)
         self._places[COUNTERS] = len(names) + 1, 0
         self._launches = []
         for launch in plan.needed:
@@ -69,7 +80,7 @@ class Launcher:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if self._scratch_bytes:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            scratch = self._allocate_scratch()
             addresses.append(scratch.data_ptr())
         else:
             addresses.append(0)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
+from functools import lru_cache
 from typing import Any, Self
 
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import next_power_of_two
-from tuner.core.space import TRITON
+from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 
 _MOST_THREADS = 1024
@@ -23,6 +24,13 @@ class TritonConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
+        if type(config) is not Config:
+            return cls._parse(config)
+        known: Self = _read_once(cls._parse, config.text, config)
+        return known
+
+    @classmethod
+    def _parse(cls, config: Mapping[str, Any]) -> Self:
         known = {field.name: field for field in fields(cls)}
         for name, value in config.items():
             if name not in known:
@@ -57,6 +65,12 @@ class TritonConfig:
             options["matrix_instr_nonkdim"] = self.matrix_instr_nonkdim
             options["kpack"] = self.kpack if target.arch != "gfx950" else 1
         return options
+
+
+@lru_cache(4096)
+def _read_once(parse: Any, _text: str, config: Config) -> Any:
+    """The text tells 1 from True, which are equal in a dict."""
+    return parse(config)
 
 
 def launch_options(target: Target, warps: int = 4, stages: int = 1) -> dict[str, Any]:

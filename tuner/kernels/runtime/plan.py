@@ -4,7 +4,6 @@ A planner turns a `Call` and a config into a `Plan` without touching a tensor. S
 a compile worker that has no GPU, and `tuner check` all arrive at the very same binaries.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,8 +28,11 @@ class Operand(NamedTuple):
 
     @classmethod
     def dense(cls, dtype: str, *shape: int) -> "Operand":
-        strides = (math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
-        return cls(dtype, shape, tuple(strides))
+        strides, step = [], 1
+        for size in reversed(shape):
+            strides.append(step)
+            step *= size or 1
+        return cls(dtype, shape, tuple(reversed(strides)))
 
     @property
     def span(self) -> int:

@@ -1,6 +1,7 @@
 """Between torch's tensors and tuner's descriptions of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ TORCH_DTYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
+_SCRATCH_DTYPES = {**TORCH_DTYPES, "byte": torch.uint8}
+_quick_empty: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
@@ -28,6 +31,23 @@ def dtype_name(dtype: torch.dtype) -> str:
 def operand_of(tensor: torch.Tensor) -> Operand:
     dtype = dtype_name(tensor.dtype)
     return Operand(dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
+
+
+def allocator(operand: Operand, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes uninitialized tensors; where it can, by Inductor's shortcut past the dispatcher."""
+    shape, strides, dtype = operand.shape, operand.strides, _SCRATCH_DTYPES[operand.dtype]
+    plain = partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda" or _quick_empty is None:
+        return plain
+    index, current = device.index, torch._C._cuda_getDevice
+    is_watched = torch._C._is_torch_function_mode_enabled
+
+    def allocate() -> torch.Tensor:
+        if current() != index or is_watched():
+            return plain()
+        return _quick_empty(shape, strides, dtype)  # type: ignore[no-any-return]
+
+    return allocate
 
 
 def random_tensor(dtype: str, *shape: int, device: str, scale: float = 1.0) -> torch.Tensor:
