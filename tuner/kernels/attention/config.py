@@ -7,6 +7,7 @@ from tuner.core.fields import DTYPE_BYTES, Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.runtime.options import TritonConfig
 
+PORTABLE, SPECIALIZED = "portable", "specialized"
 LEAST_TILE = 16  # the matrix units take nothing smaller
 
 
@@ -33,19 +34,27 @@ def key_bytes(shape: Shape) -> int:
     return columns * DTYPE_BYTES[shape["kv_dtype"]]
 
 
+def can_specialize(shape: Shape, target: Target) -> bool:
+    return bool(
+        target.chip.matrix == "wgmma"
+        and shape["kv_dtype"] in ("bf16", "fp16")
+        and all(shape[dim] % 8 == 0 and shape[dim] <= 256 for dim in ("head_dim", "v_dim"))
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tiles(TritonConfig):
     """`split` is how many programs per compute unit the keys are shared out among; 0 never splits.
 
     In a mixed batch, `decode_split` sends the decodes to a second launch with short tiles, and is
-    that launch's `split`. With 0 they share the tall tiles.
+    that launch's `split`. With 0 they share the launch of the tall tiles.
     """
 
     block_m: int
     block_n: int
     split: int = 0
     decode_split: int = 0
-    schedule: str = "portable"
+    schedule: str = PORTABLE
     q_stages: int = 1
     turns: bool = True
     hold_q: bool = False
@@ -57,6 +66,42 @@ class Tiles(TritonConfig):
         self.require("split", "decode_split", least=0, most=32)
         self.require("num_stages", least=1, most=8)
         self.require_warps("num_warps", target=target)
+        if self.schedule == SPECIALIZED:
+            self._check_specialized(shape, target)
+            return
+        if self.schedule != PORTABLE:
+            raise BadInput(f"schedule must be {PORTABLE} or {SPECIALIZED}, not {self.schedule!r}")
+        self.require("block_m", least=LEAST_TILE, most=256, power_of_two=True)
         widest = max(slices(shape["head_dim"])) * DTYPE_BYTES[shape["kv_dtype"]]
-        if self.block_n * widest > target.chip.shared_bytes:
+        if self.block_n * widest > target.chip.shared_bytes and target.vendor != "cpu":
             raise BadInput(f"one block of keys overflows shared memory on {target.arch}")
+
+    def _check_specialized(self, shape: Shape, target: Target) -> None:
+        if not can_specialize(shape, target):
+            raise BadInput(
+                f"the {SPECIALIZED} schedule needs sm_90, 16-bit keys, and head sizes that are "
+                "multiples of 8 up to 256"
+            )
+        if self.block_m not in (128, 192) or self.block_n < 64 or self.split or self.num_stages < 2:
+            raise BadInput(
+                f"the {SPECIALIZED} schedule needs block_m 128 or 192, block_n from 64, split 0 "
+                "and two stages or more"
+            )
+        if self.shared_bytes(shape, target) > target.chip.shared_bytes:
+            raise BadInput(f"these tiles overflow shared memory on {target.arch}")
+
+    def shared_bytes(self, shape: Shape, target: Target) -> int:
+        """An estimate: only compiling tells."""
+        size = DTYPE_BYTES[shape["dtype"]]
+        queries = self.block_m * sum(slices(shape["head_dim"])) * size
+        block = self.block_n * key_bytes(shape)
+        if self.schedule == SPECIALIZED:
+            results = self.block_m * min(slices(shape["v_dim"])[0], 64) * size
+            return self.q_stages * queries + self.num_stages * block + results + 1024
+        if shape["kv_dtype"] == "fp8":  # widened on its way to the matrix unit
+            queries += block * size
+        if target.vendor == "amd":
+            return max(queries, max(self.num_stages - 1, 1) * block)
+        in_place = target.chip.matrix in ("wgmma", "tcgen05") and self.block_m >= 64
+        weights = 0 if in_place else self.block_m * self.block_n * size
+        return queries + weights + max(self.num_stages - (not in_place), 1) * block

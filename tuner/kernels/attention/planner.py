@@ -10,7 +10,7 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.attention.arguments import DESCALES, per_sequence_strides
-from tuner.kernels.attention.config import Tiles, group_of, slices
+from tuner.kernels.attention.config import SPECIALIZED, Tiles, group_of, slices
 from tuner.kernels.attention.device import portable
 from tuner.kernels.attention.space import decode_tiles
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
@@ -32,7 +32,7 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target) -> Plan:
     if not call.operands["out"].span or not shape["seqs"]:
         return Plan([])
     short = decode_tiles(shape, target, tiles.decode_split)
-    launch = _specialized if tiles.schedule == "specialized" else _launch
+    launch = _specialized if tiles.schedule == SPECIALIZED else _launch
     if not tiles.decode_split or shape["batch"] != "mixed" or short.block_m >= tiles.block_m:
         return launch(call, shape, tiles, target, takes=0)
     tall = launch(call, shape, tiles, target, takes=short.block_m)
@@ -54,9 +54,9 @@ def _launch(
     programs = tiles.split * target.units / kv_heads
     slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in device/schedule.py
     v_span, threads = next_power_of_two(sum(slices(shape["v_dim"]))), _threads(tiles, target)
-    merged = max(_MERGED_CELLS_PER_THREAD * threads // v_span, 2)
+    merged = max(_MERGED_CELLS_PER_THREAD * threads // v_span, 4)
     usual_rows = next_power_of_two(group * (1 if takes < 0 else shape["q_len"]))
-    merge_rows = min(usual_rows, tiles.block_m, merged // 2)
+    merge_rows = min(usual_rows, tiles.block_m, merged // 4)
 
     prefix, split = "decode_" if takes < 0 else "", programs > 1
     scratch = {
@@ -80,7 +80,7 @@ def _launch(
         "BLOCK_SEQS": 32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
         "TAKES": takes,
         "MERGE_ROWS": merge_rows if split else 0,
-        "MERGE_SPLITS": min(merged // merge_rows, 32) if split else 0,
+        "MERGE_SPLITS": min(merged // merge_rows, 16) if split else 0,
         "LATE_TOTAL": tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
         "DEPENDENT": target.has_dependent_launch,
     }

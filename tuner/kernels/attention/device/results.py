@@ -6,6 +6,8 @@ import triton.language as tl
 from tuner.kernels.attention.device.memory import row_offsets, store_slice
 from tuner.kernels.attention.device.softmax import LN_2, NO_PEAK, conclude
 
+_NOTHING = tl.constexpr(float("-inf"))
+
 
 @triton.jit
 def finish_rows(results, sinks, rows, valid, q_start, kv_head, peak, total, GROUP: tl.constexpr):
@@ -35,27 +37,35 @@ def merge(
 ):  # fmt: skip
     """`partials` is [splits, BLOCK_M, V_SPAN], normalized, and `partial_logs` [splits, BLOCK_M].
 
-    Everything else has finished, so many splits are loaded at once to save round trips. The order
-    of the sum is fixed: the result does not depend on which program came last.
+    Everything else has finished, so many splits are loaded at once to save round trips, and each
+    thread sums its own cells. The order is fixed: it does not matter which program came last.
     """
-    columns = tl.arange(0, V_SPAN)[None, None, :]
+    columns = tl.arange(0, V_SPAN)[None, :]
     for row in tl.range(0, rows, MERGE_ROWS, num_stages=1):
         lanes = row + tl.arange(0, MERGE_ROWS)
         valid = lanes < rows
-        peak = tl.full((MERGE_ROWS,), NO_PEAK, tl.float32)
-        total = tl.zeros((MERGE_ROWS,), tl.float32)
+        cells, of_logs = partials + lanes[:, None] * V_SPAN + columns, partial_logs + lanes[:, None]
+        peak = tl.full((MERGE_ROWS, 1), NO_PEAK, tl.float32)
+        total = tl.zeros((MERGE_ROWS, 1), tl.float32)
         sums = tl.zeros((MERGE_ROWS, V_SPAN), tl.float32)
         for split in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
-            each = split + tl.arange(0, MERGE_SPLITS)[:, None]
-            places, present = each * BLOCK_M + lanes[None, :], (each < splits) & valid[None, :]
-            written = present[:, :, None] & (columns < V_DIM)
-            parts = partials + places[:, :, None] * V_SPAN + columns
-            values = tl.load(parts, written, 0.0, cache_modifier=".cg")
-            logs = tl.load(partial_logs + places, present, float("-inf"), cache_modifier=".cg")
-            new_peak = tl.maximum(peak, tl.max(logs, 0))
-            weights, shrink = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
-            sums = sums * shrink[:, None] + tl.sum(values * weights[:, :, None], 0)
-            peak, total = new_peak, total * shrink + tl.sum(weights, 0)
+            remaining = tl.where(valid, splits - split, 0)[:, None]
+            logs, values, new_peak = (), (), peak
+            for i in tl.static_range(MERGE_SPLITS):
+                exists = i < remaining
+                written = exists if V_DIM == V_SPAN else exists & (columns < V_DIM)
+                logs += (tl.load(of_logs + i * BLOCK_M, exists, _NOTHING, cache_modifier=".cg"),)
+                values += (tl.load(cells + i * BLOCK_M * V_SPAN, written, 0, cache_modifier=".cg"),)
+                new_peak = tl.maximum(new_peak, logs[i])
+            shrink = tl.exp2(peak - new_peak)
+            peak, total, sums = new_peak, total * shrink, sums * shrink
+            for i in tl.static_range(MERGE_SPLITS):
+                weight = tl.exp2(logs[i] - peak)
+                total += weight
+                sums += values[i] * weight
+            cells += MERGE_SPLITS * BLOCK_M * V_SPAN
+            of_logs += MERGE_SPLITS * BLOCK_M
+        peak, total = tl.reshape(peak, (MERGE_ROWS,)), tl.reshape(total, (MERGE_ROWS,))
         packed = first_row + lanes
         factor = finish_rows(results, sinks, packed, valid, q_start, kv_head, peak, total, GROUP)
         sums *= (factor * v_scale)[:, None]

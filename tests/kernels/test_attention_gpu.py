@@ -1,0 +1,134 @@
+"""What only a GPU can show: FlashAttention-3's results, graphs, 64-bit offsets, Hopper's schedule."""
+
+import math
+
+import pytest
+import torch
+from support.attention import Batch, assert_close, indices
+from support.kernels import local_target, relative_error
+
+pytestmark = pytest.mark.gpu
+
+SPECIALIZED = {"schedule": "specialized", "block_m": 128, "block_n": 128}
+THREE_WORKERS = {**SPECIALIZED, "block_m": 192, "block_n": 64, "num_stages": 3}
+SPLIT = {"block_m": 16, "block_n": 64, "split": 4}
+DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
+PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
+MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
+
+
+def need_hopper():
+    if local_target().chip.matrix != "wgmma":
+        pytest.skip("needs sm_90")
+
+
+@pytest.mark.parametrize(
+    ("lengths", "config", "options"),
+    [
+        (PREFILL, {}, {"dim": 128, "heads": 32, "kv_heads": 8}),
+        (MIXED, {}, {"dim": 128, "heads": 12, "window": (200, 0), "layout": "interleaved"}),
+        (MIXED, {"decode_split": 2}, {"dim": 64, "heads": 14, "page": 544, "sinks": True}),
+        (PREFILL, {}, {"dim": 72, "heads": 2, "page": 0, "causal": False}),
+        (PREFILL, {}, {"dim": 80, "page": 1, "dtype": torch.float16, "softcap": 2.0}),
+        (PREFILL, {}, {"dim": 96, "alibi": True, "causal": False, "window": (70, 30)}),
+        (PREFILL, {"block_n": 64}, {"dim": 192, "v_dim": 128, "layout": "heads_first"}),
+        (PREFILL, {"block_n": 64}, {"dim": 256}),
+        (MIXED, THREE_WORKERS, {"dim": 64, "heads": 8, "kv_heads": 1}),
+        (DECODE, {}, {"dim": 8}),
+    ],
+)
+def test_the_specialized_schedule(lengths, config, options):
+    need_hopper()
+    batch, config = Batch(lengths, **options), {**SPECIALIZED, **config}
+    first = batch.check(config, with_lse=True)
+    assert all(torch.equal(batch.check(config, with_lse=True), first) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        (DECODE, {"dim": 128, "heads": 32, "kv_heads": 8}),
+        (DECODE, {"dim": 64, "heads": 16, "sinks": True, "window": (127, 0)}),
+        (PREFILL, {"dim": 128, "heads": 12, "softcap": 20.0}),
+        (PREFILL, {"dim": 72, "page": 0, "causal": False, "window": (100, 20)}),
+        (MIXED, {"dim": 128, "heads": 32, "kv_heads": 8}),
+    ],
+)
+def test_agrees_with_flash_attention_3(lengths, options):
+    need_hopper()
+    peer = pytest.importorskip("vllm.vllm_flash_attn")
+    batch = Batch(lengths, **options)
+    clean = {name: batch.call[name].nan_to_num(0) for name in "kv"}
+    theirs = peer.flash_attn_varlen_func(**{**batch.call, **clean}, fa_version=3)
+    ours, expected = batch.check(), batch.answer()[0]
+    assert relative_error(ours, theirs) < 6e-3
+    assert relative_error(ours, expected) < 1.5 * relative_error(theirs, expected)
+
+
+@pytest.mark.parametrize("config", [SPLIT, SPECIALIZED], ids=["portable", "specialized"])
+def test_offsets_past_2_to_the_31(config):
+    if config is SPECIALIZED:
+        need_hopper()
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    memory = torch.empty(2**31 + 2**26, dtype=torch.bfloat16, device="cuda")
+    for page in (16, 0):
+        batch = Batch([(150, 900), (1, 700)], dim=64, page=page)
+        k, v, q = (batch.call[name] for name in "kvq")
+        skipped = 2**31 // k[0].numel()
+        caches = [memory[at:][: (skipped + len(k)) * k[0].numel()] for at in (0, 2**24)]
+        far = {n: cache.view(-1, *k.shape[1:]) for n, cache in zip("kv", caches, strict=True)}
+        far["k"][skipped:], far["v"][skipped:] = k, v
+        moved = "block_table" if page else "cu_seqlens_k"
+        batch.check(config, **far, **{moved: batch.call[moved] + skipped})
+
+    skipped = 2**31 // q[0].numel()
+    far_q = memory[: (skipped + len(q)) * q[0].numel()].view(-1, *q.shape[1:])
+    far_q[skipped:] = q
+    out = batch.run(config, q=far_q, cu_seqlens_q=batch.call["cu_seqlens_q"] + skipped)
+    assert_close(out[skipped:], batch.answer()[0])
+
+
+def test_a_graph_follows_the_lengths_that_it_is_replayed_on():
+    batch = Batch([(1, 9000)] * 6, heads=8, dim=128)
+    keys, values = batch.keys, batch.values
+    batch.run(max_seqlen_k=131072)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = batch.run(max_seqlen_k=131072)
+    for counts in ([9000] * 6, [1, 2, 3, 0, 17, 40], [5, 9000, 300, 0, 2000, 1]):
+        batch.call["seqused_k"].copy_(indices(counts))
+        batch.lengths = [(1, n) for n in counts]
+        batch.keys = [k[:n] for k, n in zip(keys, counts, strict=True)]
+        batch.values = [v[:n] for v, n in zip(values, counts, strict=True)]
+        out.fill_(math.nan)
+        graph.replay()
+        assert_close(out, batch.answer()[0])
+
+
+@pytest.mark.parametrize(("lengths", "config"), [(DECODE, SPLIT), (PREFILL, None), (MIXED, None)])
+def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
+    batch = Batch(lengths, dim=64)
+
+    def chain(pause):
+        q = batch.call["q"]
+        for _ in range(6):
+            q = batch.run(config, q=q)
+            pause()
+        return q
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
+def test_memory_safety_of_attention():
+    """Short, for compute-sanitizer."""
+    lengths = [(1, 1100), (0, 0), (150, 170), (2, 1)]
+    Batch(lengths, heads=6, dim=72, window=(600, 0), sinks=True).check(SPLIT, with_lse=True)
+    Batch(lengths, heads=6, dim=64, page=0).check({"block_m": 64, "block_n": 64, "decode_split": 2})
+    if local_target().chip.matrix == "wgmma":
+        Batch(lengths, heads=6, dim=72).check(SPECIALIZED, with_lse=True)
