@@ -11,6 +11,7 @@ import tempfile
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support.installation import Installation
 
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 if not ON_GPU:
@@ -41,3 +42,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A new home, on a machine without a GPU."""
+    with Installation(tmp_path / "home") as installation:
+        yield installation

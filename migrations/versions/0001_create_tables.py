@@ -1,4 +1,4 @@
-"""Create the queue, winners, trials and bans."""
+"""Create the queue, winners, trials, hints and bans."""
 
 import uuid
 from typing import Any
@@ -61,6 +61,13 @@ def upgrade() -> None:
         sa.Column("error", sa.Double),
     )
     op.create_index("trials_by_key", "trials", ["id", "round"])
+
+    op.create_table(
+        "hints",
+        sa.Column("family", sa.Text, primary_key=True),
+        sa.Column("config", sa.Text, primary_key=True),
+        *_required(sa.Text, "origin"),
+    )
 
     op.create_table(
         "bans",

@@ -15,6 +15,9 @@ class Logbook:
     def bans(self) -> frozenset[Config]:
         return frozenset(self._results.bans(self._job.key))
 
+    def hints(self) -> list[Config]:
+        return self._results.hints(self._job.key)
+
     def trials(self) -> list[Trial]:
         """Those that an interrupted run of this job has made."""
         return self._results.trials(self._job.key, self._job.round)

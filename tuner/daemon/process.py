@@ -40,6 +40,10 @@ class Postponed(Exception):
         self.reason, self.seconds = reason, seconds
 
 
+class Killed(Postponed):
+    """No candidate does that to itself: it was an operator, or the kernel short of memory."""
+
+
 def python_command(module: str, *arguments: str) -> list[str]:
     """Runs this very copy of tuner, whatever the child's working folder holds."""
     root = str(Path(tuner.__file__).parent.parent)
@@ -113,8 +117,7 @@ class Worker:
         self.stop()
         status = self._process.returncode or 0
         if -status in (signal.SIGKILL, signal.SIGTERM):
-            # No candidate does that to itself: it was an operator, or the kernel short of memory.
-            return TunerError(f"{self._module} was killed from outside")
+            return Killed(f"{self._module} was killed from outside")
         size = os.fstat(self._errors.fileno()).st_size
         tail = os.pread(self._errors.fileno(), 300, max(size - 300, 0)).decode(errors="replace")
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"

@@ -15,6 +15,7 @@ from typing import Any
 from tuner.client.snapshot import Snapshot
 from tuner.core import registry
 from tuner.core.errors import TunerError, summary
+from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.snapshot import bucketed_fields
 from tuner.core.target import CPU, Device
@@ -24,7 +25,7 @@ from tuner.daemon.compilers import Compilers
 from tuner.daemon.courtesy import Courtesy
 from tuner.daemon.delivery import Delivery
 from tuner.daemon.logbook import Logbook
-from tuner.daemon.process import Postponed
+from tuner.daemon.process import Killed, Postponed
 from tuner.daemon.reach import Reach
 from tuner.daemon.tuning import Tuning
 from tuner.db import Store
@@ -66,6 +67,7 @@ class Supervisor:
         self._running: dict[Job, Tuning | None] = {}
         self._lock, self._closed = threading.Lock(), False
         self._objection: str | None = None
+        self._kills: Counter[Key] = Counter()
 
     @property
     def jobs(self) -> list[Job]:
@@ -121,6 +123,10 @@ class Supervisor:
     def _carry_out(self, job: Job) -> str:
         try:
             self._publish(job, self._tune(job))
+        except Killed as killed:
+            self._kills[job.key] += 1
+            self._store.queue.put_back(job, killed.reason, min(self._kills[job.key] ** 2 / 8, 600))
+            return "postponed"
         except Postponed as postponed:
             self._store.queue.put_back(job, postponed.reason, postponed.seconds)
             return "postponed"

@@ -20,7 +20,7 @@ from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.logbook import Logbook
 from tuner.search import Explorer, finalists, judge
 
-_NEIGHBOURS = 4
+_NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
 
@@ -52,7 +52,7 @@ class Tuning:
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
-        seeds = [incumbent, self._default, *borrowed]
+        seeds = [incumbent, self._default, *borrowed, *self._logbook.hints()[:_HINTS]]
         self._search(seeds, [incumbent, self._default], compiles_at_once)
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
         while True:

@@ -7,13 +7,13 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from tuner.core.key import Key
+from tuner.core.key import Key, digest
 from tuner.core.snapshot import Place, key_id
 from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.engine import Database
 from tuner.db.queue import Job, Queue, State
-from tuner.db.tables import bans, key_of, origin, rows_of, trials, winners
+from tuner.db.tables import bans, hints, key_of, origin, rows_of, trials, winners
 
 
 class Results:
@@ -96,6 +96,20 @@ class Results:
         with self._database.read() as connection:
             return self._bans(connection, key)
 
+    def add_hints(self, connection: Connection, new: Iterable[tuple[Key, Config, str]]) -> None:
+        """Store starting points for the search, each with where it came from."""
+        rows = [
+            {"family": _family(key), "config": config.text, "origin": origin_text}
+            for key, config, origin_text in new
+        ]
+        if rows:
+            connection.execute(self._database.insert(hints).on_conflict_do_nothing(), rows)
+
+    def hints(self, key: Key) -> list[Config]:
+        query = select(hints).where(hints.c.family == _family(key)).order_by(hints.c.config)
+        with self._database.read() as connection:
+            return [_config(row) for row in connection.execute(query)]
+
     def prune_trials(self, kept: int) -> None:
         newest = select(func.max(trials.c.number)).scalar_subquery()
         with self._database.write() as connection:
@@ -116,6 +130,10 @@ def _next_revision(connection: Connection) -> int:
     """The row stays locked until the commit, so revisions become visible in order."""
     counted = update(origin).values(revision=origin.c.revision + 1).returning(origin.c.revision)
     return int(connection.execute(counted).scalar_one())
+
+
+def _family(key: Key) -> str:
+    return digest(key.target.partition(":")[0], key.kernel, key.shape)
 
 
 def _config(row: Any) -> Config:

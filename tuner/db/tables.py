@@ -100,6 +100,16 @@ trials = Table(
     Index("trials_by_key", "id", "round"),
 )
 
+# Configs from elsewhere that a search should try early. `family` is a digest of the architecture,
+# the kernel and the bucket, so a hint outlives upgrades and serves cards of any size.
+hints = Table(
+    "hints",
+    metadata,
+    Column("family", Text, primary_key=True),
+    Column("config", Text, primary_key=True),
+    _required("origin", Text),
+)
+
 bans = Table(
     "bans",
     metadata,

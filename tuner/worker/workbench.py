@@ -18,7 +18,8 @@ _LEAST_COLD_BYTES = 200e6
 _LAST_LEVEL_CACHE_OF_AMD = 256 * 2**20  # its Infinity Cache, which torch does not report
 _TRIAL_SECONDS = 0.004
 _ROUNDS, _ROUND_SECONDS = 7, 0.01
-_LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 256, 0.1
+# An audit goes on while it is under both the calls and the seconds of any of these.
+_REPEATS = ((4, math.inf), (32, 1.0), (256, 0.1))
 
 
 class Wrong(Exception):
@@ -72,8 +73,8 @@ class Workbench:
         for shape in [self._bucket] if low_end == self._bucket else [self._bucket, low_end]:
             inputs = self._tunable.inputs(shape, self._device)
             expected = Expected(self._tunable.reference(inputs))
-            calls, deadline = 0, perf_counter() + _REPEAT_SECONDS
-            while calls < _LEAST_REPEATS or (calls < _MOST_REPEATS and perf_counter() < deadline):
+            calls, start = 0, perf_counter()
+            while any(calls < most and perf_counter() < start + span for most, span in _REPEATS):
                 calls += 1
                 error = expected.error(self._run_poisoned(inputs, config))
                 worst = max(worst, self._gate(error, f"on call {calls} at {shape_text(shape)}"))

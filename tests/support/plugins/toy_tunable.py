@@ -1,0 +1,59 @@
+"""A Tunable that is tuned in a moment: a config's time is a sleep, and `best` sleeps least."""
+
+import os
+import signal
+import time
+
+from tuner import Config, Cost, Count, OneOf, Size, Space, Tunable
+
+BEST = 2
+TROUBLES = ("none", "crash", "hang", "raise", "memory", "always_wrong", "no_inputs", "small_wrong")
+
+
+class Toy(Tunable):
+    """With a `trouble`, the config that would win has it."""
+
+    name = "toy"
+    fields = (Count("m"), Size("n"), OneOf("trouble", words=TROUBLES, default="none"))
+
+    def default(self, shape, target):
+        return Config(step=0)
+
+    def space(self, shape, target):
+        return Space({"step": (0, 1, BEST)})
+
+    def cost(self, shape):
+        return Cost(shape["m"], shape["m"])
+
+    def inputs(self, shape, device):
+        import torch
+
+        if shape["trouble"] == "no_inputs":
+            raise ValueError("these inputs cannot be made")
+        return torch.randn(shape["m"], device=device), shape
+
+    def reference(self, inputs):
+        return 2 * inputs[0]
+
+    def run(self, inputs, config):
+        import torch
+
+        x, shape = inputs
+        trouble = shape["trouble"]
+        time.sleep(0.004 * (BEST - config["step"]))
+        if trouble == "always_wrong":
+            return x
+        if config["step"] != BEST or trouble == "none":
+            return x + x
+        if trouble == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if trouble == "hang":
+            time.sleep(3600)
+        if trouble == "raise":
+            raise RuntimeError("[bold]no such[/bold] \x1b[31mlaunch")
+        if trouble == "memory":
+            raise torch.OutOfMemoryError("tried to allocate 1 PiB")
+        return x + x if len(x).bit_count() == 1 else x
+
+
+TOY = Toy()
