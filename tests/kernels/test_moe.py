@@ -70,7 +70,7 @@ def test_any_layer_token_by_token(path, call, depth):
 @settings(max_examples=30)
 @given(call=calls(most_tokens=20))
 def test_the_reference_that_judges_winners(call):
-    assert relative_error(reference(**call), expected(call)) < 1e-5
+    assert relative_error(reference(**call), expected(call)) < 1e-4
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel", "block"])

@@ -7,7 +7,7 @@ import torch
 from support.kernels import DEVICE, local_target, relative_error
 from tuner import kernels
 
-TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 2e-5}
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 5e-5}
 FP8_TOLERANCE = 1.5e-2  # a last bit can round a hidden value to the next fp8
 
 

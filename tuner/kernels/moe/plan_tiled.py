@@ -16,6 +16,7 @@ from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, 
 
 _ONE_CHUNK = 2048  # pairs that one launch sorts by itself
 _CHUNK = 512
+_SUMMED = 1024  # elements of the output for each program of the sum
 
 
 class Constants(NamedTuple):
@@ -282,11 +283,15 @@ class Pass:
 
     def _sum(self, results: Rows) -> None:
         layer = self.layer
-        block = 1024 if self._pairs_in_bucket > _ONE_CHUNK else 512
+        block = min(next_power_of_two(layer.k), _SUMMED)
+        programs = cdiv(self.tokens, _SUMMED // block) * cdiv(layer.k, block)
+        options = launch_options(self.target)
+        if self.target.vendor == "nvidia":  # or ptxas saves registers by loading slot after slot
+            options["maxnreg"] = 80
         self._launch(
-            routing.sum_pairs, self.tokens * cdiv(layer.k, block), launch_options(self.target),
+            routing.sum_pairs, programs, options,
             results=results.start, places=Pointer("places"), out=self._tokens_of("out"),
             weights=None if layer.weigh_input else self._tokens_of("topk_weights"),
             k=layer.k, top_k=layer.top_k, out_stride=self.call.operands["out"].strides[0],
-            SLOTS=min(layer.top_k, 16), BLOCK=block,
+            m=self.tokens, SLOTS=min(layer.top_k, 16), TOKENS=_SUMMED // block, BLOCK=block,
         )  # fmt: skip

@@ -29,8 +29,9 @@ def _halves(tile):
 def _weight_rows(first_column, lane, n, part_rows, C: tl.constexpr):
     """For lanes of a tile: their rows of the expert's matrix, and whether those exist."""
     if C.GATED:
-        column = first_column + lane % (C.WIDTH // 2)
-        return column * C.ROW_STEP + lane // (C.WIDTH // 2) * part_rows, column < n
+        part = lane // (C.WIDTH // 2)
+        column = first_column + lane - part * (C.WIDTH // 2)
+        return column * C.ROW_STEP + part * part_rows, column < n
     else:
         return first_column + lane, first_column + lane < n
 

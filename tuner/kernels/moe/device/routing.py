@@ -175,26 +175,31 @@ def locate_unsorted(
     return expert, first_row, count, column, members
 
 
-@triton.jit(do_not_specialize=["top_k"])
+@triton.jit(do_not_specialize=["m", "top_k"])
 def sum_pairs(
-    results, places, weights, out, k, top_k, out_stride,
-    SLOTS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    results, places, weights, out, m, k, top_k, out_stride,
+    SLOTS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """out[token] = the sum of its pairs' weighted results, always in the same order."""
     await_previous_kernel(DEPENDENT)
     blocks = tl.cdiv(k, BLOCK)
-    token = tl.program_id(0) // blocks
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    token = tl.program_id(0) // blocks * TOKENS + tl.arange(0, TOKENS)[:, None]
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
     for first in range(0, top_k, SLOTS):
+        # Loop by loop, so that each loop's loads are under way together.
+        rows, factors, parts = (), (), ()
         for each in tl.static_range(SLOTS):
-            pair, exists = token * top_k + first + each, first + each < top_k
-            row = tl.load(places + pair, exists, -1)
-            source = results + row.to(tl.int64) * k + columns
-            inside = (row >= 0) & (columns < k)
-            values = tl.load(source, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+            pair, exists = token * top_k + first + each, (token < m) & (first + each < top_k)
+            rows += (tl.load(places + pair, exists, -1),)
             if weights is not None:
-                values *= tl.load(weights + pair, row >= 0, 0.0).to(tl.float32)
-            total += values
+                factors += (tl.load(weights + pair, exists, 0.0).to(tl.float32),)
+        for each in tl.static_range(SLOTS):
+            source = results + rows[each].to(tl.int64) * k + columns
+            inside = (rows[each] >= 0) & (columns < k)
+            parts += (tl.load(source, inside, 0.0, eviction_policy="evict_first"),)
+        for each in tl.static_range(SLOTS):
+            factor = 1.0 if weights is None else tl.where(rows[each] >= 0, factors[each], 0.0)
+            total += parts[each].to(tl.float32) * factor
     target = out + token.to(tl.int64) * out_stride + columns
-    tl.store(target, narrow(total, out.dtype.element_ty), columns < k)
+    tl.store(target, narrow(total, out.dtype.element_ty), (token < m) & (columns < k))
