@@ -1,0 +1,62 @@
+"""No config becomes a winner unless it is right, however fast it is."""
+
+import math
+
+import pytest
+import torch
+from support.installation import Installation
+from support.kernels import DEVICE
+
+from tuner.worker.verify import Expected
+
+FLAWS = {
+    "short": "is above 0.005 on the first call",
+    "unwritten": "NaN or unwritten output",
+    "flaky": "is above 0.005 on call",
+}
+
+
+def tuned(site, shapes):
+    site.run("daemon start")
+    site.python("import tuner\n" + "\n".join(f"tuner.lookup({shape})" for shape in shapes))
+    site.run("wait --timeout 300")
+
+
+def test_planted_flaws_never_win(tmp_path):
+    with Installation(tmp_path, on_gpu=DEVICE == "cuda") as site:
+        site.configure(wait_for_idle=False)
+        tuned(site, [f"'planted', flaw={flaw!r}" for flaw in FLAWS])
+        for flaw, cause in FLAWS.items():
+            shown = site.json(f"show planted flaw={flaw}")
+            assert shown["winner"]["config"]["flaw"] == "none"
+            rejected = [line for line in site.run(f"show planted flaw={flaw}").stdout.splitlines()
+                        if line.startswith("banned")]  # fmt: skip
+            # On a GPU so small a kernel may lose the race by chance, and is then never audited.
+            if rejected or (flaw, DEVICE) != ("flaky", "cuda"):
+                assert [cause in line and f"flaw={flaw}" in line for line in rejected] == [True]
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_and_an_endless_kernel_are_survived(tmp_path):
+    with Installation(tmp_path, on_gpu=True) as site:
+        site.configure(wait_for_idle=False, trial_seconds=4, compile_seconds=4)
+        tuned(site, ["'planted', flaw='wild'", "'planted', flaw='endless'"])
+        for flaw, outcome in (("wild", "crashed"), ("endless", "hung")):
+            shown = site.json(f"show planted flaw={flaw}")
+            assert shown["winner"]["config"]["flaw"] == "none"
+            assert [t["outcome"] for t in shown["trials"] if t["outcome"] != "ok"] == [outcome]
+
+
+def test_one_wrong_element_in_millions_is_seen():
+    reference = torch.randn(2048, 2048)
+    output = reference.bfloat16()
+    assert Expected(reference).error(output) < 5e-3
+    output[77, 1234] += 1
+    assert Expected(reference).error(output) > 5e-3
+    output[0, 0] = math.nan
+    assert Expected(reference).error(output) == math.inf
+
+
+def test_the_tolerance_follows_the_size_of_the_output():
+    tiny = 1e-12 * torch.randn(64, 64)
+    assert Expected(tiny).error(torch.zeros_like(tiny)) >= 1
