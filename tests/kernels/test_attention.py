@@ -71,7 +71,9 @@ def test_split_keys_with_any_option(seed):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[(1, 600), (1, 70)], [(150, 150), (140, 200)], MIXED], ids=["decode", "prefill", "mixed"]
+    "lengths",
+    [[(1, 600), (1, 70)], [(150, 150), (140, 200)], MIXED],
+    ids=["decode", "prefill", "mixed"],
 )
 def test_across_the_space(lengths):
     target = Target.parse("gfx942:304") if ON_CPU else local_target()

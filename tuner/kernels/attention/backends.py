@@ -55,7 +55,11 @@ def _padded_sdpa(given: Tensors, options: Options) -> Tensor:
     room = len(given.k) if table is None else table.shape[1] * given.k.shape[1]
     tokens = torch.arange(min(options.max_seqlen_q, len(q)), device=q.device)
     keys = torch.arange(min(options.max_seqlen_k, room), device=q.device)
-    starts, q_lens, k_lens = given.cu_seqlens_q.long(), given.cu_seqlens_q.diff(), _key_counts(given)
+    starts, q_lens, k_lens = (
+        given.cu_seqlens_q.long(),
+        given.cu_seqlens_q.diff(),
+        _key_counts(given),
+    )
     if not (len(tokens) and len(keys) and len(q_lens) and len(given.k)):
         return q.new_zeros(*q.shape[:2], given.v.shape[-1])
 

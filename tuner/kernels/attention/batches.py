@@ -77,7 +77,9 @@ def cost(shape: Shape) -> Cost:
     columns = shape["heads"] * (shape["head_dim"] + shape["v_dim"])
     own = sum(queries) * columns * DTYPE_BYTES[shape["dtype"]]
     held = sum(page_counts(shape, keys)) * (shape["page"] or 1)
-    return Cost(2 * pairs * columns, own + read * _token_bytes(shape), own + held * _token_bytes(shape))
+    return Cost(
+        2 * pairs * columns, own + read * _token_bytes(shape), own + held * _token_bytes(shape)
+    )
 
 
 def _causal_pairs(tokens: int, window: int) -> int:

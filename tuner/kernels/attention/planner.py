@@ -113,7 +113,9 @@ def _specialized(call: Call, shape: Shape, tiles: Tiles, target: Target, takes: 
         "HOLD_Q": tiles.hold_q,
     }
     grid = (min(most_tiles * shape["kv_heads"], target.units),)
-    return Plan([Launch(hopper.attend_specialized, grid, arguments, tiles.options(target, 4, 1))], {}, 4)
+    return Plan(
+        [Launch(hopper.attend_specialized, grid, arguments, tiles.options(target, 4, 1))], {}, 4
+    )
 
 
 def _threads(tiles: Tiles, target: Target) -> int:

@@ -122,7 +122,9 @@ class Attention(PlannedTunable):
 
         tensors = Tensors(**{name: inputs[name] for name in self.tensors if name in inputs})
         longest = inputs["max_seqlen_q"], inputs["max_seqlen_k"]
-        return reference(tensors, Options(*longest, None, inputs["causal"], *inputs["window_size"]))[0]
+        return reference(
+            tensors, Options(*longest, None, inputs["causal"], *inputs["window_size"])
+        )[0]
 
     def _shape_of(self, call: Call) -> Shape:
         return self.shape(self.fields_of(call))

@@ -21,6 +21,9 @@ from tuner.kernels.attention.device.memory import (
 )
 from tuner.kernels.attention.device.schedule import key_range, lengths, locate
 
+# Renamed after Triton 3.6.
+_copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+
 
 @gluon.jit
 def load_tiles(shared, sources, batch, paging, counters, kv_heads, left, right, F: gl.constexpr):
@@ -136,7 +139,7 @@ def _copy_rows(buffer, q, rows, START: gl.constexpr, F: gl.constexpr):
     offsets = row_offsets(packed, q_start, kv_head, token_units, head_units, F.group) * F.unit
     valid = packed < q_len * F.group
     pointers, mask = cells(q, offsets, valid, columns, 1, START + buffer.shape[1], F.k_dim)
-    async_copy.async_copy_global_to_shared(buffer, pointers, mask)
+    _copy(buffer, pointers, mask)
 
 
 @gluon.jit
@@ -167,5 +170,5 @@ def _send_block(ring, count, cache, span, pages, first, OF_KEYS: gl.constexpr, F
         pointers, mask = cells(
             cache, offsets, read, columns, 1, i * ring[0][0].shape[2] + buffer.shape[1], DIM
         )
-        async_copy.async_copy_global_to_shared(buffer, pointers, mask)
+        _copy(buffer, pointers, mask)
     mark_filled(ring, stage)

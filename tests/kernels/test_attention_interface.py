@@ -1,0 +1,166 @@
+"""Attention's arguments, its other backends, and its part as a Tunable."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support.attention import Batch, assert_close, indices
+from support.kernels import DEVICE, local_target, relative_error
+
+from tuner import BadInput, Config, Target, kernels
+from tuner.kernels.attention import batches
+from tuner.kernels.attention.reference import reference
+from tuner.kernels.attention.request import Options, Tensors
+from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.tensors import operand_of
+
+LENGTHS = [(1, 40), (0, 3), (9, 5), (6, 21)]
+SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32, "dtype": "bf16"}
+BATCHES = {
+    "decode": {"seqs": 33, "q_len": 1, "kv_len": 131072},
+    "prefill": {"seqs": 3, "q_len": 3000, "kv_len": 5000},
+    "mixed": {"seqs": 33, "q_len": 1000, "kv_len": 8000, "q_tokens": 1032},
+}
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dropout_p": 0.1}, "dropout"),
+        ({"return_attn_probs": True}, "return_attn_probs"),
+        ({"q_v": zeros(1)}, "q_v is not supported"),
+        ({"cp_world_size": 2}, "cp_world_size is not supported"),
+        ({"unheard_of": 1}, "unheard_of is not supported"),
+        ({"q": zeros(16, 4)}, r"q must be \[tokens, heads, dim\]"),
+        ({"q": zeros(16, 3, 32)}, "multiple of kv_heads"),
+        ({"q": zeros(16, 4, 16)}, "head size 16, but k has 32"),
+        ({"q": zeros(16, 4, 32, dtype=torch.float16)}, "dtype fp16, but k has bf16"),
+        ({"k": [1.0]}, "k must be a tensor"),
+        ({"block_table": None}, "without a block_table"),
+        ({"block_table": indices([[0]])}, "block_table must be"),
+        ({"seqused_k": None}, "needs seqused_k or cu_seqlens_k"),
+        ({"seqused_k": indices([1])}, "seqused_k must be"),
+        ({"max_seqlen_q": None}, "max_seqlen_q must be"),
+        ({"window_size": (1,)}, "window_size must be"),
+        ({"softcap": -1.0}, "softcap must be"),
+        ({"softmax_scale": math.nan}, "softmax_scale must be"),
+        ({"s_aux": zeros(3)}, "s_aux must be"),
+        ({"out": zeros(16, 4, 16)}, "out must be"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(change, message):
+    with pytest.raises(BadInput, match=message):
+        Batch(LENGTHS).run(**change)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"block_m": 24, "block_n": 32}, "block_m must be a power of two"),
+        ({"block_m": 16}, "lacks block_n"),
+        ({"block_m": 16, "block_n": 32, "schedule": "other"}, "schedule must be"),
+        ({"block_m": 16, "block_n": 32, "schedule": "specialized"}, "specialized schedule needs"),
+        ({"backend": "other"}, "backend must be"),
+    ],
+)
+def test_bad_configs_are_refused(config, message):
+    with pytest.raises(BadInput, match=message):
+        Batch(LENGTHS).run(config)
+
+
+def test_the_order_of_flash_attn_and_the_keywords_of_vllm():
+    batch = Batch(LENGTHS, page=0, scale=0.3, window=(7, 0))
+    names = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    out = kernels.flash_attn_varlen_func(
+        *(batch.call[name] for name in names), 0.0, 0.3, True, [7, 0],
+        fa_version=3, scheduler_metadata=None, num_splits=0, q_v=None, cp_world_size=1,
+    )  # fmt: skip
+    assert_close(out, batch.answer()[0])
+
+
+@pytest.mark.parametrize("page", [0, 16])
+@pytest.mark.parametrize(("causal", "window"), [(True, (-1, -1)), (True, (4, 0)), (False, (4, 2))])
+def test_sdpa_as_a_backend(page, causal, window):
+    Batch(LENGTHS, page=page, causal=causal, window=window).check({"backend": "sdpa"})
+
+
+def test_a_backend_refuses_what_it_would_ignore():
+    with pytest.raises(BadInput, match="takes no s_aux"):
+        Batch(LENGTHS, sinks=True).run({"backend": "sdpa"})
+
+
+@pytest.mark.parametrize("page", [0, 3])
+def test_the_reference_that_tuning_trusts(page):
+    batch = Batch(
+        LENGTHS,
+        page=page,
+        causal=False,
+        window=(6, 2),
+        softcap=2.0,
+        sinks=True,
+        alibi=True,
+        fp8=True,
+    )
+    given = Tensors(**{name: batch.call[name] for name in Tensors._fields if name in batch.call})
+    actual = reference(given, Options(9, 40, left=6, right=2, softcap=2.0))
+    torch.testing.assert_close(actual, batch.answer(), rtol=1e-4, atol=1e-5)
+
+
+def test_under_torch_compile():
+    batch = Batch([(2, 20)])
+    compiled = torch.compile(lambda q: batch.run(q=q), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(batch.call["q"]), batch.answer()[0])
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_batches_are_tuned_apart_on_ragged_lengths(kind):
+    bucket = TUNABLE.bucket(TUNABLE.shape({**SMALL, **BATCHES[kind]}))
+    assert bucket["batch"] == kind
+    queries, keys = batches.lengths(bucket)
+    assert (max(queries), max(keys)) == (bucket["q_len"], bucket["kv_len"])
+    assert len(set(keys)) > 1
+
+
+def test_a_bucket_is_its_own_bucket_and_has_a_low_end():
+    sizes = (1, 2, 3, 5, 16, 17, 33, 100, 1000, 5000, 40000)
+    for seqs, q_len, fill in itertools.product(sizes, sizes, (0, 0.3, 0.7, 0.8, 1)):
+        tokens = max(q_len, int(fill * seqs * q_len))
+        fields = {**SMALL, "seqs": seqs, "q_len": q_len, "kv_len": 5000, "q_tokens": tokens}
+        bucket = TUNABLE.bucket(TUNABLE.shape(fields))
+        assert TUNABLE.bucket(TUNABLE.shape(bucket)) == bucket
+        queries, _ = batches.lengths(TUNABLE.low_end(bucket))
+        assert min(queries) >= 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seqs": 3, "q_len": 1, "kv_len": 90, "kv_dtype": "fp8"},
+        {"seqs": 2, "q_len": 30, "kv_len": 30, "page": 0, "causal": False, "window": 9},
+        {"seqs": 3, "q_len": 30, "kv_len": 70, "q_tokens": 32, "window": 20},
+    ],
+)
+def test_tuning_runs_the_call_that_was_compiled(fields):
+    shape, target = TUNABLE.shape({**SMALL, **fields}), local_target()
+    inputs = TUNABLE.inputs(shape, DEVICE)
+    described = {n: operand_of(t) for n, t in inputs.items() if isinstance(t, torch.Tensor)}
+    assert described == TUNABLE.example(shape, target).operands
+    out = TUNABLE.run(inputs, TUNABLE.default(shape, target))
+    assert relative_error(out, TUNABLE.reference(inputs)) < TUNABLE.tolerance(shape)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942", "gfx1100"])
+def test_defaults_and_starts_obey_the_rules(arch):
+    target = Target.parse(arch, need_units=False)
+    heads = [(32, 8, 128, 128), (16, 16, 72, 72), (8, 1, 256, 256), (128, 1, 576, 512)]
+    for batch, sizes, dtype in itertools.product(BATCHES.values(), heads, ("bf16", "fp32")):
+        names = ("heads", "kv_heads", "head_dim", "v_dim")
+        shape = TUNABLE.shape({**batch, **dict(zip(names, sizes, strict=True)), "dtype": dtype})
+        starts = TUNABLE.space(shape, target).starts
+        for config in (TUNABLE.default(shape, target), *TUNABLE.fallbacks(shape, target), *starts):
+            assert TUNABLE.problem(Config(config), shape, target) is None
