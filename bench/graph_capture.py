@@ -29,7 +29,7 @@ BATCHES = {
 
 
 def inputs(lengths: list[int]) -> tuple[torch.Tensor, ...]:
-    """The block table is as wide as a server's. A tight capture gets a copy of its first columns."""
+    """The block table is as wide as a server's. A tight capture gets only its first columns."""
     pages = [-(-length // PAGE) for length in lengths]
     table = torch.zeros(len(lengths), MODEL_LIMIT // PAGE, dtype=torch.int32)
     for row, owned in zip(table, torch.randperm(sum(pages)).split(pages), strict=True):

@@ -18,6 +18,7 @@ SPLIT = {"block_m": 16, "block_n": 64, "split": 8}
 TALL = {"block_m": 64, "block_n": 32}
 MIXED = [(1, 700), (70, 90), (0, 12), (1, 1), (3, 40)]
 
+sequences = st.tuples(st.integers(0, 24), st.integers(0, 130))
 sides = st.sampled_from([-1, -1, 0, 5, 40])
 options = st.fixed_dictionaries({
     "page": st.sampled_from([0, 1, 16, 48, 544]),
@@ -37,7 +38,7 @@ def test_any_batch_option_and_tile(seed):
     @hypothesis_seed(seed)
     @settings(max_examples=20 if ON_CPU else 3)
     @given(
-        lengths=st.lists(st.tuples(st.integers(0, 24), st.integers(0, 130)), min_size=1, max_size=3),
+        lengths=st.lists(sequences, min_size=1, max_size=3),
         heads=heads, dims=dims, options=options, with_lse=st.booleans(),
         config=st.none() | st.fixed_dictionaries({
             "block_m": st.sampled_from([16, 32, 64]), "block_n": st.sampled_from([16, 32, 64]),

@@ -1,4 +1,4 @@
-"""What only a GPU can show: FlashAttention-3's results, graphs, 64-bit offsets, Hopper's schedule."""
+"""What only a GPU can show: FlashAttention-3, graphs, 64-bit offsets, Hopper's schedule."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Runs a call on torch's SDPA or on an installed flash-attn. None of them reads a length on the host."""
+"""Runs a call on torch's SDPA or on an installed flash-attn. None reads a length on the host."""
 
 from collections.abc import Callable
 from typing import Any
@@ -83,7 +83,8 @@ def _padded_sdpa(given: Tensors, options: Options) -> Tensor:
     rows = torch.arange(len(q), device=q.device)
     seq = torch.searchsorted(starts[1:], rows, right=True).clamp(max=len(q_lens) - 1)
     token = (rows - starts[seq]).clamp(0, len(tokens) - 1)
-    return result.masked_fill(blind[..., None], 0)[seq, token]
+    packed: Tensor = result.masked_fill(blind[..., None], 0)[seq, token]
+    return packed
 
 
 def _flash(given: Tensors, options: Options) -> Tensor:

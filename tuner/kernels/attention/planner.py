@@ -154,10 +154,11 @@ def _strides(call: Call) -> dict[str, Any]:
         operand = given.get(_OPTIONAL[name])
         seq, head = per_sequence_strides(operand) if operand else (None, None)
         strides |= {f"{name}_seq_stride": seq, f"{name}_head_stride": head}
-    seq, page = given["block_table"].strides if "block_table" in given else (None, None)
+    of_table = given["block_table"].strides if "block_table" in given else (None, None)
     lse = given["lse"].strides[0] if "lse" in given else None
     return strides | {
-        "table_seq_stride": seq, "table_page_stride": page, "lse_stride": lse, "UNIT": unit,
+        "table_seq_stride": of_table[0], "table_page_stride": of_table[1], "lse_stride": lse,
+        "UNIT": unit,
     }  # fmt: skip
 
 

@@ -1,5 +1,8 @@
 """The warps that claim tiles and copy their queries, keys and values into shared memory."""
 
+# Tuples grow while the kernel compiles.
+# mypy: disable-error-code=assignment
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy

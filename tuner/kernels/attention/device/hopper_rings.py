@@ -5,6 +5,9 @@ stage. Both sides count the tiles that have gone through a ring, and that count 
 the barriers' phase.
 """
 
+# Tuples grow while the kernel compiles.
+# mypy: disable-error-code=assignment
+
 from dataclasses import dataclass
 
 import triton.language as tl

@@ -1,5 +1,8 @@
 """The warps that multiply. Each worker takes 64 rows of every tile that the loader sends."""
 
+# Tuples grow while the kernel compiles.
+# mypy: disable-error-code=assignment
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (

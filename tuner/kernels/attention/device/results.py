@@ -1,5 +1,8 @@
 """Writes a tile's result: directly, or by merging the partial results of its splits."""
 
+# Tuples grow while the kernel compiles.
+# mypy: disable-error-code=assignment
+
 import triton
 import triton.language as tl
 

@@ -1,4 +1,4 @@
-"""The online softmax, in base 2. A row keeps its `peak` score and its `total` of 2^(score - peak)."""
+"""Online softmax in base 2. A row keeps its `peak` score and its `total` of 2^(score - peak)."""
 
 import triton
 import triton.language as tl
