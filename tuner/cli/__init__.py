@@ -15,6 +15,7 @@ _COMMANDS = {
     "devices": "devices:devices",
     "list": "winners:list_winners",
     "lookup": "lookup:lookup",
+    "plan": "plan:plan",
     "revoke": "winners:revoke",
     "show": "winners:show",
     "tune": "tune:tune",

@@ -1,12 +1,13 @@
-"""What several commands take: a kernel and its fields, a target, a span of time."""
+"""What several commands take: a kernel and its fields or a model, a target, a span of time."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from tuner.cli.output import say
 from tuner.client.lookup import target_of
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
@@ -15,11 +16,62 @@ from tuner.core.home import Home
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
+if TYPE_CHECKING:
+    from tuner.models import ModelPlan
+
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 target_option = click.option(
     "--target", metavar="T", help="Such as gfx942:304. By default, that of the first GPU."
 )
+
+
+class _Length(click.ParamType):
+    """As vLLM reads it: 8k is 8000, and 8K is 8192."""
+
+    name = "length"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(
+            r"([0-9]{1,10}(?:\.[0-9]+)?)([kKmM])|([0-9]{1,10})", str(value).strip()
+        )
+        if not match:
+            self.fail(f"{quoted(value)} is not a length such as 8192, 8K or 1M", param, ctx)
+        factors = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+        return int(match[3] or float(match[1]) * factors[match[2]])
+
+
+_MODEL_OPTIONS = (
+    click.option("--model", metavar="M", help="A config.json, a folder or a Hugging Face name."),
+    click.option(
+        "--tp", "--tensor-parallel-size", "tp", type=int, metavar="N", help="Tensor-parallel ranks."
+    ),
+    click.option(
+        "--expert-parallel",
+        "--enable-expert-parallel",
+        "expert_parallel",
+        is_flag=True,
+        help="Give each rank whole experts.",
+    ),
+    click.option(
+        "--max-model-len", type=_Length(), metavar="L", help="By default, the model's limit."
+    ),
+    click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a step; 1024."),
+    click.option(
+        "--max-num-batched-tokens", type=_Length(), metavar="N", help="Tokens in a step; 16384."
+    ),
+    click.option("--block-size", type=int, metavar="N", help="Tokens in a page of the cache; 16."),
+    click.option("--dtype", metavar="D", help="By default, the model's own."),
+    click.option("--kv-cache-dtype", metavar="D", help="auto or fp8."),
+    click.option("--quantization", metavar="Q", help="fp8, if the server quantizes as it loads."),
+)
+
+
+def model_options(command: Any) -> Any:
+    """The command takes them as `**model_options`, and hands them to `read_shapes`."""
+    for option in reversed(_MODEL_OPTIONS):
+        command = option(command)
+    return command
 
 
 def shape_arguments(*, required: bool = True) -> Callable[[Any], Any]:
@@ -38,6 +90,36 @@ def read_shape(kernel: str, fields: Sequence[str]) -> tuple[Tunable, Shape]:
             raise BadInput(f"{quoted(name)} is given twice")
         given[name] = value
     return tunable, tunable.shape(given)
+
+
+def read_plan(model: str, **model_options: Any) -> "ModelPlan":
+    """Says on stderr what the plan does not cover."""
+    from tuner.models import plan_model
+
+    plan = plan_model(model, **_given(model_options))
+    for sentence in plan.uncovered:
+        say(f"not covered: {sentence}", aside=True)
+    return plan
+
+
+def read_shapes(
+    kernel: str | None, fields: Sequence[str], *, model: str | None = None, **model_options: Any
+) -> list[tuple[Tunable, Shape]]:
+    """The buckets of either a model or one shape, the most costly first."""
+    if (kernel is None) == (model is None):
+        raise BadInput("give either KERNEL FIELD=VALUE... or --model")
+    if kernel is None:
+        return read_plan(str(model), **model_options).shapes
+    if stray := next(iter(_given(model_options)), None):
+        raise BadInput(f"--{stray.replace('_', '-')} goes with --model")
+    tunable, shape = read_shape(kernel, fields)
+    return [(tunable, tunable.bucket(shape))]
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in options.items() if value is not None and value is not False
+    }
 
 
 def read_target(text: str | None, home: Home) -> Target:
