@@ -38,8 +38,10 @@ def upgrade() -> None:
         sa.Column("lease_until", sa.Double),
         sa.Column("reason", sa.Text),
     )
-    order = ["state", "target", sa.text("priority DESC"), sa.text("uses DESC"), "queued_at"]
-    op.create_index("jobs_in_order", "jobs", order)
+    op.create_index("jobs_by_state", "jobs", ["state", "changed_at"])
+    order = ["target", "build", sa.text("priority DESC"), sa.text("uses DESC"), "queued_at"]
+    queued = sa.text("state = 'queued'")
+    op.create_index("jobs_in_order", "jobs", order, postgresql_where=queued, sqlite_where=queued)
 
     op.create_table(
         "winners",
@@ -54,7 +56,7 @@ def upgrade() -> None:
     op.create_table(
         "trials",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        *_required(sa.Text, "id", "phase", "config", "outcome", "detail"),
+        *_required(sa.Text, "id", "phase", "config", "outcome", "detail", "card"),
         *_required(sa.Integer, "round"),
         *_required(sa.Double, "at"),
         sa.Column("time_us", sa.Double),

@@ -4,6 +4,7 @@ from collections import Counter
 
 from tuner.core.space import Config
 from tuner.core.trial import Trial
+from tuner.daemon.process import Postponed
 from tuner.db import Store
 from tuner.db.queue import Job
 
@@ -19,9 +20,10 @@ class Logbook:
         return self._results.hints(self._job.key)
 
     def trials(self) -> list[Trial]:
-        """Those that an interrupted run of this job has made."""
-        return self._results.trials(self._job.key, self._job.round)
+        """Those that an interrupted run of this job has made. No time is from another card."""
+        return self._results.resumable_trials(self._job)
 
     def record(self, trial: Trial) -> None:
-        self._results.record(self._job, trial)
+        if not self._results.record(self._job, trial):
+            raise Postponed  # the job has passed to someone else
         self._outcomes[trial.outcome] += 1

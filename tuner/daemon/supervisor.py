@@ -54,6 +54,11 @@ class Shared:
     endings: Counter[str] = field(default_factory=Counter)  # of jobs
 
 
+def card_of(device: Device) -> str:
+    """Names a device among those of all hosts."""
+    return f"{socket.gethostname()}/{device.identity}"
+
+
 class Supervisor:
     def __init__(self, device: Device, shared: Shared, share_of_compilers: float) -> None:
         self.device, self._shared, self._store = device, shared, shared.store
@@ -83,7 +88,7 @@ class Supervisor:
             waiting = queue.has_claimable(abilities)
             self._objection = self._courtesy.objection() if waiting else None
             while waiting and not self._objection and len(self._running) < self._lanes:
-                if (job := queue.claim(self._owner, abilities)) is None:
+                if (job := queue.claim(self._owner, abilities, card_of(self.device))) is None:
                     return
                 self._running[job] = None
                 self._threads.submit(self._work, job)
@@ -110,7 +115,8 @@ class Supervisor:
     def _work(self, job: Job) -> None:
         try:
             try:
-                ending = self._carry_out(job)
+                with self._store.database.waiting_out_outages(lambda: not self._closed):
+                    ending = self._carry_out(job)
             finally:
                 del self._running[job]
             self._shared.endings[ending] += 1

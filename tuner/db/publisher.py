@@ -8,9 +8,10 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, union_all
 
 from tuner.core.home import Home, write_atomically
 from tuner.core.snapshot import POINTER, SCHEMA, SNAPSHOT_FORMAT, Place
@@ -21,9 +22,44 @@ _KEPT = 3  # a reader may have read the pointer just before it moved
 _COLUMNS = ("id", "target", "shape", "config", *Place._fields)
 
 
+Stamp = tuple[str, int]  # a database, and its revision
+
+
+class Changes(NamedTuple):
+    stamp: Stamp
+    is_whole: bool  # if so, they build on no earlier snapshot
+    bans: list[tuple[Any, ...]]
+    winners: list[tuple[Any, ...]]
+
+
+class Feed:
+    """What snapshots are written from. It hands out plain data, which can travel to any node."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def stamp(self) -> Stamp:
+        with self._database.read() as connection:
+            return _stamp(connection)
+
+    def changes(self, after: Stamp | None) -> Changes:
+        with self._database.read() as connection:
+            stamp = _stamp(connection)
+            banned = select(bans.c.id, bans.c.config)
+            changed: Any = select(*(winners.c[name] for name in _COLUMNS))
+            is_whole = after is None or after[0] != stamp[0] or after[1] > stamp[1]
+            if after is not None and not is_whole:
+                banned = banned.where(bans.c.revision > after[1])
+                # A ban clears its key in the snapshot, so a winner that it spared is sent again.
+                spared = changed.where(winners.c.id.in_(banned.with_only_columns(bans.c.id)))
+                changed = union_all(changed.where(winners.c.revision > after[1]), spared)
+            rows = (list(map(tuple, connection.execute(query))) for query in (banned, changed))
+            return Changes(stamp, is_whole, *rows)
+
+
 class Publisher:
-    def __init__(self, database: Database, home: Home) -> None:
-        self._database, self._home = database, home
+    def __init__(self, feed: Feed, home: Home) -> None:
+        self._feed, self._home = feed, home
         self._lock = threading.Lock()
 
     def current(self) -> Path | None:
@@ -34,8 +70,7 @@ class Publisher:
         return self._home.snapshots / Path(name).name
 
     def is_current(self) -> bool:
-        with self._database.read() as connection:
-            return _origin_of(self.current()) == _origin(connection)
+        return _stamp_of(self.current()) == self._feed.stamp()
 
     def publish(self, *, verify: bool = False) -> None:
         """Bring the snapshot up to date. With `verify`, also if it is damaged deep inside."""
@@ -43,17 +78,15 @@ class Publisher:
             return
         self._home.snapshots.mkdir(parents=True, exist_ok=True)
         file_lock = FileLock(self._home.folder("locks") / "publish")
-        with self._lock, file_lock, self._database.read() as connection:
-            base, (database, revision) = self.current(), _origin(connection)
-            its_database, its_revision = _origin_of(base, verify) or ("", 0)
-            if (its_database, its_revision) == (database, revision):
+        with self._lock, file_lock:
+            base = self.current()
+            changes = self._feed.changes(published := _stamp_of(base, verify))
+            if changes.stamp == published:
                 return
-            if its_database != database or its_revision > revision:
-                base, its_revision = None, -1
             # Readers tell snapshots apart by name, and a restored database reuses numbers.
-            path = self._home.snapshots / f"{revision:08}-{secrets.token_hex(3)}.sqlite"
+            path = self._home.snapshots / f"{changes.stamp[1]:08}-{secrets.token_hex(3)}.sqlite"
             try:
-                _write(path, base, connection, its_revision, (database, revision))
+                _write(path, None if changes.is_whole else base, changes)
                 write_atomically(self._home.snapshots / POINTER, path.name)
             except BaseException:
                 path.unlink(missing_ok=True)
@@ -69,12 +102,7 @@ class Publisher:
                 leftover.unlink(missing_ok=True)
 
 
-def _write(
-    path: Path, base: Path | None, source: Connection, since: int, stamp: tuple[str, int]
-) -> None:
-    new_bans = source.execute(select(bans.c.id, bans.c.config).where(bans.c.revision > since))
-    banned = [tuple(row) for row in new_bans]
-    changed = select(*(winners.c[name] for name in _COLUMNS)).where(winners.c.revision > since)
+def _write(path: Path, base: Path | None, changes: Changes) -> None:
     if base is not None:
         shutil.copyfile(base, path)
     with closing(sqlite3.connect(path)) as snapshot:
@@ -83,24 +111,25 @@ def _write(
         if base is None:
             snapshot.executescript(SCHEMA)
         with snapshot:
-            snapshot.executemany("INSERT OR IGNORE INTO bans VALUES (?, ?)", banned)
-            snapshot.executemany("DELETE FROM winners WHERE id = ? AND config = ?", banned)
+            snapshot.executemany("INSERT OR IGNORE INTO bans VALUES (?, ?)", changes.bans)
+            cleared = (ban[:1] for ban in changes.bans)
+            snapshot.executemany("DELETE FROM winners WHERE id = ?", cleared)
             snapshot.executemany(
                 f"INSERT OR REPLACE INTO winners VALUES ({', '.join('?' * len(_COLUMNS))})",
-                map(tuple, source.execute(changed)),
+                changes.winners,
             )
             snapshot.execute("DELETE FROM origin")
-            snapshot.execute("INSERT INTO origin VALUES (?, ?)", stamp)
+            snapshot.execute("INSERT INTO origin VALUES (?, ?)", changes.stamp)
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
-def _origin(connection: Connection) -> tuple[str, int]:
+def _stamp(connection: Connection) -> Stamp:
     row = connection.execute(select(origin)).one()
     return row.database, row.revision
 
 
-def _origin_of(path: Path | None, verify: bool = False) -> tuple[str, int] | None:
+def _stamp_of(path: Path | None, verify: bool = False) -> Stamp | None:
     """None if there is no snapshot that could be built on."""
     if path is None:
         return None
@@ -108,6 +137,6 @@ def _origin_of(path: Path | None, verify: bool = False) -> tuple[str, int] | Non
     with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as snapshot:
         sound = not verify or snapshot.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
         if sound and snapshot.execute("PRAGMA user_version").fetchone() == (SNAPSHOT_FORMAT,):
-            found: tuple[str, int] | None = snapshot.execute("SELECT * FROM origin").fetchone()
+            found: Stamp | None = snapshot.execute("SELECT * FROM origin").fetchone()
             return found
     return None

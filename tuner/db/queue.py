@@ -1,4 +1,8 @@
-"""The jobs table, which is the only queue. A key has one row, however often it is tuned."""
+"""The jobs table, which is the only queue. A key has one row, however often it is tuned.
+
+A transaction that waits for several rows takes them in the order of their ids, so none deadlocks.
+Leases and back-offs go by the database's clock.
+"""
 
 import secrets
 import time
@@ -7,16 +11,17 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, case, delete, func, select, update
+from sqlalchemy import Connection, case, delete, func, or_, select, update
 
 from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.db.engine import Database
-from tuner.db.tables import jobs, key_of, rows_of
+from tuner.db.tables import IS_QUEUED, jobs, key_of, rows_of
 
 LEASE_SECONDS = 30.0
 ASKED_FOR = 1  # the priority of what someone is waiting for in a terminal
 
+_SETTLE_SECONDS = LEASE_SECONDS / 2  # in that time, every live holder renews at least once
 _RETRY_SECONDS = (1.0, 5.0)
 _FAILED_SECONDS = 3600.0  # after that, a new miss earns a failed job one more attempt
 
@@ -43,6 +48,7 @@ class Job:
     lease: str | None
     reason: str | None
     changed_at: float
+    card: str = ""  # on which its claimer times it
 
     @property
     def id(self) -> str:
@@ -61,11 +67,12 @@ class Abilities(NamedTuple):
 class Queue:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._in_touch_since = self._renewed_at = -float("inf")
 
     def report(self, uses: Mapping[Key, int], unservable: Mapping[Key, str]) -> None:
         """Queue the keys that are new, and raise the use counts of the others."""
-        now, insert = time.time(), self._database.insert(jobs)
-        rows = [_new_row(key, uses[key], unservable.get(key)) for key in sorted(uses)]
+        now, insert = self._database.clock(), self._database.insert(jobs)
+        rows = [_new_row(key, uses[key], unservable.get(key)) for key in sorted(uses, key=key_id)]
         reopens = (insert.excluded.state == State.QUEUED) & (
             (jobs.c.state == State.UNSERVABLE)
             | ((jobs.c.state == State.FAILED) & (jobs.c.not_before <= now))
@@ -83,57 +90,62 @@ class Queue:
 
     def request(self, keys: Iterable[Key], *, anew: bool, priority: int = ASKED_FOR) -> None:
         """Queue keys, to be started in this order. Those that are done only if `anew`."""
-        with self._database.write() as connection:
-            for key in keys:
-                self.reopen(connection, key, anew=anew, priority=priority)
+        now = time.time()
+        rows = [
+            {**_new_row(key, 0, None), "priority": priority, "queued_at": now + 1e-6 * place}
+            for place, key in enumerate(dict.fromkeys(keys))
+        ]
+        if rows:
+            with self._database.write() as connection:
+                connection.execute(self._reopening(anew), sorted(rows, key=lambda row: row["id"]))
 
     def reopen(self, connection: Connection, key: Key, *, anew: bool, priority: int = 0) -> None:
-        row = {**_new_row(key, 0, None), "priority": priority}
-        connection.execute(self._database.insert(jobs).on_conflict_do_nothing(), row)
-        this = update(jobs).where(jobs.c.id == row["id"])
-        connection.execute(this.values(priority=priority, not_before=0))
-        closed = [State.FAILED, State.UNSERVABLE, *[State.DONE] * anew]
-        fresh = {name: row[name] for name in ("state", "attempts", "reason", "queued_at")}
-        connection.execute(
-            this.where(jobs.c.state.in_(closed)).values(**fresh, round=jobs.c.round + 1)
-        )
+        connection.execute(self._reopening(anew), {**_new_row(key, 0, None), "priority": priority})
 
     def has_claimable(self, abilities: Abilities) -> bool:
         """Unlike `claim`, this takes no lock."""
         with self._database.read() as connection:
-            return connection.scalar(_claimable(abilities).limit(1)) is not None
+            return connection.scalar(self._claimable(abilities).limit(1)) is not None
 
-    def claim(self, owner: str, abilities: Abilities) -> Job | None:
+    def claim(self, owner: str, abilities: Abilities, card: str = "") -> Job | None:
         """Lease the most used job that this claimer can do."""
-        now = time.time()
         first = (
-            _claimable(abilities)
+            self._claimable(abilities)
             .order_by(jobs.c.priority.desc(), jobs.c.uses.desc(), jobs.c.queued_at)
             .limit(1)
             .with_for_update(skip_locked=True)
         )
         with self._database.write() as connection:
-            if (found := connection.scalar(first)) is None:
-                return None
-            taken = update(jobs).where(jobs.c.id == found).values(
-                state=State.RUNNING, lease=f"{owner}/{secrets.token_hex(4)}",
-                lease_until=now + LEASE_SECONDS, reason=None, changed_at=now,
+            taken = update(jobs).where(jobs.c.id == first.scalar_subquery()).values(
+                state=State.RUNNING, lease=f"{owner}/{secrets.token_hex(4)}", reason=None,
+                lease_until=self._database.clock() + LEASE_SECONDS, changed_at=time.time(),
             )  # fmt: skip
-            return _job(connection.execute(taken.returning(jobs)).one())
+            row = connection.execute(taken.returning(jobs)).one_or_none()
+            return None if row is None else _job(row, card)
 
     def renew(self, held: Collection[Job]) -> None:
         """Extend these leases, and put back every job whose holder has stopped doing so."""
-        now, running = time.time(), update(jobs).where(jobs.c.state == State.RUNNING)
         with self._database.write() as connection:
-            ours = running.where(jobs.c.lease.in_([job.lease for job in held]))
-            connection.execute(ours.values(lease_until=now + LEASE_SECONDS))
-            lapsed = running.where(jobs.c.lease_until < now)
-            connection.execute(lapsed.values(state=State.QUEUED, lease=None))
+            now = self._database.clock()
+            for job in sorted(held, key=lambda job: job.id):
+                ours = update(jobs).where(*_leased(job))
+                connection.execute(ours.values(lease_until=now + LEASE_SECONDS))
+            if self._others_could_renew():
+                lapsed = _unlocked(jobs.c.state == State.RUNNING, jobs.c.lease_until < now)
+                connection.execute(
+                    update(jobs).where(lapsed).values(state=State.QUEUED, lease=None)
+                )
+
+    def holds(self, connection: Connection, job: Job) -> bool:
+        """Whether the lease is still this job's. If so, it stays so until the commit."""
+        leased = select(jobs.c.id).where(*_leased(job)).with_for_update()
+        return connection.scalar(leased) is not None
 
     def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None:
         """Give up the lease through no fault of the job's. Its trials stay, and count."""
         with self._database.write() as connection:
-            self.close(connection, job, State.QUEUED, reason, not_before=time.time() + seconds)
+            due = self._database.clock() + seconds
+            self.close(connection, job, State.QUEUED, reason, not_before=due)
 
     def fail(self, job: Job, reason: str) -> None:
         """Back off, and after a few attempts give up."""
@@ -142,14 +154,15 @@ class Queue:
         with self._database.write() as connection:
             self.close(
                 connection, job, State.QUEUED if retries else State.FAILED, reason,
-                attempts=job.attempts + 1, round=job.round + 1, not_before=time.time() + wait,
+                attempts=job.attempts + 1, round=job.round + 1,
+                not_before=self._database.clock() + wait,
             )  # fmt: skip
 
     def close(
         self, connection: Connection, job: Job, state: State, reason: str | None, **others: Any
     ) -> bool:
         """End the lease. False, with nothing changed, if it has passed to someone else."""
-        leased = update(jobs).where(jobs.c.id == job.id, jobs.c.lease == job.lease)
+        leased = update(jobs).where(*_leased(job))
         values = {"state": state, "lease": None, "reason": reason, "changed_at": time.time()}
         return connection.execute(leased.values(**values, **others)).rowcount == 1
 
@@ -157,10 +170,10 @@ class Queue:
         """Move waiting jobs between queued (no reason) and unservable."""
         waiting = update(jobs).where(jobs.c.state.in_([State.QUEUED, State.UNSERVABLE]))
         with self._database.write() as connection:
-            for key, reason in sorted(reasons.items()):
-                state = State.UNSERVABLE if reason else State.QUEUED
+            for key in sorted(reasons, key=key_id):
+                state = State.UNSERVABLE if reasons[key] else State.QUEUED
                 this = waiting.where(jobs.c.id == key_id(key))
-                connection.execute(this.values(state=state, reason=reason))
+                connection.execute(this.values(state=state, reason=reasons[key]))
 
     def find(self, keys: Iterable[Key]) -> dict[Key, Job]:
         with self._database.read() as connection:
@@ -186,29 +199,62 @@ class Queue:
 
     def open_count(self, abilities: Abilities) -> int:
         is_open = jobs.c.state.in_([State.QUEUED, State.RUNNING])
+        query = select(func.count()).where(is_open, *self._within(abilities))
         with self._database.read() as connection:
-            return connection.scalar(select(func.count()).where(is_open, *_within(abilities))) or 0
+            return connection.scalar(query) or 0
 
     def prune(self, kept: int) -> None:
         """Forget all but the newest jobs that came to nothing."""
         dead = jobs.c.state.in_([State.FAILED, State.UNSERVABLE])
         old = select(jobs.c.id).where(dead).order_by(jobs.c.changed_at.desc()).offset(kept)
         with self._database.write() as connection:
-            connection.execute(delete(jobs).where(jobs.c.id.in_(old)))
+            connection.execute(delete(jobs).where(_unlocked(dead, jobs.c.id.in_(old))))
+
+    def _reopening(self, anew: bool) -> Any:
+        insert = self._database.insert(jobs)
+        closed = or_(*(jobs.c.state == s for s in (State.FAILED, State.UNSERVABLE)))
+        if anew:
+            closed |= jobs.c.state == State.DONE
+        fresh = {
+            name: insert.excluded[name] for name in ("state", "attempts", "reason", "queued_at")
+        }
+        changes = {
+            name: case((closed, value), else_=jobs.c[name])
+            for name, value in {**fresh, "round": jobs.c.round + 1}.items()
+        }
+        always = {"priority": insert.excluded.priority, "not_before": 0}
+        return insert.on_conflict_do_update(["id"], set_=changes | always)
+
+    def _others_could_renew(self) -> bool:
+        """An outage lapses every lease, so the first node back must give the others time."""
+        now = time.monotonic()
+        if now > self._renewed_at + _SETTLE_SECONDS:
+            self._in_touch_since = now
+        self._renewed_at = now
+        return not self._database.is_shared or now >= self._in_touch_since + _SETTLE_SECONDS
+
+    def _claimable(self, abilities: Abilities) -> Any:
+        is_due = jobs.c.not_before <= self._database.clock()
+        return select(jobs.c.id).where(IS_QUEUED, is_due, *self._within(abilities))
+
+    def _within(self, abilities: Abilities) -> list[Any]:
+        rules = [
+            jobs.c.target.in_(abilities.targets),
+            jobs.c.build == abilities.build,
+            self._database.among(jobs.c.source, abilities.sources),
+        ]
+        if abilities.only is not None:
+            rules.append(self._database.among(jobs.c.id, abilities.only))
+        return rules
 
 
-def _claimable(abilities: Abilities) -> Any:
-    is_due = jobs.c.not_before <= time.time()
-    return select(jobs.c.id).where(jobs.c.state == State.QUEUED, is_due, *_within(abilities))
+def _leased(job: Job) -> tuple[Any, ...]:
+    return jobs.c.id == job.id, jobs.c.lease == (job.lease or "")
 
 
-def _within(abilities: Abilities) -> list[Any]:
-    rules = [
-        jobs.c.target.in_(abilities.targets),
-        jobs.c.build == abilities.build,
-        jobs.c.source.in_(abilities.sources),
-    ]
-    return rules if abilities.only is None else [*rules, jobs.c.id.in_(abilities.only)]
+def _unlocked(*rules: Any) -> Any:
+    """Those of the rows that no other transaction is changing. They will be met next time."""
+    return jobs.c.id.in_(select(jobs.c.id).where(*rules).with_for_update(skip_locked=True))
 
 
 def _new_row(key: Key, uses: int, unservable: str | None) -> dict[str, Any]:
@@ -221,8 +267,8 @@ def _new_row(key: Key, uses: int, unservable: str | None) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _job(row: Any) -> Job:
+def _job(row: Any, card: str = "") -> Job:
     return Job(
         key_of(row), State(row.state), row.uses, row.round, row.attempts, row.lease, row.reason,
-        row.changed_at,
+        row.changed_at, card,
     )  # fmt: skip

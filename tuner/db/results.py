@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, Double, delete, func, insert, select, update
 
 from tuner.core.key import Key, digest
 from tuner.core.snapshot import Place, key_id
@@ -22,13 +22,20 @@ class Results:
     def __init__(self, database: Database, queue: Queue) -> None:
         self._database, self._queue = database, queue
 
-    def record(self, job: Job, trial: Trial) -> None:
-        """A config that is wrong, crashes or hangs is banned with it, even if it is the winner."""
-        row = {**vars(trial), "config": trial.config.text, "at": time.time()}
+    def record(self, job: Job, trial: Trial) -> bool:
+        """A config that is wrong, crashes or hangs is banned with it, even if it is the winner.
+
+        False, with nothing stored, if the lease has lapsed: to a node that was frozen for that
+        long, the best config looks as if it hung.
+        """
+        row = {**vars(trial), "config": trial.config.text, "card": job.card, "at": time.time()}
         with self._database.write() as connection:
+            if not self._queue.holds(connection, job):
+                return False
             connection.execute(insert(trials), {**row, "id": job.id, "round": job.round})
             if trial.outcome.is_dangerous:
                 self._ban(connection, job.key, trial.config, f"{trial.outcome}: {trial.detail}")
+            return True
 
     def promote(self, job: Job, winner: Winner, bucketed: Collection[str]) -> bool:
         """Finish the job. False, with nothing stored, if its lease has lapsed or it was revoked."""
@@ -43,7 +50,7 @@ class Results:
 
     def put(self, connection: Connection, new: Iterable[tuple[Winner, Collection[str]]]) -> None:
         """Store winners, each with the names of its kernel's bucketed fields."""
-        stamp = {"revision": _next_revision(connection), "tuned_at": time.time()}
+        stamp = {"revision": next_revision(connection), "tuned_at": time.time()}
         rows = [
             {
                 "id": key_id(winner.key), **winner.key._asdict(), "config": winner.config.text,
@@ -53,7 +60,9 @@ class Results:
             for winner, bucketed in new
         ]  # fmt: skip
         upsert = self._database.insert(winners)
-        connection.execute(upsert.on_conflict_do_update(["id"], set_=dict(upsert.excluded)), rows)
+        if rows:
+            replacing = upsert.on_conflict_do_update(["id"], set_=dict(upsert.excluded))
+            connection.execute(replacing, rows)
 
     def revoke(self, winner: Winner) -> None:
         """Ban its config for its key, and queue the key again."""
@@ -79,7 +88,7 @@ class Results:
 
     def gains(self) -> dict[str, tuple[int, float | None]]:
         """By kernel: how many winners it has, and their mean gain over the default."""
-        gain = func.avg(winners.c.default_us / winners.c.time_us)
+        gain = func.avg(winners.c.default_us / func.nullif(winners.c.time_us, 0, type_=Double))
         query = select(winners.c.kernel, func.count(), gain).group_by(winners.c.kernel)
         with self._database.read() as connection:
             return {kernel: (count, mean) for kernel, count, mean in connection.execute(query)}
@@ -92,6 +101,14 @@ class Results:
         with self._database.read() as connection:
             return [_trial(row) for row in connection.execute(query.order_by(trials.c.number))]
 
+    def resumable_trials(self, job: Job) -> list[Trial]:
+        """What interrupted runs of this job found out, as far as it holds on the job's card."""
+        of_any_card = trials.c.outcome.not_in([Outcome.OK, Outcome.NO_MEMORY])
+        query = select(trials).filter_by(id=job.id, round=job.round).order_by(trials.c.number)
+        with self._database.read() as connection:
+            rows = connection.execute(query.where((trials.c.card == job.card) | of_any_card))
+            return [_trial(row) for row in rows]
+
     def bans(self, key: Key) -> dict[Config, str]:
         with self._database.read() as connection:
             return self._bans(connection, key)
@@ -103,6 +120,7 @@ class Results:
             for key, config, origin_text in new
         ]
         if rows:
+            rows.sort(key=lambda row: (row["family"], row["config"]))  # one order: no deadlock
             connection.execute(self._database.insert(hints).on_conflict_do_nothing(), rows)
 
     def hints(self, key: Key) -> list[Config]:
@@ -121,12 +139,12 @@ class Results:
 
     def _ban(self, connection: Connection, key: Key, config: Config, reason: str) -> None:
         row = {"id": key_id(key), "config": config.text}
-        ban = {**row, "reason": reason, "revision": _next_revision(connection)}
+        ban = {**row, "reason": reason, "revision": next_revision(connection)}
         connection.execute(self._database.insert(bans).on_conflict_do_nothing(), ban)
         connection.execute(delete(winners).filter_by(**row))
 
 
-def _next_revision(connection: Connection) -> int:
+def next_revision(connection: Connection) -> int:
     """The row stays locked until the commit, so revisions become visible in order."""
     counted = update(origin).values(revision=origin.c.revision + 1).returning(origin.c.revision)
     return int(connection.execute(counted).scalar_one())

@@ -50,9 +50,11 @@ def _upgrade(database: Database) -> None:
     if found == known[-1]:
         return
     if found is not None and found not in known:
-        raise TunerError(
-            f"{database.name} has schema {quoted(found)}, from a newer release; upgrade tuner"
+        is_ours = len(found) == len(known[-1]) and found.isdecimal()
+        cause = (
+            "a newer release; upgrade tuner" if is_ours else "a newer release or another program"
         )
+        raise TunerError(f"{database.name} has schema {quoted(found)}, from {cause}")
     from alembic import command  # only now: importing it takes as long as SQLAlchemy
     from alembic.config import Config
 

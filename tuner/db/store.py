@@ -6,7 +6,7 @@ from typing import Self
 from tuner.core.home import Home
 from tuner.db import schema
 from tuner.db.engine import Database, database_url
-from tuner.db.publisher import Publisher
+from tuner.db.publisher import Feed, Publisher
 from tuner.db.queue import Queue
 from tuner.db.results import Results
 
@@ -23,7 +23,8 @@ class Store:
         schema.ensure_current(self.database)
         self.queue = Queue(self.database)
         self.results = Results(self.database, self.queue)
-        self.publisher = Publisher(self.database, home)
+        self.feed = Feed(self.database)
+        self.publisher = Publisher(self.feed, home)
 
     @classmethod
     def existing(cls, home: Home) -> Self | None:

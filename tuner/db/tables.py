@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Connection, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import Column, Connection, Index, MetaData, Table, text
+from sqlalchemy.types import BigInteger, Double, Integer, Text, TypeDecorator
 
 from tuner.core.key import Key
 from tuner.core.snapshot import key_id
@@ -15,6 +16,16 @@ from tuner.core.snapshot import key_id
 _KEYS_PER_QUERY = 500
 
 metadata = MetaData()
+
+
+class Prose(TypeDecorator[str]):
+    """Text that may quote anything. PostgreSQL refuses NUL, and both refuse stray surrogates."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        return value and value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def _required(name: str, kind: Any) -> Column[Any]:
@@ -54,17 +65,23 @@ jobs = _keyed(
     _required("not_before", Double),
     Column("lease", Text),
     Column("lease_until", Double),
-    Column("reason", Text),
+    Column("reason", Prose),
     _required("queued_at", Double),
     _required("changed_at", Double),
 )
+Index("jobs_by_state", jobs.c.state, jobs.c.changed_at)
+
+# Spelled out, since a planner cannot match a parameter with an index's condition.
+IS_QUEUED = text("state = 'queued'")
 Index(
     "jobs_in_order",
-    jobs.c.state,
     jobs.c.target,
+    jobs.c.build,
     jobs.c.priority.desc(),
     jobs.c.uses.desc(),
     jobs.c.queued_at,
+    postgresql_where=IS_QUEUED,
+    sqlite_where=IS_QUEUED,
 )
 
 winners = _keyed(
@@ -73,7 +90,7 @@ winners = _keyed(
     _required("time_us", Double),
     Column("default_us", Double),
     _required("error", Double),
-    _required("reason", Text),
+    _required("reason", Prose),
     _required("tuned_at", Double),
     _required("revision", BigInteger),
     # Its Place: a snapshot can then be written by a node that lacks the kernel.
@@ -95,7 +112,8 @@ trials = Table(
     _required("outcome", Text),
     Column("time_us", Double),
     Column("error", Double),
-    _required("detail", Text),
+    _required("detail", Prose),
+    _required("card", Text),  # times from different cards are never compared
     _required("at", Double),
     Index("trials_by_key", "id", "round"),
 )
@@ -107,7 +125,7 @@ hints = Table(
     metadata,
     Column("family", Text, primary_key=True),
     Column("config", Text, primary_key=True),
-    _required("origin", Text),
+    _required("origin", Prose),
 )
 
 bans = Table(
@@ -115,7 +133,7 @@ bans = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("config", Text, primary_key=True),
-    _required("reason", Text),
+    _required("reason", Prose),
     _required("revision", BigInteger),
     Index("bans_by_revision", "revision"),
 )
