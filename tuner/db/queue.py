@@ -86,7 +86,9 @@ class Queue:
         }
         if rows:
             with self._database.write() as connection:
-                connection.execute(insert.on_conflict_do_update(["id"], set_=changes), rows)
+                connection.execute(
+                    insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows
+                )
 
     def request(self, keys: Iterable[Key], *, anew: bool, priority: int = ASKED_FOR) -> None:
         """Queue keys, to be started in this order. Those that are done only if `anew`."""
@@ -223,7 +225,7 @@ class Queue:
             for name, value in {**fresh, "round": jobs.c.round + 1}.items()
         }
         always = {"priority": insert.excluded.priority, "not_before": 0}
-        return insert.on_conflict_do_update(["id"], set_=changes | always)
+        return insert.on_conflict_do_update(index_elements=["id"], set_=changes | always)
 
     def _others_could_renew(self) -> bool:
         """An outage lapses every lease, so the first node back must give the others time."""

@@ -61,7 +61,9 @@ class Results:
         ]  # fmt: skip
         upsert = self._database.insert(winners)
         if rows:
-            replacing = upsert.on_conflict_do_update(["id"], set_=dict(upsert.excluded))
+            replacing = upsert.on_conflict_do_update(
+                index_elements=["id"], set_=dict(upsert.excluded)
+            )
             connection.execute(replacing, rows)
 
     def revoke(self, winner: Winner) -> None:

@@ -1,0 +1,82 @@
+"""Trials, winners, bans and hints, on both databases."""
+
+import pytest
+from db.rows import ABLE, A, B, C, claimed, job_of, key, trial, tuned, winner
+
+from tuner.core.space import Config
+from tuner.core.trial import Outcome, Winner
+from tuner.db.queue import State
+
+
+def test_a_winner_comes_back_exactly_and_finishes_its_job(store):
+    config = Config(tile=128, scale=0.1, split=None, swap=True, backend="trïton")
+    best = Winner(key(), config, 0.1 + 0.2, None, 1e-300, "it was fastest")
+    assert store.results.promote(claimed(store, key()), best, ["m"])
+    assert store.results.winners_of([key(), key(2)]) == {key(): best}
+    assert job_of(store, key()).state is State.DONE
+
+
+def test_winners_are_listed_by_the_parts_of_their_keys(store):
+    keys = [key(1), key(2, kernel="moe"), key(3, target="sm_90:132")]
+    for each in keys:
+        tuned(store, each)
+    assert [each.key for each in store.results.winners()] == [keys[1], keys[0], keys[2]]
+    assert store.results.winners(kernel="toy", target="sm_90:132") == [winner(keys[2])]
+    assert store.results.winners(kernel="%", target=None) == []
+
+
+def test_gains_leave_out_what_has_no_ratio(store):
+    timed = [winner(key(n), time_us=us) for n, us in enumerate((1.0, 0.5, 0.0))]
+    with store.database.write() as connection:
+        store.results.put(connection, [])
+        store.results.put(connection, [(each, ["m"]) for each in timed])
+    assert store.results.gains() == {"toy": (3, 3.0)}
+
+
+def test_trials_are_kept_by_round_and_the_oldest_are_pruned(store):
+    tuned(store, key(), A)
+    job = claimed(store, key())
+    assert store.results.trials(key()) == [trial(A, time_us=1.0)]
+    second = [trial(C, time_us=2.0, error=0.5), trial(B, Outcome.UNFIT, detail="no room")]
+    for each in second:
+        store.results.record(job, each)
+    assert store.results.trials(key()) == second
+    assert len(store.results.trials(key(), 1)) == 1
+    store.results.prune_trials(2)
+    assert (store.results.trials(key(), 1), store.results.trials(key())) == ([], second)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.WRONG, Outcome.CRASHED, Outcome.HUNG])
+def test_a_dangerous_config_is_banned_for_its_key_even_if_it_was_the_winner(store, outcome):
+    tuned(store, key(1), A)
+    tuned(store, key(2), A)
+    job = claimed(store, key(1))
+    store.results.record(job, trial(B, Outcome.NO_MEMORY))
+    for _ in range(2):
+        store.results.record(job, trial(A, outcome, detail="last\0words"))
+    assert store.results.bans(key(1)) == {A: f"{outcome}: last\\x00words"}
+    assert set(store.results.winners_of([key(1), key(2)])) == {key(2)}
+
+
+def test_a_revoked_config_cannot_return_through_a_job_that_was_running(store):
+    tuned(store, key(), A)
+    running = claimed(store, key())
+    store.results.revoke(winner(key(), A))
+    assert not store.results.promote(running, winner(key(), A), ["m"])
+    assert (store.results.winner(key()), store.results.bans(key())) == (None, {A: "revoked"})
+    assert store.results.promote(store.queue.claim("host:1:0", ABLE), winner(key(), B), ["m"])
+
+
+def test_hints_outlive_upgrades_and_serve_cards_of_any_size(store):
+    with store.database.write() as connection:
+        store.results.add_hints(connection, [])
+        store.results.add_hints(connection, [(key(), B, "vllm"), (key(), A, "\udcff.json")] * 2)
+    assert store.results.hints(key(target="gfx942:38", source="new", build="new")) == [A, B]
+    assert store.results.hints(key(target="gfx950:304")) == store.results.hints(key(2)) == []
+
+
+def test_a_transaction_that_fails_stores_nothing(store):
+    with pytest.raises(KeyboardInterrupt), store.database.write() as connection:
+        store.results.put(connection, [(winner(key()), ["m"])])
+        raise KeyboardInterrupt
+    assert store.results.winners() == [] and store.feed.stamp()[1] == 0
