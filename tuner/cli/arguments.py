@@ -110,10 +110,15 @@ def read_shapes(
         raise BadInput("give either KERNEL FIELD=VALUE... or --model")
     if kernel is None:
         return read_plan(str(model), **model_options).shapes
-    if stray := next(iter(_given(model_options)), None):
-        raise BadInput(f"--{stray.replace('_', '-')} goes with --model")
+    refuse_model_options(model_options)
     tunable, shape = read_shape(kernel, fields)
     return [(tunable, tunable.bucket(shape))]
+
+
+def refuse_model_options(model_options: Mapping[str, Any]) -> None:
+    """For a command that was given no model."""
+    if stray := next(iter(_given(model_options)), None):
+        raise BadInput(f"--{stray.replace('_', '-')} goes with --model")
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,88 +1,221 @@
 """`tuner tune`."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import geometric_mean
+from typing import Any
 
 import click
 
-from tuner.cli.arguments import read_seconds, read_shape, shape_arguments
-from tuner.cli.output import json_option, printable, say
+from tuner.cli.arguments import (
+    model_options,
+    read_plan,
+    read_seconds,
+    read_shapes,
+    refuse_model_options,
+    shape_arguments,
+)
+from tuner.cli.output import gain, json_option, print_table, printable, say
 from tuner.cli.winners import print_winners
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.settings import Settings
-from tuner.core.target import CPU, Target
+from tuner.core.target import CPU, Device, Target
+from tuner.core.trial import Winner
 from tuner.daemon import foreground
 from tuner.daemon.reach import Reach, chosen_devices
 from tuner.db import Store
-from tuner.db.queue import State
+from tuner.db.queue import Job, State
 from tuner.devices import detect
 
 
 @click.command()
-@shape_arguments()
+@shape_arguments(required=False)
+@model_options
+@click.option("--queued", is_flag=True, help="Tune what is waiting in the queue.")
 @click.option("--target", metavar="T", help="Only on GPUs of this target. By default, on all.")
 @click.option("--force", is_flag=True, help="Tune again what has a winner already.")
 @click.option("--budget", metavar="TIME", help="Stop after this long, such as 5m.")
 @json_option
 def tune(
-    kernel: str,
+    kernel: str | None,
     fields: tuple[str, ...],
+    model: str | None,
+    queued: bool,
     target: str | None,
     force: bool,
     budget: str | None,
     as_json: bool,
+    **model_options: Any,
 ) -> None:
-    """Tune a shape now, in the foreground. No daemon is needed."""
-    tunable, shape = read_shape(kernel, fields)
+    """Tune a shape or a whole model now, in the foreground. No daemon is needed.
+
+    A run that is interrupted, or uses up its budget, goes on when it is started again.
+    """
+    if (kernel is not None) + (model is not None) + queued != 1:
+        raise BadInput("give one of KERNEL FIELD=VALUE..., --model and --queued")
     home, seconds = Home.from_environment(), read_seconds("--budget", budget)
     settings = Settings.load(home)
+    devices = _devices(settings, target)
+    targets = list(dict.fromkeys(device.target for device in devices))
+    if model is not None:
+        launches = read_plan(model, **model_options).launches
+        layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}
+    elif queued:
+        refuse_model_options(model_options)
+        layers = {key: key.kernel for key in _waiting(home, targets)}
+    else:
+        ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
+        layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
+    keys = _within_reach(list(layers), devices)
+    if CPU in targets and keys:
+        say("no GPU was found, so this is tuned on Triton's interpreter", aside=True)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with Store(home) as store:
+        needed = keys if force else foreground.unfinished(store, keys)
+        if kernel is None:
+            say(f"{len(needed)} shapes to tune, {len(keys) - len(needed)} tuned before", aside=True)
+        interrupted = False
+        try:
+            with _progress(store, len(needed), logged=kernel is None) as show:
+                foreground.tune(
+                    store, settings, devices, needed, show, seconds=seconds, also_compile=keys
+                )
+        except KeyboardInterrupt:
+            interrupted = True
+        jobs, winners = store.queue.find(needed), store.results.winners_of(keys)
+    missed = [job for job in jobs.values() if job.state is not State.DONE]
+    if kernel is not None and missed and not interrupted:
+        raise _not_tuned(missed[0])
+    if model is not None and not as_json:
+        _print_layers(layers, winners)
+    elif winners or kernel is None:
+        print_winners([winners[key] for key in keys if key in winners], as_json)
+    _conclude(missed, interrupted, bool(winners))
+
+
+def _devices(settings: Settings, target: str | None) -> list[Device]:
     devices = chosen_devices(detect(), settings)
     if target is not None:
         wanted = Target.parse(target)
         if not (devices := [device for device in devices if device.target == wanted]):
             raise BadInput(f"there is no {wanted} here; `tuner devices` lists what there is")
-    targets = dict.fromkeys(device.target for device in devices)
-    keys, reach = [Key.of(tunable, shape, each) for each in targets], Reach(devices)
-    for key in keys:
-        if obstacle := reach.obstacle(key):
-            raise TunerError(f"{key} cannot be tuned: {obstacle}")
-    if CPU in targets:
-        say("no GPU was found, so this is tuned on Triton's interpreter", aside=True)
+    return devices
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Store(home) as store:
-        with progress_bar(len(keys)) as show:
-            jobs = foreground.tune(
-                store, settings, devices, keys, show, anew=force, seconds=seconds
-            )
-        winners = store.results.winners_of(keys)
-    for job in jobs.values():
-        if job.state is not State.DONE:
-            raise TunerError(f"{job.key} was not tuned: {job.reason or 'the budget ran out'}")
-    print_winners(list(winners.values()), as_json)
+
+def _waiting(home: Home, targets: Sequence[Target]) -> list[Key]:
+    store, names = Store.existing(home), {str(target) for target in targets}
+    jobs = store.queue.in_state(State.QUEUED, State.RUNNING) if store else []
+    return [job.key for job in reversed(jobs) if job.key.target in names]
+
+
+def _within_reach(keys: Sequence[Key], devices: Sequence[Device]) -> list[Key]:
+    """Names those that are not. Raises TunerError if there are no others."""
+    reach, by_obstacle = Reach(devices), defaultdict(list)
+    for key in keys:
+        by_obstacle[reach.obstacle(key) or _unsupported(key)].append(key)
+    reachable = by_obstacle.pop(None, [])
+    for obstacle, (first, *others) in by_obstacle.items():
+        line = f"{first}{f' and {len(others)} more' if others else ''} cannot be tuned: {obstacle}"
+        if not reachable:
+            raise TunerError(line)
+        say(line, aside=True)
+    return reachable
+
+
+def _unsupported(key: Key) -> str | None:
+    fp8 = str(key.bucket.get("quant")).startswith("fp8")
+    if fp8 and (target := Target.parse(key.target)).chip.fp8 == "none":
+        return f"{target.arch} cannot multiply fp8"
+    return None
+
+
+def _not_tuned(job: Job) -> TunerError:
+    return TunerError(f"{job.key} was not tuned: {job.reason or 'the budget ran out'}")
+
+
+def _conclude(missed: Sequence[Job], interrupted: bool, has_winners: bool) -> None:
+    """A budget that was spent on winners is a success: the user asked for just that."""
+    left = sum(job.state.is_open for job in missed)
+    rest = f"{left} shapes are left, and the same command goes on with them (without --force)"
+    if interrupted:
+        raise TunerError(f"interrupted: {rest}")
+    if left and not has_winners:
+        raise TunerError(f"the budget ran out before any shape was tuned: {rest}")
+    if left:
+        say(f"the budget is spent: {rest}", aside=True)
+    if failed := [job for job in missed if not job.state.is_open]:
+        raise TunerError(f"{len(failed)} failed; {_not_tuned(failed[0])}")
+
+
+def _print_layers(layers: Mapping[Key, str], winners: Mapping[Key, Winner]) -> None:
+    groups: dict[tuple[str, str], list[Winner | None]] = defaultdict(list)
+    for key, layer in layers.items():
+        groups[key.target, layer].append(winners.get(key))
+    for key in layers:
+        groups[key.target, "all"].append(winners.get(key))
+    headers = ("target", "layer", "tuned", "before us", "after us", "gain", "best")
+    print_table(headers, ((*name, *_summary(group)) for name, group in groups.items()))
+    say("Times are geometric means over a layer's shapes. Before is the default config.")
+
+
+def _summary(group: Sequence[Winner | None]) -> tuple[Any, ...]:
+    tuned = [winner for winner in group if winner]
+    count = f"{len(tuned)}/{len(group)}"
+    if not (pairs := [(each.time_us, each.default_us) for each in tuned if each.default_us]):
+        after = geometric_mean(each.time_us for each in tuned) if tuned else None
+        return count, None, after, None, None
+    after, before = map(geometric_mean, zip(*pairs, strict=True))
+    best = max(pairs, key=lambda pair: pair[1] / pair[0])
+    return count, before, after, gain(after, before), gain(*best)
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[foreground.Progress], None]]:
+def _progress(
+    store: Store, total: int, *, logged: bool
+) -> Iterator[Callable[[foreground.Progress], None]]:
+    """A bar on a terminal. With `logged`, also a line for each shape, which suits a log file."""
     from rich import progress
     from rich.console import Console
     from rich.table import Column
 
-    console = Console(stderr=True)
+    console, count = Console(stderr=True), 0
     columns = (
         progress.BarColumn(24),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
         progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=1)),
     )
-    with progress.Progress(*columns, console=console, expand=True) as bar:
+    hidden = not console.is_terminal
+    with progress.Progress(
+        *columns, console=console, expand=True, transient=True, disable=hidden
+    ) as bar:
         task = bar.add_task("", total=total)
 
         def show(now: foreground.Progress) -> None:
-            bar.update(task, completed=now.done, description=printable(next(iter(now.running), "")))
+            nonlocal count
+            left = [f"about {_clock(now.seconds_left)} left"] if now.seconds_left else []
+            doing = printable("; ".join(left + now.running[:1]))
+            bar.update(task, completed=now.done, description=doing)
+            for job in now.ended if logged else ():
+                count += 1
+                line = "; ".join([f"[{count}/{total}] {job.key}: {_outcome(store, job)}", *left])
+                console.out(printable(line), highlight=False)
 
         yield show
+
+
+def _outcome(store: Store, job: Job) -> str:
+    if job.state is not State.DONE or (winner := store.results.winner(job.key)) is None:
+        return f"{job.state}: {job.reason}"
+    over_default = gain(winner.time_us, winner.default_us)
+    return f"{winner.time_us:.1f} us" + (f", {over_default}" if over_default else "")
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(max(round(seconds), 1), 60)
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

@@ -31,6 +31,12 @@ class Launch(NamedTuple):
     layers: tuple[str, ...]  # those that launch it, such as "qkv_proj"
     weight: float  # its estimated share of serving time, in no unit
 
+    @property
+    def label(self) -> str:
+        """Its layers, and for attention the kind of batch."""
+        names, batch = ", ".join(self.layers), self.shape.get("batch", "")
+        return names if batch in names else f"{names} ({batch})"
+
 
 @dataclass(frozen=True)
 class ModelPlan:
