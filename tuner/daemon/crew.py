@@ -13,7 +13,7 @@ from tuner.daemon.delivery import Delivery
 from tuner.daemon.reach import Reach
 from tuner.daemon.supervisor import Shared, Supervisor
 from tuner.db import Store
-from tuner.db.queue import State
+from tuner.db.queue import Job, State
 
 
 class Crew:
@@ -42,16 +42,8 @@ class Crew:
             supervisor.dispatch()
 
     def renew(self) -> None:
-        """Keep our leases, and free those of this host's dead processes before they lapse."""
-        queue = self.shared.store.queue
-        if not (running := queue.in_state(State.RUNNING)):
-            return
-        queue.renew([job for supervisor in self.supervisors for job in supervisor.jobs])
-        # Hosts that share a database may share a name too, and do not see each other's processes.
-        if not self.shared.store.database.is_shared:
-            for job in running:
-                if _holder_is_dead(job.lease or ""):
-                    queue.put_back(job)
+        held = [job for supervisor in self.supervisors for job in supervisor.jobs]
+        renew_leases(self.shared.store, held)
 
     def rest(self) -> bool:
         """Stop the workers that have nothing to do. True if none is left."""
@@ -68,6 +60,18 @@ class Crew:
         self.shared.compilers.close()
         for supervisor in self.supervisors:
             supervisor.join()
+
+
+def renew_leases(store: Store, held: Collection[Job]) -> None:
+    """Keep our leases, and free those of this host's dead processes before they lapse."""
+    if not (running := store.queue.in_state(State.RUNNING)):
+        return
+    store.queue.renew(held)
+    # Hosts that share a database may share a name too, and do not see each other's processes.
+    if not store.database.is_shared:
+        for job in running:
+            if _holder_is_dead(job.lease or ""):
+                store.queue.put_back(job)
 
 
 def _holder_is_dead(lease: str) -> bool:
