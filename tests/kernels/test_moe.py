@@ -171,7 +171,7 @@ def test_out_may_be_x(config):
         ("block", "silu", 144, tiles(up_n=128, down_n=128, swap=True)),
         ("block", "swigluoai", 144, tiles(up_n=256, down_n=128)),
         ("block", "relu2_no_mul", 144, tiles(up_n=128, down_n=128, down_resident=1)),
-        ("block", "silu", 144, tokenwise(up_n=128, down_n=128, up_warps=8, down_warps=8)),
+        ("block", "silu", 144, tokenwise(up_n=128, down_n=128, warps=8)),
     ],
 )
 def test_fp8(scheme, activation, n, config):

@@ -146,5 +146,5 @@ def tokenwise(path="tokenwise", **changes):
     return {"path": path, "up_n": 32, "up_k": 256, "down_n": 32, "down_k": 256, **changes}
 
 
-def streamed(block_m=128, width=256, depth=64, stages=4, **changes):
-    return {"path": "streamed", "block_m": block_m, "up_n": width, "down_n": width, "up_k": depth, "down_k": depth, "up_stages": stages, **changes}
+def streamed(**changes):
+    return {"path": "streamed", "block_m": 128, "width": 256, "depth": 64, "stages": 4, **changes}

@@ -1,17 +1,16 @@
-"""What a config of `moe` holds, and the rules that it must obey."""
+"""What a config of `moe` holds, and the rules that it must obey. Its `path` says which kind it is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import DTYPE_BYTES, Shape, next_power_of_two
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import BLOCK, native_dtype
+from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.runtime.options import TritonConfig
 
-TOKENWISE = ("joined", "tokenwise")
-PATHS = (*TOKENWISE, "unsorted", "sorted", "streamed")
 MOST_UNSORTED_PAIRS = 512
 MOST_TOKENWISE_TOKENS = 64
 
@@ -36,15 +35,17 @@ class Gemm(NamedTuple):
     resident: int  # persistent programs on each unit; 0 for one program for each tile
 
 
+GEMM_FIELDS = ("n", "k", "warps", "stages", "tma", "resident")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tiles(TritonConfig):
+    """The paths `sorted` and `unsorted`: one launch for each GEMM."""
+
     path: str = "sorted"
     block_m: int = 16
     swap: bool = False
     short_tiles: bool = False
-    mixed: bool = False
-    span: int = 1
-    overlap: bool = True
     up_n: int
     up_k: int
     up_warps: int = 4
@@ -60,55 +61,17 @@ class Tiles(TritonConfig):
 
     @property
     def up(self) -> Gemm:
-        return Gemm(*(getattr(self, f"up_{name}") for name in _GEMM_FIELDS))
+        return Gemm(*(getattr(self, f"up_{name}") for name in GEMM_FIELDS))
 
     @property
     def down(self) -> Gemm:
-        return Gemm(*(getattr(self, f"down_{name}") for name in _GEMM_FIELDS))
+        return Gemm(*(getattr(self, f"down_{name}") for name in GEMM_FIELDS))
 
     def stage_bytes(self, gemm: Gemm, shape: Shape) -> int:
         return (self.block_m + gemm.width) * gemm.depth * operand_bytes(shape)
 
     def check(self, shape: Shape, target: Target) -> None:
-        if self.path not in PATHS:
-            raise BadInput(f"path must be one of {', '.join(PATHS)}, not {quoted(self.path)}")
         self.require_warps("up_warps", "down_warps", target=target)
-        if shape["quant"] != "none":
-            native_dtype(target)
-        if self.path in TOKENWISE:
-            self._check_tokenwise(shape, target)
-        elif self.path == "streamed":
-            self._check_streamed(shape, target)
-        else:
-            self._check_tiled(shape, target)
-
-    def _check_streamed(self, shape: Shape, target: Target) -> None:
-        if problem := streaming_problem(shape, target):
-            raise BadInput(problem)
-        blocked = shape["quant"] != "none"
-        self.require("block_m", least=64, most=128, power_of_two=True)
-        self.require("up_n", least=256 if blocked else 128, most=256, power_of_two=True)
-        self.require("up_k", least=BLOCK if blocked else 64, most=BLOCK, power_of_two=True)
-        self.require("up_stages", least=2, most=12)
-        self.require("span", least=1, most=64)
-        if self.up_stages > most_streamed_stages(self.stage_bytes(self.up, shape), self.block_m, target):
-            raise BadInput(f"these stages overflow shared memory on {target.arch}")
-
-    def _check_tokenwise(self, shape: Shape, target: Target) -> None:
-        self.require("up_n", least=2, most=BLOCK, power_of_two=True)
-        self.require("down_n", least=1, most=BLOCK, power_of_two=True)
-        self.require("up_k", "down_k", least=BLOCK, most=16384, power_of_two=True)
-        for gemm in (self.up, self.down):
-            if gemm.width * gemm.depth > 512 * gemm.warps * target.chip.wave:
-                raise BadInput("these tiles give one thread more than 512 weights")
-        if shape["m"] > MOST_TOKENWISE_TOKENS:
-            raise BadInput(f"the {self.path} path takes at most {MOST_TOKENWISE_TOKENS} tokens")
-        if shape["quant"] not in ("none", "fp8_block"):
-            raise BadInput(f"the {self.path} path takes fp8 in blocks only")
-        if self.path == "joined" and target.vendor == "amd":
-            raise BadInput(f"{target.arch} may start programs out of order, so none can be joined")
-
-    def _check_tiled(self, shape: Shape, target: Target) -> None:
         self.require("block_m", least=32 if self.short_tiles else 16, most=256, power_of_two=True)
         self.require("up_n", "down_n", least=16, most=256, power_of_two=True)
         least = 16 if shape["quant"] == "none" else 32
@@ -128,7 +91,71 @@ class Tiles(TritonConfig):
                 raise BadInput("the unsorted path takes neither resident programs nor short_tiles")
 
 
-_GEMM_FIELDS = ("n", "k", "warps", "stages", "tma", "resident")
+def _check_descriptors(gemm: Gemm, shape: Shape, target: Target) -> None:
+    if not target.has_tma:
+        raise BadInput(f"{target.arch} has no tensor descriptors")
+    if any(shape[size] * operand_bytes(shape) % 16 for size in ("n", "k")):
+        raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
+    if gemm.depth > 256:
+        raise BadInput("tensor descriptors take tiles of at most 256 along k")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenwise(TritonConfig):
+    """The paths `tokenwise` and `joined`: matrix-vector products, in two launches or in one."""
+
+    path: str
+    warps: int = 4
+    up_n: int
+    up_k: int
+    down_n: int
+    down_k: int
+
+    def check(self, shape: Shape, target: Target) -> None:
+        self.require_warps("warps", target=target)
+        self.require("up_n", least=2, most=BLOCK, power_of_two=True)
+        self.require("down_n", least=1, most=BLOCK, power_of_two=True)
+        self.require("up_k", "down_k", least=BLOCK, most=16384, power_of_two=True)
+        tile = max(self.up_n * self.up_k, self.down_n * self.down_k)
+        if tile > 512 * self.warps * target.chip.wave:
+            raise BadInput("these tiles give one thread more than 512 weights")
+        if shape["m"] > MOST_TOKENWISE_TOKENS:
+            raise BadInput(f"the {self.path} path takes at most {MOST_TOKENWISE_TOKENS} tokens")
+        if shape["quant"] not in ("none", "fp8_block"):
+            raise BadInput(f"the {self.path} path takes fp8 in blocks only")
+        if self.path == "joined" and target.vendor == "amd":
+            raise BadInput(f"{target.arch} may start programs out of order, so none can be joined")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream(TritonConfig):
+    """The path `streamed`: both GEMMs in one launch, with one tile."""
+
+    path: str
+    block_m: int
+    width: int
+    depth: int
+    stages: int
+    span: int = 1
+    mixed: bool = False
+    overlap: bool = True
+
+    def most_stages(self, shape: Shape, target: Target) -> int:
+        """Beside the stages lie 256 bytes of results for each row, and the barriers and notes."""
+        room = target.chip.shared_bytes - 256 * self.block_m - 2048
+        return room // ((self.block_m + self.width) * self.depth * operand_bytes(shape))
+
+    def check(self, shape: Shape, target: Target) -> None:
+        if problem := streaming_problem(shape, target):
+            raise BadInput(problem)
+        blocked = shape["quant"] != "none"
+        self.require("block_m", least=64, most=128, power_of_two=True)
+        self.require("width", least=256 if blocked else 128, most=256, power_of_two=True)
+        self.require("depth", least=BLOCK if blocked else 64, most=BLOCK, power_of_two=True)
+        self.require("stages", least=2, most=12)
+        self.require("span", least=1, most=64)
+        if self.stages > self.most_stages(shape, target):
+            raise BadInput(f"these stages overflow shared memory on {target.arch}")
 
 
 def streaming_problem(shape: Shape, target: Target) -> str | None:
@@ -144,15 +171,18 @@ def streaming_problem(shape: Shape, target: Target) -> str | None:
     return None
 
 
-def most_streamed_stages(stage_bytes: int, block_m: int, target: Target) -> int:
-    """Beside the stages lie 256 bytes of results for each row, and the barriers and notes."""
-    return (target.chip.shared_bytes - 256 * block_m - 2048) // stage_bytes
+Settings = Tiles | Tokenwise | Stream
+
+_KINDS: dict[str, type[Settings]] = {
+    "tokenwise": Tokenwise,
+    "joined": Tokenwise,
+    "unsorted": Tiles,
+    "sorted": Tiles,
+    "streamed": Stream,
+}
 
 
-def _check_descriptors(gemm: Gemm, shape: Shape, target: Target) -> None:
-    if not target.has_tma:
-        raise BadInput(f"{target.arch} has no tensor descriptors")
-    if any(shape[size] * operand_bytes(shape) % 16 for size in ("n", "k")):
-        raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
-    if gemm.depth > 256:
-        raise BadInput("tensor descriptors take tiles of at most 256 along k")
+def read(config: Mapping[str, Any]) -> Settings:
+    if (path := config.get("path", "sorted")) not in _KINDS:
+        raise BadInput(f"path must be one of {', '.join(_KINDS)}, not {quoted(path)}")
+    return _KINDS[path].read(config)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 from tuner.core.fields import cdiv
 from tuner.kernels.fp8.scheme import BLOCK, LARGEST
 from tuner.kernels.moe.arguments import weight_scales
+from tuner.kernels.moe.config import Stream
 from tuner.kernels.moe.device.routing import GROUP
 from tuner.kernels.moe.device.stream import stream_experts
 from tuner.kernels.moe.device.stream_products import STRIP
 from tuner.kernels.moe.device.stream_rings import ROWS, swizzled
-from tuner.kernels.moe.plan_tiled import Pass, Rows
+from tuner.kernels.moe.plan_pass import Pass, Rows
 from tuner.kernels.moe.plan_constants import activation_constants, constant
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Operand, Plan, Pointer, Unfit
@@ -35,34 +36,34 @@ class Constants(NamedTuple):
     LARGEST: float
 
 
-class StreamedPass(Pass):
+class StreamedPass(Pass[Stream]):
     def plan(self) -> Plan:
         self._scratch["progress"] = Operand.dense("i32", 1 + self._most_tiles)
         return super().plan()
 
     def _experts(self, x: Rows) -> Rows:
-        layer, gemm, activation = self.layer, self.tiles.up, self.layer.activation
+        layer, tiles, activation = self.layer, self.tiles, self.layer.activation
         if not x.matrix.aligned or x.matrix.strides[0] % 16:
             raise Unfit("the streamed path needs the rows of x aligned to 16 elements")
         if x.matrix.span >= 2**31:
             raise Unfit("the streamed path needs the rows of x within 2**31 elements")
-        dtype, columns = x.matrix.dtype, gemm.width // activation.parts
+        dtype, columns = x.matrix.dtype, tiles.width // activation.parts
         hidden = self._sorted_rows("hidden", dtype, layer.n)
         results = self._sorted_rows("results", layer.dtype, layer.k)
         if x.scales:
             self._scratch["hidden_scale"] = Operand.dense("fp32", self._pairs, layer.n // BLOCK)
         constants = Constants(
-            WORKERS=self.tiles.block_m // ROWS.value, WIDTH=gemm.width, COLUMNS=columns,
-            DEPTH=gemm.depth, STAGES=gemm.stages, OVERLAP=self.tiles.overlap,
+            WORKERS=self.tiles.block_m // ROWS.value, WIDTH=tiles.width, COLUMNS=columns,
+            DEPTH=tiles.depth, STAGES=tiles.stages, OVERLAP=self.tiles.overlap,
             **activation_constants(layer),
             LARGEST=LARGEST.get(dtype, 0.0),
         )  # fmt: skip
         options = launch_options(self.target) | {"maxnreg": _REGISTERS}
         ups = cdiv(layer.n, columns)
-        pieces = self._most_tiles * (ups + cdiv(layer.k, self.tiles.span * gemm.width))
+        pieces = self._most_tiles * (ups + cdiv(layer.k, self.tiles.span * tiles.width))
         self._launch(
             stream_experts, min(pieces, self.target.units), options,
-            x=x.start, hidden=hidden.start, hidden_tiles=self._clipping(hidden, gemm.depth),
+            x=x.start, hidden=hidden.start, hidden_tiles=self._clipping(hidden, tiles.depth),
             results=self._clipping(results, STRIP.value),
             table=Pointer("table"), tokens=Pointer("tokens"), progress=Pointer("progress"),
             weights=Pointer("sorted_weights") if layer.weigh_input else None,
@@ -80,14 +81,11 @@ class StreamedPass(Pass):
         return int(GROUP.value) + cdiv(self.target.units, ups)
 
     def _clipping(self, rows: Rows, width: int) -> Descriptor:
-        count, columns = rows.matrix.shape
-        base = Pointer(rows.start.name, rows.start.offset - ROWS.value * columns)
-        shape, block = (count + 1, ROWS.value, columns), (1, ROWS.value, width)
         layout = swizzled(8 * ITEM_BYTES[rows.matrix.dtype], 3)
-        return Descriptor(base, shape, (columns, columns, 1), block, layout)
+        return rows.clipping(ROWS.value, ROWS.value, width)._replace(layout=layout)
 
     def _matrix(self, name: str, gated: bool) -> dict[str, Any]:
-        tiles = self._weight_tiles(name, self.tiles.up, gated)
+        tiles = self._weight_tiles(name, self.tiles.width, self.tiles.depth, gated)
         bits = 8 * ITEM_BYTES[self.call.operands[name].dtype]
         bias, scales = self.call.operands.get(f"{name}_bias"), weight_scales(self.call, name)
         return {

@@ -6,7 +6,7 @@ from tuner.core.fields import cdiv
 from tuner.core.target import Target
 from tuner.kernels.fp8.scheme import LARGEST
 from tuner.kernels.moe.arguments import Layer, weight_scales
-from tuner.kernels.moe.config import Tiles
+from tuner.kernels.moe.config import Tokenwise
 from tuner.kernels.moe.device.tokenwise import tokenwise_moe
 from tuner.kernels.moe.plan_constants import activation_constants, constant
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
@@ -29,7 +29,7 @@ class Constants(NamedTuple):
     LARGEST: float
 
 
-def plan_tokenwise(call: Call, layer: Layer, tiles: Tiles, target: Target) -> Plan:
+def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -> Plan:
     activation, arguments = layer.activation, _arguments(call, layer, target)
     constants = Constants(
         UP_N=tiles.up_n // activation.parts, UP_K=tiles.up_k,
@@ -41,16 +41,16 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tiles, target: Target) -> Pl
     downs = layer.m * cdiv(layer.k, constants.DOWN_N)
     scratch = {"hidden": Operand.dense(layer.dtype, layer.m * layer.top_k, layer.n)}
 
-    def launch(phases: str, programs: int, warps: int, **unused: int) -> Launch:
+    def launch(phases: str, programs: int, **unused: int) -> Launch:
         counters = Pointer(COUNTERS) if phases == "both" else None
         own = {"PHASES": phases, "C": constant(constants._replace(**unused)), "counters": counters}  # type: ignore[arg-type]
-        return Launch(tokenwise_moe, (programs,), arguments | own, tiles.options(target, warps, 1))
+        return Launch(tokenwise_moe, (programs,), arguments | own, tiles.options(target, tiles.warps, 1))
 
     if tiles.path == "joined":
-        return Plan([launch("both", ups + downs, tiles.up_warps)], scratch, layer.m)
+        return Plan([launch("both", ups + downs)], scratch, layer.m)
     # A phase's binary does not depend on the other's tile.
-    up = launch("up", ups, tiles.up_warps, DOWN_N=1, DOWN_K=1)
-    return Plan([up, launch("down", downs, tiles.down_warps, UP_N=1, UP_K=1)], scratch)
+    up = launch("up", ups, DOWN_N=1, DOWN_K=1)
+    return Plan([up, launch("down", downs, UP_N=1, UP_K=1)], scratch)
 
 
 def _arguments(call: Call, layer: Layer, target: Target) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from tuner.core.fields import DTYPE_BYTES, cdiv
 from tuner.core.target import Target
 from tuner.kernels.moe.arguments import Layer
-from tuner.kernels.moe.config import TOKENWISE, Tiles
-from tuner.kernels.moe.plan_tiled import Pass
+from tuner.kernels.moe.config import Settings, Stream, Tokenwise
+from tuner.kernels.moe.plan_tiled import TiledPass
 from tuner.kernels.moe.plan_tokenwise import plan_tokenwise
 from tuner.kernels.runtime.plan import Call, Plan
 
@@ -13,22 +13,21 @@ MOST_PAIRS = 2**18
 _ALIGNED_TOKENS = 16  # so that every pass finds its rows aligned as the first one does
 
 
-def plan(call: Call, tiles: Tiles, target: Target) -> Plan:
+def plan(call: Call, settings: Settings, target: Target) -> Plan:
     layer = Layer.of(call)
     if not layer.m:
         return Plan([])
-    if tiles.path in TOKENWISE:
-        return plan_tokenwise(call, layer, tiles, target)
-    size = _tokens_in_a_pass(layer)
-    kind = Pass
-    if tiles.path == "streamed":  # only Hopper needs Gluon loaded
-        from tuner.kernels.moe.plan_streamed import StreamedPass
+    if isinstance(settings, Tokenwise):
+        return plan_tokenwise(call, layer, settings, target)
+    size, plans = _tokens_in_a_pass(layer), []
+    for first in range(0, layer.m, size):
+        tokens = first, min(size, layer.m - first), size
+        if isinstance(settings, Stream):  # only Hopper needs Gluon loaded
+            from tuner.kernels.moe.plan_streamed import StreamedPass
 
-        kind = StreamedPass
-    plans = [
-        kind(call, layer, tiles, target, first, min(size, layer.m - first), size).plan()
-        for first in range(0, layer.m, size)
-    ]
+            plans.append(StreamedPass(call, layer, settings, target, *tokens).plan())
+        else:
+            plans.append(TiledPass(call, layer, settings, target, *tokens).plan())
     # The first pass is the largest, and the others use its buffers again.
     return Plan([launch for each in plans for launch in each.launches], plans[0].scratch)
 

@@ -17,7 +17,7 @@ from tuner.kernels.fp8.scheme import (
 )
 from tuner.kernels.moe import arguments, space
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS
-from tuner.kernels.moe.config import Tiles, operand_bytes
+from tuner.kernels.moe.config import operand_bytes, read
 from tuner.kernels.runtime.plan import Call, Operand, Plan
 from tuner.kernels.runtime.planned import PlannedTunable
 
@@ -59,7 +59,9 @@ class Moe(PlannedTunable):
         return space.space(shape, target)
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
-        Tiles.read(config).check(shape, target)
+        if shape["quant"] != "none":
+            native_dtype(target)
+        read(config).check(shape, target)
 
     def check_call(self, call: Call, target: Target) -> None:
         if "w1_scale" in call.operands:
@@ -105,7 +107,7 @@ class Moe(PlannedTunable):
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
         from tuner.kernels.moe.planner import plan
 
-        return plan(call, Tiles.read(config), target)
+        return plan(call, read(config), target)
 
     def inputs(self, shape: Shape, device: str) -> Any:
         return self.input_sets(shape, device, 1)[0]

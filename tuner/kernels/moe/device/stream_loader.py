@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from tuner.kernels.moe.device.routing import locate
 from tuner.kernels.moe.device.stream_rings import (
@@ -13,6 +13,8 @@ from tuner.kernels.moe.device.stream_rings import (
     advance,
     ask_for_note,
     await_request,
+    load_cells,
+    load_tile,
     read_note,
     row_layout,
     write_note,
@@ -99,12 +101,12 @@ def _send_up(stages, notes, stage, phase, source, w1, expert, column, k, C: gl.c
     rows, weights, filled, emptied = stages
     x, x_stride, tokens, count = source
     BITS: gl.constexpr = w1.dtype.primitive_bitwidth
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(BITS, 2)))[:, None]
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(BITS, 2)))
     lane = gl.arange(0, C.DEPTH, gl.SliceLayout(0, row_layout(BITS, 2)))[None, :]
     starts = ()
     for worker in gl.static_range(C.WORKERS):
         token = gl.load(tokens + worker * ROWS + row, row < count - worker * ROWS, 0)
-        starts += (token * x_stride,)
+        starts += (token[:, None] * x_stride,)
     steps = gl.cdiv(k, C.DEPTH)
     for step in range(steps):
         ask_for_note(notes, step == gl.maximum(steps - _LEAD, 0))
@@ -112,16 +114,16 @@ def _send_up(stages, notes, stage, phase, source, w1, expert, column, k, C: gl.c
         barrier, tile = filled.index(stage), weights.index(stage).reshape(w1.block_shape)
         mbarrier.expect(barrier, C.WIDTH * C.DEPTH * BITS // 8)
         if C.GATED:
-            tma.async_copy_global_to_shared(w1, [expert, 0, column, step * C.DEPTH], barrier, tile)
+            load_tile(w1, [expert, 0, column, step * C.DEPTH], barrier, tile)
         else:
-            tma.async_copy_global_to_shared(w1, [expert, column, step * C.DEPTH], barrier, tile)
+            load_tile(w1, [expert, column, step * C.DEPTH], barrier, tile)
         ks = step * C.DEPTH + lane
         height = gl.where(ks < k, count, 0)
         for worker in gl.static_range(C.WORKERS):
             if worker == 0 or count > worker * ROWS:
-                async_copy.async_copy_global_to_shared(
+                load_cells(
                     rows.index(stage * C.WORKERS + worker), x + ks + starts[worker],
-                    row + worker * ROWS < height, cache_modifier=".cg",
+                    row[:, None] + worker * ROWS < height, cache_modifier=".cg",
                 )  # fmt: skip
         async_copy.mbarrier_arrive(barrier, increment_count=False)
         stage, phase = advance(stage, phase, C)
@@ -141,10 +143,10 @@ def _send_down(stages, notes, stage, phase, source, w2, expert, column, n, last,
         barrier, tile = filled.index(stage), weights.index(stage).reshape(w2.block_shape)
         mbarrier.expect(barrier, (C.WIDTH + ROWS) * ROW_BYTES, pred=not both)
         mbarrier.expect(barrier, (C.WIDTH + 2 * ROWS) * ROW_BYTES, pred=both)
-        tma.async_copy_global_to_shared(w2, [expert, column, step * C.DEPTH], barrier, tile)
+        load_tile(w2, [expert, column, step * C.DEPTH], barrier, tile)
         for worker in gl.static_range(C.WORKERS):
             own = gl.minimum(count - worker * ROWS, ROWS)
-            tma.async_copy_global_to_shared(
+            load_tile(
                 hidden, [first_row + worker * ROWS + own, ROWS - own, step * C.DEPTH], barrier,
                 rows.index(stage * C.WORKERS + worker).reshape(hidden.block_shape), pred=own > 0,
             )  # fmt: skip

@@ -36,6 +36,12 @@ def _release(emptied, stage, now):
 
 
 @gluon.jit
+def _before(stage, C: gl.constexpr):
+    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
+    return gl.where(stage == 0, C.STAGES, stage) - 1
+
+
+@gluon.jit
 def sit_out(stages, stage, phase, steps, C: gl.constexpr):
     """Keep step with the ring through a tile that has no rows for this worker."""
     for _ in range(steps):
@@ -50,22 +56,20 @@ def multiply(stages, stage, phase, depth, WORKER: gl.constexpr, C: gl.constexpr)
     """A step's products are started before those of the step before are waited for."""
     rows, weights, filled, emptied = stages
     total = gl.zeros((ROWS, C.WIDTH), gl.float32, product_layout(C.WIDTH, 16))
-    before = stage
     for step in range(gl.cdiv(depth, C.DEPTH)):
         mbarrier.wait(filled.index(stage), phase)
         own, tile = rows.index(stage * C.WORKERS + WORKER), weights.index(stage).permute((1, 0))
         started = warpgroup_mma(own, tile, total, is_async=True)
         if C.OVERLAP:
             total = warpgroup_mma_wait(1, deps=[started])
-            _release(emptied, before, step > 0)
-            before = stage
+            _release(emptied, _before(stage, C), step > 0)
         else:
             total = warpgroup_mma_wait(0, deps=[started])
             _release(emptied, stage, True)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[total])
     if C.OVERLAP:
-        _release(emptied, before, True)
+        _release(emptied, _before(stage, C), True)
     return _strips(product), stage, phase
 
 

@@ -6,7 +6,12 @@ Each role counts what has gone through a ring. That count gives the slot and its
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+# Triton 3.9 renamed these.
+load_cells = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+load_tile = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+store_tile = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 
 ROWS = gl.constexpr(64)  # of one worker: what one matrix instruction takes
 END, UP, DOWN = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)

@@ -14,7 +14,7 @@ from tuner.kernels.moe.device.stream_products import (
     product_layout,
     sit_out,
 )
-from tuner.kernels.moe.device.stream_rings import END, ROWS, UP, read_note, row_layout, swizzled
+from tuner.kernels.moe.device.stream_rings import END, ROWS, UP, read_note, row_layout, store_tile, swizzled
 
 
 @gluon.jit
@@ -153,4 +153,4 @@ def _store_results(buffer, strip, results, first_row, count, column):
     fence_async_shared()
     tl.debug_barrier()
     tile = buffer.reshape(results.block_shape)
-    tma.async_copy_shared_to_global(results, [first_row + count, ROWS - count, column], tile)
+    store_tile(results, [first_row + count, ROWS - count, column], tile)
