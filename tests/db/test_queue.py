@@ -35,7 +35,8 @@ def test_a_claimer_gets_only_its_own_targets_build_and_kernels(store):
     assert not store.queue.has_claimable(ABLE._replace(sources=[]))
     more_than_a_query_has_parameters = [key_id(key(2)), *map(str, range(70_000))]
     assert drain(store, ABLE._replace(only=more_than_a_query_has_parameters)) == [key(2)]
-    assert drain(store) == [key(1)]
+    assert drain(store, ABLE._replace(but=[key_id(key(1)), key_id(key(3))])) == []
+    assert drain(store, ABLE._replace(but=[key_id(key(3))])) == [key(1)]
     assert not store.queue.has_claimable(ABLE)
     assert drain(store, ABLE._replace(targets=["cpu", "sm_90:132"])) == others[:1]
 

@@ -45,6 +45,14 @@ class Crew:
         held = [job for supervisor in self.supervisors for job in supervisor.jobs]
         renew_leases(self.shared.store, held)
 
+    def reconsider(self) -> None:
+        """Forget the declined jobs that have ended, or that could now be done here."""
+        shared = self.shared
+        if declined := shared.declined.copy():
+            jobs = shared.store.queue.find(declined).values()
+            kept = {job.key for job in jobs if job.state.is_open and shared.reach.obstacle(job.key)}
+            shared.declined.difference_update(declined - kept)
+
     def rest(self) -> bool:
         """Stop the workers that have nothing to do. True if none is left."""
         resting = [supervisor.rest() for supervisor in self.supervisors]

@@ -75,6 +75,7 @@ class Service:
             (1.0, self._store.publisher.publish),
             (5.0, self._crew.renew),
             (15.0, self._judge_waiting_jobs),
+            (15.0, self._crew.reconsider),
             (300.0, self._tidy),
         ):
             scheduler.add_job(
@@ -97,6 +98,7 @@ class Service:
 
     def _take_in(self) -> None:
         if self._intake.run():
+            self._crew.reconsider()
             self._crew.dispatch()
 
     def _supervise(self) -> None:
@@ -125,7 +127,7 @@ class Service:
             {
                 "triton": triton_build(),
                 "devices": [supervisor.describe() for supervisor in self._crew.supervisors],
-                "abilities": self._shared.reach.abilities(),
+                "abilities": self._shared.abilities(),
             }
         )
 

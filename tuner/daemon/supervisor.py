@@ -17,8 +17,8 @@ from tuner.core import registry
 from tuner.core.errors import TunerError, summary
 from tuner.core.key import Key
 from tuner.core.settings import Settings
-from tuner.core.snapshot import bucketed_fields
-from tuner.core.target import CPU, Device
+from tuner.core.snapshot import bucketed_fields, key_id
+from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
 from tuner.daemon.bench import Bench
 from tuner.daemon.compilers import Compilers
@@ -30,7 +30,7 @@ from tuner.daemon.reach import Reach
 from tuner.daemon.tuning import Tuning
 from tuner.db import Store
 from tuner.db.engine import DatabaseError
-from tuner.db.queue import Job
+from tuner.db.queue import Abilities, Job
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,11 @@ class Shared:
     only: Collection[str] | None  # the ids of the jobs to take, if not all
     outcomes: Counter[str] = field(default_factory=Counter)  # of trials
     endings: Counter[str] = field(default_factory=Counter)  # of jobs
+    declined: set[Key] = field(default_factory=set)  # left to the other nodes of a fleet
+
+    def abilities(self, target: Target | None = None) -> Abilities:
+        but = sorted(map(key_id, self.declined.copy()))
+        return self.reach.abilities(target, self.only)._replace(but=but)
 
 
 def card_of(device: Device) -> str:
@@ -81,7 +86,7 @@ class Supervisor:
     def dispatch(self) -> None:
         """Start jobs until every lane has one, if the device may be used."""
         queue = self._store.queue
-        abilities = self._shared.reach.abilities(self.device.target, self._shared.only)
+        abilities = self._shared.abilities(self.device.target)
         with self._lock:
             if self._closed or len(self._running) >= self._lanes:
                 return
@@ -150,6 +155,9 @@ class Supervisor:
     def _tune(self, job: Job) -> Winner:
         shared, key = self._shared, job.key
         if obstacle := shared.reach.obstacle(key):
+            if shared.patient and self._store.database.is_shared:
+                shared.declined.add(key)  # its recording, say, is on the node that missed it
+                raise Postponed
             raise TunerError(obstacle)
         cost = registry.find(key.kernel).cost(key.bucket)
         self._courtesy.require_room(cost, self._bench.held_bytes)

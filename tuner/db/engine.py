@@ -119,7 +119,8 @@ class Database:
     def among(self, column: Any, texts: Collection[str]) -> Any:
         """Like IN, without its limit on the number of values."""
         if self.is_shared:
-            return column == sql.any_(sql.literal(list(texts), postgresql.ARRAY(Text)))
+            listed = sql.any_(sql.literal(list(texts), postgresql.ARRAY(Text)))
+            return column.bool_op("=")(listed)  # `==` would be negated to `!= ANY`
         values = func.json_each(json.dumps(list(texts))).table_valued("value")
         return column.in_(sql.select(values.c.value))
 

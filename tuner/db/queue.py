@@ -62,6 +62,7 @@ class Abilities(NamedTuple):
     build: str
     sources: Collection[str]
     only: Collection[str] | None = None  # ids
+    but: Collection[str] = ()  # ids
 
 
 class Queue:
@@ -247,6 +248,8 @@ class Queue:
         ]
         if abilities.only is not None:
             rules.append(self._database.among(jobs.c.id, abilities.only))
+        if abilities.but:
+            rules.append(~self._database.among(jobs.c.id, abilities.but))
         return rules
 
 
