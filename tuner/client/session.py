@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 class Variant(NamedTuple):
     """How one caller specializes a kernel. Those with equal `similar` are reported as one."""
 
-    call: Mapping[str, Any]
+    call: Mapping[str, Any] | None
     cache: str
     similar: Hashable | None
 
@@ -85,7 +85,8 @@ class Site:
                 self._reported.clear()
             miss = Miss(self.key, max(self._uses, 1))
             if variant is not None:
-                miss = miss._replace(call=dict(variant.call), cache=variant.cache)
+                call = None if variant.call is None else dict(variant.call)
+                miss = miss._replace(call=call, cache=variant.cache)
             if self._session.spool.write(name, miss):
                 self._reported[name] = miss.uses, monotonic()
 
@@ -115,7 +116,9 @@ class Session:
         self._sites: dict[Key, Site] = {}
 
     def site(self, tunable: Tunable, shape: Shape, target: Target) -> Site:
-        key = Key.of(tunable, shape, target)
+        return self.site_of(tunable, Key.of(tunable, shape, target), target)
+
+    def site_of(self, tunable: Tunable, key: Key, target: Target) -> Site:
         with _lock:
             if key not in self._sites:
                 if len(self._sites) >= _MOST_SITES:
@@ -137,7 +140,7 @@ class Session:
             if path is None:
                 with (self.home.snapshots / POINTER).open(encoding="ascii") as pointer:
                     path = self.home.snapshots / Path(pointer.read(256).strip()).name
-            if path.name != self._name:
+            if path.name != self._name and str(path) != os.devnull:  # which pins the empty one
                 self._snapshot, self._name = Snapshot(path), path.name
         except FileNotFoundError:
             pass

@@ -1,14 +1,18 @@
 """A miss, and the file in the spool that reports it."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput
-from tuner.core.key import Key
+from tuner.core.home import Home
+from tuner.core.key import Key, digest
 
 SPOOL_FORMAT = 1
 MOST_SPOOL_FILES = 10_000
 LARGEST_SPOOL_FILE = 64 * 1024
+RECORDED_MISS = "miss.json"
 _LONGEST_KEY_PART = 1024
 _MOST_USES = 2**53
 
@@ -51,6 +55,21 @@ class Miss(NamedTuple):
         if not well_formed:
             raise BadInput("not a miss report")
         return miss
+
+
+def recording_folder(home: Home, key: Key) -> Path:
+    """Where an application leaves a call for the daemon to replay, with the miss that it is for."""
+    return home.root / "recordings" / digest(*key)
+
+
+def recordings_in(home: Home) -> dict[Path, Key | None]:
+    """Each recording's folder, and its key if that can be read."""
+    found: dict[Path, Key | None] = dict.fromkeys((home.root / "recordings").glob("*"))
+    for folder in found:
+        with suppress(OSError, BadInput):
+            if (folder / RECORDED_MISS).is_file():
+                found[folder] = Miss.decode((folder / RECORDED_MISS).read_bytes()).key
+    return found
 
 
 def _is_text(value: Any, longest: int) -> bool:

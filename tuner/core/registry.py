@@ -1,7 +1,8 @@
 """Finds Tunables by name: among the built-in kernels, then among installed entry points.
 
 A name is only ever looked up here, so nothing read from a spool or a database can cause the
-import of code that this installation has not registered.
+import of code that this installation has not registered. A name with a colon is that of a
+`@triton.autotune` kernel: its code is named only by what an application has left in this home.
 """
 
 from functools import cache
@@ -10,18 +11,35 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import BadInput, TunerError, quoted, summary
+from tuner.core.key import Key
 from tuner.core.tunable import Tunable
 
 ENTRY_POINT_GROUP = "tuner.tunables"
 
+_RECORDED = "tuner.integrations.autotune.tunable"
 _found: dict[str, Tunable] = {}
 
 
 def find(name: str) -> Tunable:
     spelled = str(name).strip().lower()
     if spelled not in _found:
+        if is_recorded(spelled):
+            newest: Tunable = import_module(_RECORDED).named(spelled)
+            return newest
         _found[spelled] = _built_in().get(spelled) or _load(spelled)
     return _found[spelled]
+
+
+def of(key: Key) -> Tunable:
+    """The Tunable that can tune `key`. A recorded kernel has one for each of its keys."""
+    if not is_recorded(key.kernel):
+        return find(key.kernel)
+    recorded: Tunable = import_module(_RECORDED).of(key)
+    return recorded
+
+
+def is_recorded(name: str) -> bool:
+    return ":" in name
 
 
 def names() -> list[str]:

@@ -35,8 +35,8 @@ class Tunable(ABC):
     """Subclass this and register an instance under the entry point group `tuner.tunables`.
 
     Applications and the daemon import the subclass, so its module should import no torch or
-    Triton at the top. Only `inputs`, `input_sets`, `run`, `reference` and `compile` may use them:
-    those run in workers.
+    Triton at the top. Only `inputs`, `input_sets`, `run`, `launch`, `reference` and `compile` may
+    use them: those run in workers.
     """
 
     name: str
@@ -59,7 +59,10 @@ class Tunable(ABC):
 
     @abstractmethod
     def reference(self, inputs: Any) -> Any:
-        """The right output, in float32, computed without the code under test."""
+        """The right output, in float32, computed without the code under test.
+
+        Or else an object whose `error(output)` gives the relative error of what `run` returns.
+        """
 
     @abstractmethod
     def cost(self, shape: Shape) -> Cost: ...
@@ -67,6 +70,14 @@ class Tunable(ABC):
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
         """Inputs to rotate through, so that timing finds caches cold. They may share tensors."""
         return [self.inputs(shape, device) for _ in range(count)]
+
+    def launch(self, inputs: Any, config: Config) -> None:
+        """Optional: what is timed in place of `run`, if that spends time on restoring `inputs`."""
+        self.run(inputs, config)
+
+    @property
+    def is_timed_by_launch(self) -> bool:
+        return type(self).launch is not Tunable.launch
 
     def tolerance(self, shape: Shape) -> float:
         """The largest relative error that a winner may have."""

@@ -8,10 +8,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.core import registry
 from tuner.core.errors import BadInput, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.miss import LARGEST_SPOOL_FILE, Miss, NewerFormat
+from tuner.core.miss import LARGEST_SPOOL_FILE, Miss, NewerFormat, recordings_in
 from tuner.daemon.delivery import Delivery
 from tuner.daemon.reach import Reach
 from tuner.db import Store
@@ -35,6 +36,7 @@ class Intake:
         self._store, self._reach, self._delivery = store, reach, delivery
         self._for_later_releases: set[str] = set()
         self.reports = 0
+        reach.expect(key.source for key in recordings_in(store.home).values() if key)
 
     def run(self) -> bool:
         """True if anything came in."""
@@ -43,8 +45,10 @@ class Intake:
         uses: dict[Key, int] = {}
         for miss in misses.values():
             uses[miss.key] = max(uses.get(miss.key, 0), miss.uses)
-        obstacles = {key: reason for key in uses if (reason := self._reach.obstacle(key))}
         tuned = self._store.results.winners_of(uses)
+        # A recorded kernel that is tuned has no recording left, and needs none to be compiled.
+        judged = (key for key in uses if key not in tuned or not registry.is_recorded(key.kernel))
+        obstacles = {key: reason for key in judged if (reason := self._reach.obstacle(key))}
         self._store.queue.report({key: uses[key] for key in uses.keys() - tuned}, obstacles)
         for path, miss in misses.items():
             with suppress(FileNotFoundError):  # the file is then met again, or is gone already

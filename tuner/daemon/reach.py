@@ -1,7 +1,7 @@
 """Which keys this node can tune, and why not the others."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, summary
@@ -33,6 +33,10 @@ class Reach:
             except (TunerError, OSError) as error:
                 log.warning("%s", summary(error))
 
+    def expect(self, sources: Iterable[str]) -> None:
+        """Of recorded kernels, whose jobs may be waiting from before this process."""
+        self._sources |= frozenset(sources)
+
     def abilities(
         self, target: Target | None = None, only: Collection[str] | None = None
     ) -> Abilities:
@@ -48,7 +52,7 @@ class Reach:
         if key.build != triton_build():
             return f"it is for the Triton build {key.build}, and tuning runs on {triton_build()}"
         try:
-            return self._obstacle_in_kernel(registry.find(key.kernel), key)
+            return self._obstacle_in_kernel(registry.of(key), key)
         except Exception as error:  # the key is data from outside, and the kernel may be anyone's
             return summary(error)
 

@@ -132,6 +132,11 @@ class Supervisor:
             log.error("%s: %s", job.key, error)
 
     def _carry_out(self, job: Job) -> str:
+        if registry.is_recorded(job.key.kernel) and (why := self._shared.reach.obstacle(job.key)):
+            # No failure: its recording is on another node, or comes with the next miss.
+            self._store.queue.put_back(job)
+            self._store.queue.judge({job.key: why})
+            return "postponed"
         try:
             self._publish(job, self._tune(job))
         except Killed as killed:
@@ -159,7 +164,7 @@ class Supervisor:
                 shared.declined.add(key)  # its recording, say, is on the node that missed it
                 raise Postponed
             raise TunerError(obstacle)
-        cost = registry.find(key.kernel).cost(key.bucket)
+        cost = registry.of(key).cost(key.bucket)
         self._courtesy.require_room(cost, self._bench.held_bytes)
         logbook = Logbook(self._store, job, shared.outcomes)
         tuning = Tuning(key, logbook, self._bench, shared.compilers, shared.settings)
@@ -170,7 +175,7 @@ class Supervisor:
     def _publish(self, job: Job, winner: Winner) -> None:
         """Binaries go first, so that applications can move to the winner as soon as they see it."""
         self._shared.delivery.deliver({job.key: winner.config})
-        bucketed = bucketed_fields(registry.find(job.key.kernel))
+        bucketed = bucketed_fields(registry.of(job.key))
         if self._store.results.promote(job, winner, bucketed):
             log.info("%s: %.1f us with %s", job.key, winner.time_us, winner.config.text)
             self._store.publisher.publish()

@@ -37,7 +37,7 @@ class Tuning:
     ) -> None:
         self.key, self._logbook, self._bench = key, logbook, bench
         self._compilers, self._settings = compilers, settings
-        self._tunable, self._target = registry.find(key.kernel), Target.parse(key.target)
+        self._tunable, self._target = registry.of(key), Target.parse(key.target)
         self._shape = key.bucket
         self._default = Config(self._tunable.default(self._shape, self._target))
         self._banned: frozenset[Config] = frozenset()

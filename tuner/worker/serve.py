@@ -42,7 +42,7 @@ def serve(start: Callable[[], Any]) -> None:
 
 def tunable_of(key: Key) -> Tunable:
     """A worker is younger than its daemon, and may have started after an upgrade."""
-    tunable = registry.find(key.kernel)
+    tunable = registry.of(key)
     if (source_digest(tunable), triton_build()) != (key.source, key.build):
         raise TunerError(f"{key.kernel} or Triton has changed on disk; restart the daemon")
     return tunable

@@ -40,7 +40,7 @@ class Workbench:
     def __init__(self, tunable: Tunable, bucket: Shape, device: str) -> None:
         self._tunable, self._bucket, self._device = tunable, bucket, device
         self._input_sets = tunable.input_sets(bucket, device, self._sets_to_stay_cold())
-        self._expected = Expected(tunable.reference(self._input_sets[0]))
+        self._expected = self._expectation(self._input_sets[0])
 
     def check(self, config: Config) -> float:
         """The error of one call. Raises Wrong past the tolerance, as every method here does."""
@@ -50,7 +50,7 @@ class Workbench:
     def time(self, config: Config) -> float:
         watch = self._stopwatch(config)
         time_us = watch.microseconds(_TRIAL_SECONDS)
-        if self._device != "cpu":
+        if self._device != "cpu" and not self._tunable.is_timed_by_launch:
             self._gate(self._expected.error(watch.output()), "when replayed in a graph")
         return time_us
 
@@ -72,13 +72,17 @@ class Workbench:
         worst, low_end = 0.0, self._tunable.low_end(self._bucket)
         for shape in [self._bucket] if low_end == self._bucket else [self._bucket, low_end]:
             inputs = self._tunable.inputs(shape, self._device)
-            expected = Expected(self._tunable.reference(inputs))
+            expected = self._expectation(inputs)
             calls, start = 0, perf_counter()
             while any(calls < most and perf_counter() < start + span for most, span in _REPEATS):
                 calls += 1
                 error = expected.error(self._run_poisoned(inputs, config))
                 worst = max(worst, self._gate(error, f"on call {calls} at {shape_text(shape)}"))
         return worst
+
+    def _expectation(self, inputs: Any) -> Any:
+        reference = self._tunable.reference(inputs)
+        return Expected(reference) if isinstance(reference, torch.Tensor) else reference
 
     def _run_poisoned(self, inputs: Any, config: Config) -> Any:
         with Poison():
@@ -91,7 +95,8 @@ class Workbench:
 
     def _stopwatch(self, config: Config) -> GraphStopwatch | WallStopwatch:
         kind = WallStopwatch if self._device == "cpu" else GraphStopwatch
-        return kind(lambda inputs: self._tunable.run(inputs, config), self._input_sets)
+        run: Any = self._tunable.launch if self._tunable.is_timed_by_launch else self._tunable.run
+        return kind(lambda inputs: run(inputs, config), self._input_sets)
 
     def _sets_to_stay_cold(self) -> int:
         if self._device == "cpu":

@@ -1,0 +1,1 @@
+"""Puts tuner under other people's code: Triton's autotuner, and transformers."""
