@@ -62,8 +62,12 @@ def test_a_borrowed_config_obeys_the_shape(site, ask):
 
 @pytest.mark.parametrize(
     ("mode", "first", "later", "reports"),
-    [("live", "tuned", "tuned", 1), ("frozen", "tuned", "nearest", 1), ("off", "default", "default", 0)],
-)  # fmt: skip
+    [
+        ("live", "tuned", "tuned", 1),
+        ("frozen", "tuned", "nearest", 1),
+        ("off", "default", "default", 0),
+    ],
+)
 def test_modes(site, ask, monkeypatch, mode, first, later, reports):
     monkeypatch.setenv("TUNER_MODE", mode)
     publish(site)

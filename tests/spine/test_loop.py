@@ -15,8 +15,8 @@ from tuner.kernels.gemm import api
 
 x, w = torch.randn(13, 256).bfloat16(), torch.randn(256, 256).bfloat16()
 def call():
-    error = (kernels.linear(x, w) - x.float() @ w.float().T).norm() / (x.float() @ w.float().T).norm()
-    assert error < 5e-3
+    expected = x.float() @ w.float().T
+    assert (kernels.linear(x, w) - expected).norm() < 5e-3 * expected.norm()
     (binding,) = api._dispatch._bindings.values()
     print(binding.config.text, flush=True)
 call()

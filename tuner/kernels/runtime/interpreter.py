@@ -1,5 +1,6 @@
 """Runs a plan on Triton's interpreter, with the same interface as the GPU's Launcher."""
 
+import dataclasses
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -65,3 +66,6 @@ def _allow_runtime_loop_bounds() -> None:
 
 if triton.__version__.startswith("3.6."):
     _allow_runtime_loop_bounds()
+# A third of its time would go into overflow checks whose asserts are switched off anyway.
+_builder = triton.runtime.interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
