@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +13,7 @@ from tuner.client.lookup import target_of
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape
-from tuner.core.home import Home
+from tuner.core.home import Home, write_atomically
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
@@ -139,3 +140,16 @@ def read_seconds(name: str, text: str | None) -> float:
     if not match or match[2] not in _UNITS:
         raise BadInput(f"{name} must be a time such as 90, 90s, 5m or 2h, not {quoted(text)}")
     return float(match[1]) * _UNITS[match[2]]
+
+
+def write_output(path: Path, text: str) -> None:
+    """To the file that a command was told to write; `-` is stdout."""
+    if str(path) == "-":
+        click.echo(text, nl=False)
+    elif path.is_dir():
+        raise BadInput(f"{path} is a folder; give the name of a file")
+    elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_text(text, encoding="utf-8")
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), text)

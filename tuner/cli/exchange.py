@@ -1,0 +1,170 @@
+"""`tuner export` and `tuner import`."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner.cli.arguments import model_options, read_plan, refuse_model_options
+from tuner.cli.output import json_option, print_json, say
+from tuner.core.errors import BadInput, TunerError, quoted
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.target import Device, Target
+from tuner.core.trial import Winner
+from tuner.daemon.reach import Reach
+from tuner.db import Store
+from tuner.devices import cached_devices
+from tuner.exchange import exporting, importing, winners_file
+from tuner.exchange.files import Content
+from tuner.models.layers import layer_text
+
+_VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
+_FATES = {
+    "tuned": "were imported",
+    "nearest": "are for another Triton or kernel version, so they serve only as nearest configs",
+    "unchanged": "were here already",
+    "kept": "differ from the winners here, which stay (--replace takes the imported ones)",
+    "banned": "are revoked or known to be wrong here, and were left out",
+}
+
+
+@click.command()
+@click.argument("path", type=click.Path(path_type=Path, allow_dash=True))
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["json", *_VARIABLES], case_sensitive=False),
+    default="json",
+    help="json writes a file, or with - to stdout. The engines' formats fill a folder.",
+)
+@click.option("--target", metavar="T", help="Only this target's winners.")
+@model_options
+@click.option("--device-name", metavar="NAME", help="The card's name in an engine's file names.")
+@click.option("--triton-version", metavar="V", help="The engine's. By default, the winners'.")
+@click.option("--force", is_flag=True, help="Replace an engine's files that tuner did not write.")
+def export(
+    path: Path,
+    form: str,
+    target: str | None,
+    model: str | None,
+    device_name: str | None,
+    triton_version: str | None,
+    force: bool,
+    **model_options: Any,
+) -> None:
+    """Write winners to PATH, for `tuner import` or for an engine. --model narrows them down."""
+    home, target = Home.from_environment(), target and str(Target.parse(target))
+    if triton_version and not re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+[\w.+]*", triton_version):
+        raise BadInput(f"--triton-version must be such as 3.6.0, not {quoted(triton_version)}")
+    store = Store.existing(home)
+    winners = _of_model(store.results.winners(target=target) if store else [], model, model_options)
+    if form == "json":
+        write_output(path, winners_file.dump(winners))
+        say(f"exported {len(winners)} winners", aside=True)
+        return
+    engine: exporting.Engine = "vllm" if form == "vllm" else "sglang"
+    if not store or not (layers := exporting.moe_layers(winners)):
+        raise TunerError(f"there is no winner of moe, which is all that {form} reads files for")
+
+    def names_of(chip: Target) -> list[str]:
+        if device_name is not None:
+            return [exporting.spelled_for(engine, device_name)]
+        return exporting.device_names(engine, chip, cached_devices(home))
+
+    version = triton_version or exporting.triton_version_of(layers)
+    files, clashes = exporting.engine_files(engine, layers, store.results, names_of, version)
+    exporting.write(engine, files, path, force=force)
+    for clash in clashes:
+        say(f"{clash}; --model or --target chooses", aside=True)
+    for file in files:
+        say(f"{path / file.path}: tiles from winners in {file.borrowed} buckets")
+    say(f"These configs are {exporting.BORROWED}. They take the place of those that it ships.")
+    say(f"Serve with {_VARIABLES[engine]}={path.absolute()}")
+
+
+def _of_model(winners: list[Winner], model: str | None, options: dict[str, Any]) -> list[Winner]:
+    """Every batch size of the model's layers, and not only those in its plan."""
+    if model is None:
+        refuse_model_options(options)
+        return winners
+    shapes = read_plan(model, **options).shapes
+    tunables = {tunable.name: tunable for tunable, _ in shapes}
+    layers = {(tunable.name, layer_text(tunable, shape)) for tunable, shape in shapes}
+    return [
+        winner
+        for winner in winners
+        if (tunable := tunables.get(winner.key.kernel))
+        and (tunable.name, layer_text(tunable, winner.key.bucket)) in layers
+    ]
+
+
+@click.command("import")
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+@click.option("--target", metavar="T", help="What other tuners' files are taken for.")
+@click.option("--replace", is_flag=True, help="Let imported winners replace those that are here.")
+@json_option
+def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_json: bool) -> None:
+    """Take in files or folders: all of them, or nothing.
+
+    tuner's JSON gives winners, vLLM's and SGLang's files give starting points for the search, and
+    AITER's and TunableOp's CSVs give shapes to queue.
+    """
+    home, chosen = Home.from_environment(), None if target is None else Target.parse(target)
+    contents = importing.read_files(paths, chosen)
+    local = not chosen and any(content.shapes for content in contents)
+    devices = cached_devices(home) if local else []
+    targets = [chosen] if chosen else list(dict.fromkeys(device.target for device in devices))
+    keys = importing.keys_to_queue(contents, targets)
+    with Store(home) as store:
+        changes = importing.store_all(store, contents, keys, replace=replace)
+        obstacles = _obstacles(changes.queued, devices)
+        store.queue.judge(obstacles)
+    if as_json:
+        fates = {fate: changes.winners[fate] for fate in _FATES}
+        counts = {"hints": changes.hints, "queued": len(changes.queued) - len(obstacles)}
+        print_json({"files": list(map(_row, contents)), "winners": fates, **counts})
+        return
+    for content in contents:
+        say(f"{content.path}: {_describe(content)}")
+    for fate, count in changes.winners.items():
+        say(f"{count} winners {_FATES[fate]}")
+    if any(content.hints for content in contents):
+        say(f"{changes.hints} starting points are new; each is verified when its shape is tuned")
+    if keys:
+        queued = len(changes.queued) - len(obstacles)
+        say(f"{queued} shapes were queued, for the daemon or `tuner tune --queued`")
+    for obstacle, count in Counter(obstacles.values()).items():
+        say(f"{count} shapes cannot be tuned here: {obstacle}")
+
+
+def _obstacles(keys: Sequence[Key], devices: Sequence[Device]) -> dict[Key, str]:
+    if not (keys and devices):
+        return {}
+    reach = Reach(devices)
+    return {key: obstacle for key in keys if (obstacle := reach.obstacle(key))}
+
+
+def _counts(content: Content) -> dict[str, int]:
+    return {name: len(getattr(content, name)) for name in ("winners", "hints", "shapes")}
+
+
+def _row(content: Content) -> dict[str, Any]:
+    passed_over = {"skipped": content.skipped, "not_applicable": content.not_applicable}
+    return {"path": str(content.path), **_counts(content), **passed_over}
+
+
+def _describe(content: Content) -> str:
+    if content.not_applicable:
+        return f"does not apply: {content.not_applicable}"
+    counts = _counts(content).items()
+    found = [
+        f"{count} {name.replace('hints', 'starting points')}" for name, count in counts if count
+    ]
+    skipped = [f"{count} skipped: {reason}" for reason, count in content.skipped.items()]
+    return "; ".join(found + skipped) or "no winners"

@@ -1,0 +1,98 @@
+"""Translates between tuner's configs and those of the Triton kernels in vLLM and SGLang."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.core.fields import Shape, next_power_of_two
+from tuner.core.space import TRITON, Config
+from tuner.core.target import Target
+from tuner.kernels.fp8.scheme import BLOCK
+from tuner.kernels.moe.config import Gemm, Tiles, operand_bytes
+from tuner.kernels.runtime.options import vendor_defaults
+
+EngineConfig = Mapping[str, int]
+
+BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
+
+_TILED_PATHS = ("sorted", "unsorted")
+_SWAPPED_BELOW = 64  # rows; fewer would leave most of a matrix instruction empty
+_MOST_ACCUMULATORS = 128  # for each thread
+_GROUPED_FROM = 128  # rows of an expert; with fewer, no two tiles share weights
+
+
+def moe_config(up: EngineConfig, down: EngineConfig, quant: str, target: Target) -> Config:
+    gemms: dict[str, Any] = {}
+    for name, theirs in (("up", up), ("down", down)):
+        n, k, warps, stages = _settings(theirs, quant, target)
+        tma = bool(theirs.get("USE_TMA")) and target.has_tma
+        ours = {"n": n, "k": k, "warps": warps, "stages": stages, "tma": tma}
+        gemms |= {f"{name}_{field}": value for field, value in ours.items()}
+    return Config({**_common(up, target), "path": "sorted", **gemms})
+
+
+def linear_config(theirs: EngineConfig, quant: str, target: Target) -> Config:
+    n, k, warps, stages = _settings(theirs, quant, target)
+    ours = {"block_n": min(n, BLOCK), "block_k": k, "num_warps": warps, "num_stages": stages}
+    return Config({**_common(theirs, target), "split_k": 1, "schedule": "pointers", **ours})
+
+
+def _common(theirs: EngineConfig, target: Target) -> dict[str, Any]:
+    vendor = {name: theirs.get(name, usual) for name, usual in vendor_defaults(target).items()}
+    rows = theirs["BLOCK_SIZE_M"]
+    return {"backend": TRITON, "block_m": rows, "swap": rows < _SWAPPED_BELOW, **vendor}
+
+
+def _settings(theirs: EngineConfig, quant: str, target: Target) -> tuple[int, int, int, int]:
+    depth = min(theirs["BLOCK_SIZE_K"], BLOCK) if quant == "fp8_block" else theirs["BLOCK_SIZE_K"]
+    # Old files for AMD say 0 stages, which meant the pipeline that is now 2.
+    stages = theirs.get("num_stages", _usual_stages(target)) or 2
+    return theirs["BLOCK_SIZE_N"], depth, theirs.get("num_warps", 4), stages
+
+
+def is_tiled(config: Config) -> bool:
+    """Whether it works as the engines' kernel does. The other paths have no counterpart there."""
+    return config.backend == TRITON and Tiles.read(config).path in _TILED_PATHS
+
+
+def engine_configs(
+    config: Config | None, shape: Shape, target: Target
+) -> tuple[EngineConfig, EngineConfig]:
+    """For the up and the down GEMM. Without a tiled `config`, they follow a rule of thumb."""
+    rows = shape["m"] * shape["top_k"] // shape["experts"]
+    tiles = _rule_of_thumb(rows, shape, target) if config is None else Tiles.read(config)
+    common = {
+        "GROUP_SIZE_M": 16 if rows > _GROUPED_FROM else 1,
+        **{name: getattr(tiles, name) for name in vendor_defaults(target)},
+    }
+    up, down = (_fitted(tiles.block_m, gemm, shape, target) for gemm in (tiles.up, tiles.down))
+    return up | common, down | common
+
+
+def _rule_of_thumb(rows: int, shape: Shape, target: Target) -> Tiles:
+    block_m = min(max(next_power_of_two(2 * rows), 16), 128)
+    gemm = {
+        "n": 64 if block_m < 64 else 128,
+        "k": min((256 if block_m < 64 else 128) // operand_bytes(shape), BLOCK),
+        "warps": 8 if block_m == 128 else 4,
+        "stages": _usual_stages(target),
+    }
+    both = {f"{name}_{field}": value for name in ("up", "down") for field, value in gemm.items()}
+    return Tiles.read({"block_m": block_m, **both})
+
+
+def _fitted(rows: int, gemm: Gemm, shape: Shape, target: Target) -> dict[str, int]:
+    """An engine has no fallback, so stages are dropped until all of them fit in shared memory."""
+    width, warps = gemm.width, gemm.warps
+    sums = 2 if shape["quant"] == "fp8_block" else 1
+    while rows * width * sums > _MOST_ACCUMULATORS * warps * target.chip.wave:
+        warps, width = (2 * warps, width) if warps < 8 else (warps, width // 2)
+    stage_bytes = (rows + width) * gemm.depth * operand_bytes(shape)
+    # Only the newest pipelines keep a buffer for the stage that is being multiplied.
+    unbuffered = target.chip.matrix not in ("wgmma", "tcgen05")
+    stages = min(gemm.stages, (target.chip.shared_bytes - 1024) // stage_bytes + unbuffered)
+    sizes = dict(zip(BLOCKS, (rows, width, gemm.depth), strict=True))
+    return {**sizes, "num_warps": warps, "num_stages": max(stages, 1)}
+
+
+def _usual_stages(target: Target) -> int:
+    return 2 if target.vendor == "amd" else 3
