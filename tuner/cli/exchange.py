@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tuner.cli.arguments import model_options, read_plan, refuse_model_options
+from tuner.cli.arguments import model_options, read_plan, refuse_model_options, write_output
 from tuner.cli.output import json_option, print_json, say
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home
