@@ -26,6 +26,7 @@ _VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_D
 _FATES = {
     "tuned": "were imported",
     "nearest": "are for another Triton or kernel version, so they serve only as nearest configs",
+    "unknown_kernel": "were imported for kernels that are not installed or launched here yet",
     "unchanged": "were here already",
     "kept": "differ from the winners here, which stay (--replace takes the imported ones)",
     "banned": "are revoked or known to be wrong here, and were left out",
@@ -63,7 +64,7 @@ def export(
     store = Store.existing(home)
     winners = _of_model(store.results.winners(target=target) if store else [], model, model_options)
     if form == "json":
-        write_output(path, winners_file.dump(winners))
+        write_output(path, winners_file.dump(winners, store))
         say(f"exported {len(winners)} winners", aside=True)
         return
     engine: exporting.Engine = "vllm" if form == "vllm" else "sglang"

@@ -23,7 +23,7 @@ from tuner.db.results import Results
 from tuner.exchange import tiles
 from tuner.exchange.cards import cards_of
 from tuner.exchange.engine_files import BUCKETS
-from tuner.exchange.importing import is_current
+from tuner.exchange.keys import is_current
 from tuner.exchange.tiles import EngineConfig
 from tuner.models.layers import layer_text
 

@@ -36,7 +36,7 @@ class Content:
     """What one file holds."""
 
     path: Path
-    winners: list[Winner] = field(default_factory=list)
+    winners: list[tuple[Winner, list[str]]] = field(default_factory=list)  # with bucketed fields
     hints: list[tuple[Key, Config]] = field(default_factory=list)
     shapes: list[tuple[Tunable, Shape]] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # entries, by reason

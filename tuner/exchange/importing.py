@@ -8,10 +8,9 @@ from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
 
-from tuner.core import registry
 from tuner.core.errors import BadInput
-from tuner.core.key import Key, source_digest, triton_build
-from tuner.core.snapshot import bucketed_fields, key_id
+from tuner.core.key import Key, triton_build
+from tuner.core.snapshot import key_id
 from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.db import Store, tables
@@ -19,6 +18,7 @@ from tuner.db.queue import State
 from tuner.exchange import engine_files, files, vendor_tables, winners_file
 from tuner.exchange.engine_files import Name, Table
 from tuner.exchange.files import Content, NotApplicable
+from tuner.exchange.keys import installed, is_current
 
 MOST_SHAPES = 10_000  # buckets; tuning so many takes about six hours
 
@@ -90,8 +90,10 @@ def store_all(
 ) -> Changes:
     """Without `replace`, a winner that is here stays: it was measured on this very card."""
     changes = Changes()
-    slowest_first = sorted((w for each in contents for w in each.winners), key=lambda w: -w.time_us)
-    winners = {winner.key: winner for winner in slowest_first}
+    offered = [pair for content in contents for pair in content.winners]
+    offered.sort(key=lambda pair: -pair[0].time_us)  # of several for one key, the fastest stays
+    winners = {winner.key: winner for winner, _ in offered}
+    bucketed = {winner.key: names for winner, names in offered}
     with store.database.write() as connection:
         new = _sift(connection, winners, replace, changes.winners)
         # Jobs go before winners, as everywhere else, so that no two transactions deadlock.
@@ -100,8 +102,7 @@ def store_all(
             store.queue.reopen(connection, key, anew=False)
         _close_jobs(connection, new)
         if new:
-            bucketed = [bucketed_fields(registry.find(winner.key.kernel)) for winner in new]
-            store.results.put(connection, zip(new, bucketed, strict=True))
+            store.results.put(connection, ((each, bucketed[each.key]) for each in new))
         before = _count_hints(connection)
         store.results.add_hints(
             connection, ((*hint, _origin(each)) for each in contents for hint in each.hints)
@@ -109,11 +110,6 @@ def store_all(
         changes.hints = _count_hints(connection) - before
     store.publisher.publish()
     return changes
-
-
-def is_current(key: Key) -> bool:
-    """Whether it is for the kernel and the Triton that are installed."""
-    return (key.source, key.build) == (source_digest(registry.find(key.kernel)), triton_build())
 
 
 def _sift(
@@ -131,9 +127,15 @@ def _sift(
         elif its_id in held and not replace:
             fates["kept"] += 1
         else:
-            fates["tuned" if is_current(key) else "nearest"] += 1
+            fates[_standing(key)] += 1
             new.append(winner)
     return new
+
+
+def _standing(key: Key) -> str:
+    if installed(key.kernel) is None and key.build == triton_build():
+        return "unknown_kernel"
+    return "tuned" if is_current(key) else "nearest"
 
 
 def _unknown(connection: Connection, keys: Sequence[Key]) -> list[Key]:

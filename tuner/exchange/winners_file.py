@@ -2,39 +2,66 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain, combinations, islice
 from typing import Any
 
 from tuner.core import registry
-from tuner.core.errors import BadInput, TunerError, quoted
+from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import LARGEST_SIZE
 from tuner.core.key import Key, source_digest
+from tuner.core.snapshot import Place, bucketed_fields
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.core.tunable import Tunable
+from tuner.db import Store, tables
 from tuner.exchange.files import Content, NotApplicable
+from tuner.exchange.keys import installed
 
 FORMAT, VERSION = "tuner-winners", 1
 
 _LONGEST_TEXT, _MOST_FIELDS = 1024, 128
+_MOST_GUESSES = 4096
 
 
-def dump(winners: Iterable[Winner]) -> str:
-    lines = ",\n".join(json.dumps(_entry(winner)) for winner in sorted(winners, key=_order))
+def dump(winners: Sequence[Winner], store: Store | None) -> str:
+    bucketed = _bucketed(store, [winner.key for winner in winners]) if store else {}
+    entries = (_entry(each, bucketed.get(each.key, ())) for each in sorted(winners, key=_order))
+    lines = ",\n".join(map(json.dumps, entries))
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n{lines}\n]}}\n'
 
 
-def _entry(winner: Winner) -> dict[str, Any]:
+def _entry(winner: Winner, bucketed: Sequence[str]) -> dict[str, Any]:
     return {
         **winner.key._asdict(),
         "shape": winner.key.bucket,
+        "bucketed": bucketed,
         "config": dict(sorted(winner.config.items())),
         "time_us": winner.time_us,
         "default_us": winner.default_us,
         "error": winner.error,
         "reason": winner.reason,
     }
+
+
+def _bucketed(store: Store, keys: Sequence[Key]) -> dict[Key, Sequence[str]]:
+    """Read back from each winner's stored place, since its kernel need not be installed."""
+    found: dict[Key, Sequence[str]] = {}
+    known: list[Sequence[str]] = []
+    with store.database.read() as connection:
+        for row in tables.rows_of(connection, tables.winners, keys):
+            key = tables.key_of(row)
+            sizes = [name for name, value in key.bucket.items() if type(value) is int]
+            subsets = (
+                each for count in range(len(sizes) + 1) for each in combinations(sizes, count)
+            )
+            guesses = chain(known, islice(subsets, _MOST_GUESSES))
+            names = next((each for each in guesses if Place.of(key, each).batch == row.batch), ())
+            found[key] = [name for name in sizes if name in names]
+            if names not in known:
+                known.insert(0, names)
+    return found
 
 
 def _order(winner: Winner) -> tuple[Any, ...]:
@@ -63,7 +90,7 @@ def read(document: Mapping[str, Any], content: Content) -> None:
             raise BadInput(f"winner {number}: {error}") from None
 
 
-def _winner(entry: Any) -> Winner:
+def _winner(entry: Any) -> tuple[Winner, list[str]]:
     if not isinstance(entry, dict):
         raise BadInput(f"it must be an object, not {quoted(entry)}")
     target = Target.parse(_text(entry, "target"))
@@ -72,17 +99,18 @@ def _winner(entry: Any) -> Winner:
     time_us, error = _number(entry, "time_us"), _number(entry, "error", least=0)
     default_us = None if entry.get("default_us") is None else _number(entry, "default_us")
     reason = _text(entry, "reason")
-    try:
-        tunable = registry.find(kernel)
-    except TunerError:
-        raise NotApplicable(f"the kernel {quoted(kernel)} is not installed") from None
-    if source == source_digest(tunable):
-        key = _checked_key(tunable, shape, config, target)
-    else:  # of another version of the kernel, whose fields and rules may differ
-        known = {field.name: shape[field.name] for field in tunable.fields if field.name in shape}
-        spelled = json.dumps(known | shape, separators=(",", ":"))
-        key = Key(str(target), tunable.name, spelled, source, build)
-    return Winner(key._replace(build=build), config, time_us, default_us, error, reason)
+    bucketed = entry.get("bucketed", [])
+    if not isinstance(bucketed, list) or not all(isinstance(name, str) for name in bucketed):
+        raise BadInput(f"bucketed must be a list of field names, not {quoted(bucketed)}")
+    # An autotuned kernel is known only once it has been launched, and checks its configs then.
+    tunable = None if registry.is_recorded(kernel) else installed(kernel)
+    if tunable and source == source_digest(tunable):
+        key, bucketed = _checked_key(tunable, shape, config, target), bucketed_fields(tunable)
+    else:  # its fields and rules are not known here
+        names = [field.name for field in tunable.fields] if tunable else []
+        ordered = {name: shape[name] for name in names if name in shape} | shape
+        key = Key(str(target), kernel, json.dumps(ordered, separators=(",", ":")), source, build)
+    return Winner(key._replace(build=build), config, time_us, default_us, error, reason), bucketed
 
 
 def _checked_key(tunable: Tunable, shape: dict[str, Any], config: Config, target: Target) -> Key:

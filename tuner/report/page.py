@@ -1,0 +1,45 @@
+"""Renders the page. It has no script and loads nothing, and every stored text is escaped."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+import tuner
+from tuner.core.fields import shape_text
+from tuner.core.trial import Outcome
+from tuner.report import chart
+from tuner.report.findings import MOST_LAYERS, MOST_REJECTIONS, Findings, mean_of
+
+_ABSENT = "–"
+
+
+def render(findings: Findings, model: str | None = None, uncovered: Sequence[str] = ()) -> str:
+    environment = Environment(
+        loader=PackageLoader("tuner.report", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        mean=mean_of,
+        fields=shape_text,
+        duration=lambda us: chart.duration(us) if us else _ABSENT,
+        gain=lambda factor: f"{factor:.2f}×" if factor else _ABSENT,
+        percent=lambda share: f"{share:.0%}" if share else _ABSENT,
+    )
+    outcomes = findings.outcomes
+    page = environment.get_template("report.html").render(
+        found=findings,
+        model=model,
+        uncovered=uncovered,
+        rejected={name: count for name, count in outcomes.most_common() if name != Outcome.OK},
+        trials=outcomes.total() - outcomes["revoked"],
+        chart=chart,
+        most_layers=MOST_LAYERS,
+        most_rows=MOST_REJECTIONS,
+        version=tuner.__version__,
+        now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    )
+    return page.encode(errors="replace").decode() + "\n"
