@@ -132,6 +132,12 @@ class Supervisor:
             log.error("%s: %s", job.key, error)
 
     def _carry_out(self, job: Job) -> str:
+        in_fleet = self._shared.patient and self._store.database.is_shared
+        if in_fleet and self._shared.reach.obstacle(job.key):
+            # It stays open, for the node that has its recording, say, and would else delete that.
+            self._shared.declined.add(job.key)
+            self._store.queue.put_back(job)
+            return "postponed"
         if registry.is_recorded(job.key.kernel) and (why := self._shared.reach.obstacle(job.key)):
             # No failure: its recording is on another node, or comes with the next miss.
             self._store.queue.put_back(job)
@@ -160,9 +166,6 @@ class Supervisor:
     def _tune(self, job: Job) -> Winner:
         shared, key = self._shared, job.key
         if obstacle := shared.reach.obstacle(key):
-            if shared.patient and self._store.database.is_shared:
-                shared.declined.add(key)  # its recording, say, is on the node that missed it
-                raise Postponed
             raise TunerError(obstacle)
         cost = registry.of(key).cost(key.bucket)
         self._courtesy.require_room(cost, self._bench.held_bytes)
