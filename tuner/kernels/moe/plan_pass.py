@@ -15,6 +15,7 @@ from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, 
 
 _ONE_CHUNK = 2048  # pairs that one launch sorts by itself
 _CHUNK = 512
+_SPAN_OF_FEW, _SPAN = 16, 32  # pairs that one program compares with their chunk
 _SUMMED = 1024  # elements of the output for each program of the sum
 
 Settings = TypeVar("Settings", Tiles, Stream)
@@ -100,27 +101,34 @@ class Pass(ABC, Generic[Settings]):
         }
 
     def _sort(self) -> None:
-        alone = self._pairs_in_bucket <= _ONE_CHUNK
-        chunk = max(self._pairs_in_bucket, 256) if alone else _CHUNK
-        span = 16 if alone else 128
         bins = max(next_power_of_two(self.layer.experts), 64)
-        common = {**self._routing(), "CHUNK": chunk, "EXPERTS": bins}
-        common["counts"] = None if alone else Pointer("counts")
-        options = launch_options(self.target, warps=8)
-        if not alone:
-            chunks = cdiv(self._pairs, chunk)
-            self._scratch["counts"] = Operand.dense("i32", chunks, bins)
-            self._launch(routing.count_pairs, chunks, options, **common)
+        writers = cdiv(self._most_tiles, routing.TILES.value)
+        common = {**self._routing(), "EXPERTS": bins}
         self._scratch["tokens"] = Operand.dense("i32", self._pairs)
         self._scratch["sorted_weights"] = Operand.dense("fp32", self._pairs)
+        results = {
+            **{name: Pointer(name) for name in ("tokens", "places", "sorted_weights", "table")},
+            "progress": Pointer("progress") if "progress" in self._scratch else None,
+            "weights": self._tokens_of("topk_weights") if self.layer.weigh_input else None,
+            "top_k": self.layer.top_k,
+            "most_tiles": self._most_tiles,
+            "block_m": self.tiles.block_m,
+        }
+        options = launch_options(self.target, warps=8)
+        if self._pairs_in_bucket <= _ONE_CHUNK:
+            self._launch(
+                routing.sort_few, writers + cdiv(self._pairs, _SPAN_OF_FEW), options,
+                **common, **results, CHUNK=max(self._pairs_in_bucket, 256), SPAN=_SPAN_OF_FEW,
+            )  # fmt: skip
+            return
+        chunks = cdiv(self._pairs, _CHUNK)
+        self._scratch["counts"] = Operand.dense("i32", chunks, bins)
+        common |= {"counts": Pointer("counts"), "CHUNK": _CHUNK}
         self._launch(
-            routing.sort_pairs, 1 + cdiv(self._pairs, span), options, **common,
-            weights=self._tokens_of("topk_weights") if self.layer.weigh_input else None,
-            sorted_weights=Pointer("sorted_weights"), top_k=self.layer.top_k,
-            tokens=Pointer("tokens"), places=Pointer("places"), table=Pointer("table"),
-            progress=Pointer("progress") if "progress" in self._scratch else None,
-            most_tiles=self._most_tiles, block_m=self.tiles.block_m, SPAN=span,
+            routing.count_pairs, chunks + cdiv(self._pairs, _SPAN), options,
+            **common, places=Pointer("places"), SPAN=_SPAN,
         )  # fmt: skip
+        self._launch(routing.sort_counted, chunks + writers, options, **common, **results)
 
     def _sorted_rows(self, name: str, dtype: str, columns: int) -> Rows:
         """A new buffer with a row for each pair, and the spare rows that descriptors need."""

@@ -53,7 +53,7 @@ class Moe(PlannedTunable):
         return space.default(shape, target)
 
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
-        return space.fallbacks(target)
+        return space.fallbacks(shape, target)
 
     def space(self, shape: Shape, target: Target) -> Space:
         return space.space(shape, target)

@@ -16,6 +16,7 @@ from tuner.kernels.runtime.device import await_previous_kernel, narrow
 
 ENTRY = tl.constexpr(4)
 GROUP = tl.constexpr(16)
+TILES = tl.constexpr(32)  # entries of the table that one program writes
 
 
 @triton.jit
@@ -32,17 +33,100 @@ def _histogram(expert, EXPERTS: tl.constexpr):
     return tl.histogram(tl.maximum(expert, 0), EXPERTS, mask=expert >= 0)
 
 
+@triton.jit
+def _keys(routing, first, SPAN: tl.constexpr, CHUNK: tl.constexpr):
+    """SPAN pairs and their experts; and keys for their whole chunk, which sort idle pairs last."""
+    ids, expert_map, pairs, experts, global_experts = routing
+    pair, other = first + tl.arange(0, SPAN), first // CHUNK * CHUNK + tl.arange(0, CHUNK)
+    expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
+    others = experts_of(ids, expert_map, other, other < pairs, experts, global_experts)
+    return pair, expert, (others * CHUNK + tl.arange(0, CHUNK)).to(tl.uint32)
+
+
+@triton.jit
+def _place(sorted_to, pair, expert, row, pairs):
+    weights, tokens, places, sorted_weights, top_k = sorted_to
+    tl.store(places + pair, tl.where(expert >= 0, row, -1), pair < pairs)
+    tl.store(tokens + row, pair // top_k, expert >= 0)
+    if weights is not None:
+        weight = tl.load(weights + pair, expert >= 0).to(tl.float32)
+        tl.store(sorted_weights + row, weight, expert >= 0)
+
+
+@triton.jit
+def _write_tiles(table, progress, totals, first, most_tiles, block_m):
+    """TILES entries of the table, from `first` on. `totals` are the experts' numbers of pairs."""
+    tile, tiles = first + tl.arange(0, TILES), tl.cdiv(totals, block_m)
+    ends = tl.cumsum(tiles, 0)
+    finished = tl.sum((ends[:, None] <= tile[None, :]).to(tl.int32), 0)
+    expert = tl.minimum(finished, totals.shape[0] - 1)
+    first_tile = tl.gather(ends - tiles, expert, 0)
+    first_row = tl.gather(tl.cumsum(totals, 0) - totals, expert, 0)
+    rows = tl.where(finished == expert, tl.gather(totals, expert, 0), 0)
+    group = (tile - first_tile) // GROUP * GROUP
+    entry, inside = table + (1 + tile) * ENTRY, tile < most_tiles
+    tl.store(entry, expert, inside)
+    tl.store(entry + 1, first_row + group * block_m, inside)
+    tl.store(entry + 2, tl.minimum(rows - group * block_m, GROUP * block_m), inside)
+    tl.store(entry + 3, first_tile + group, inside)
+    if progress is not None:
+        tl.store(progress + 1 + tile, 0, inside)
+    if first == 0:
+        tl.store(table, tl.sum(tiles))
+        if progress is not None:
+            tl.store(progress, 0)
+
+
+_VARYING = ["pairs", "top_k", "experts", "global_experts", "most_tiles", "block_m"]
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def sort_few(
+    ids, expert_map, weights, tokens, places, sorted_weights, table, progress,
+    pairs, top_k, experts, global_experts, most_tiles, block_m,
+    CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """For one chunk. The first programs write the table, and each other one places SPAN pairs.
+
+    A pair's row is the number of pairs that sort before it.
+    """
+    await_previous_kernel(DEPENDENT)
+    own, writers = tl.program_id(0), tl.cdiv(most_tiles, TILES)
+    if own < writers:
+        every = tl.arange(0, CHUNK)
+        chosen = experts_of(ids, expert_map, every, every < pairs, experts, global_experts)
+        totals = _histogram(chosen, EXPERTS)
+        _write_tiles(table, progress, totals, own * TILES, most_tiles, block_m)
+    else:
+        routing = ids, expert_map, pairs, experts, global_experts
+        pair, expert, keys = _keys(routing, (own - writers) * SPAN, SPAN, CHUNK)
+        key = (expert * CHUNK + pair).to(tl.uint32)
+        row = tl.sum((keys[:, None] < key[None, :]).to(tl.int32), 0)
+        _place((weights, tokens, places, sorted_weights, top_k), pair, expert, row, pairs)
+
+
 @triton.jit(do_not_specialize=["pairs", "experts", "global_experts"])
 def count_pairs(
-    ids, expert_map, counts, pairs, experts, global_experts,
-    CHUNK: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
+    ids, expert_map, counts, places, pairs, experts, global_experts,
+    CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """counts[chunk, expert], with one program for each chunk of pairs."""
+    """For several chunks. The first programs each write counts[chunk, :].
+
+    Each other one gives SPAN pairs their places among their expert's pairs in their chunk.
+    """
     await_previous_kernel(DEPENDENT)
-    pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
-    row = counts + tl.program_id(0) * EXPERTS
-    tl.store(row + tl.arange(0, EXPERTS), _histogram(expert, EXPERTS))
+    own, chunks = tl.program_id(0), tl.cdiv(pairs, CHUNK)
+    if own < chunks:
+        every = own * CHUNK + tl.arange(0, CHUNK)
+        chosen = experts_of(ids, expert_map, every, every < pairs, experts, global_experts)
+        tl.store(counts + own * EXPERTS + tl.arange(0, EXPERTS), _histogram(chosen, EXPERTS))
+    else:
+        routing = ids, expert_map, pairs, experts, global_experts
+        pair, expert, keys = _keys(routing, (own - chunks) * SPAN, SPAN, CHUNK)
+        lowest, index = (expert * CHUNK).to(tl.uint32), (pair % CHUNK).to(tl.uint32)
+        rank = tl.sum((keys[:, None] - lowest[None, :] < index[None, :]).to(tl.int32), 0)
+        tl.store(places + pair, rank, pair < pairs)
 
 
 @triton.jit
@@ -59,76 +143,25 @@ def _add_up(counts, chunks, own_chunk, EXPERTS: tl.constexpr):
     return tl.sum(everywhere, 0), tl.sum(before, 0)
 
 
-@triton.jit
-def _entries(expert, first_row, rows, first_tile):
-    field = tl.arange(0, ENTRY)[None, :]
-    head = tl.where(field == 0, expert[:, None], first_row[:, None])
-    return tl.where(field < 2, head, tl.where(field == 2, rows[:, None], first_tile[:, None]))
-
-
-@triton.jit
-def _write_table(table, totals, most_tiles, block_m, EXPERTS: tl.constexpr):
-    expert, field = tl.arange(0, EXPERTS), tl.arange(0, ENTRY)[None, :]
-    tiles = tl.cdiv(totals, block_m)
-    first_row, first_tile = tl.cumsum(totals, 0) - totals, tl.cumsum(tiles, 0) - tiles
-    for tile in range(tl.max(tiles)):
-        group = tile // GROUP * GROUP
-        skipped = group * block_m
-        rows = tl.minimum(totals - skipped, GROUP * block_m)
-        entries = _entries(expert, first_row + skipped, rows, first_tile + group)
-        slots = table + (1 + first_tile + tile)[:, None] * ENTRY + field
-        tl.store(slots, entries, (tile < tiles)[:, None])
-    used = tl.sum(tiles)
-    tl.store(table, used)
-    for first in range(used * ENTRY, most_tiles * ENTRY, 1024):
-        cell = first + tl.arange(0, 1024)
-        tl.store(table + ENTRY + cell, 0, cell < most_tiles * ENTRY)
-
-
-@triton.jit(do_not_specialize=["pairs", "top_k", "experts", "global_experts", "most_tiles", "block_m"])
-def sort_pairs(
+@triton.jit(do_not_specialize=_VARYING)
+def sort_counted(
     ids, expert_map, weights, counts, tokens, places, sorted_weights, table, progress,
     pairs, top_k, experts, global_experts, most_tiles, block_m,
-    CHUNK: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
+    CHUNK: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The first program writes the table and clears `progress`. Each other one places SPAN pairs.
-
-    A pair's row is the number of pairs that sort before it. Those in its own chunk are compared
-    with it, and the others come from `counts`, which is None if there is only one chunk.
-    """
+    """After `count_pairs`. The first programs each place a chunk, and the others write the table."""
     await_previous_kernel(DEPENDENT)
-    if tl.program_id(0) == 0:
-        if counts is None:
-            every = tl.arange(0, CHUNK)
-            chosen = experts_of(ids, expert_map, every, every < pairs, experts, global_experts)
-            sizes = _histogram(chosen, EXPERTS)
-        else:
-            sizes, _ = _add_up(counts, tl.cdiv(pairs, CHUNK), 0, EXPERTS)
-        _write_table(table, sizes, most_tiles, block_m, EXPERTS)
-        if progress is not None:
-            for start in range(0, 1 + most_tiles, 1024):
-                cell = start + tl.arange(0, 1024)
-                tl.store(progress + cell, 0, cell <= most_tiles)
+    own, chunks = tl.program_id(0), tl.cdiv(pairs, CHUNK)
+    pair = own * CHUNK + tl.arange(0, CHUNK)
+    expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
+    rank = tl.load(places + pair, pair < pairs, 0)
+    totals, before = _add_up(counts, chunks, own, EXPERTS)
+    if own < chunks:
+        row = rank + tl.gather(tl.cumsum(totals, 0) - totals + before, tl.maximum(expert, 0), 0)
+        tl.debug_barrier()  # threads that share a pair have all read its rank
+        _place((weights, tokens, places, sorted_weights, top_k), pair, expert, row, pairs)
     else:
-        first = (tl.program_id(0) - 1) * SPAN
-        pair, other = first + tl.arange(0, SPAN), first // CHUNK * CHUNK + tl.arange(0, CHUNK)
-        expert = experts_of(ids, expert_map, pair, pair < pairs, experts, global_experts)
-        others = experts_of(ids, expert_map, other, other < pairs, experts, global_experts)
-        # As unsigned keys, pairs without an expert sort last.
-        key = (expert * CHUNK + pair % CHUNK).to(tl.uint32)
-        keys = (others * CHUNK + other % CHUNK).to(tl.uint32)
-        if counts is None:
-            row = tl.sum((keys[:, None] < key[None, :]).to(tl.int32), 0)
-        else:
-            lowest, rank = (expert * CHUNK).to(tl.uint32), (pair % CHUNK).to(tl.uint32)
-            row = tl.sum((keys[:, None] - lowest[None, :] < rank[None, :]).to(tl.int32), 0)
-            totals, before = _add_up(counts, tl.cdiv(pairs, CHUNK), first // CHUNK, EXPERTS)
-            row += tl.gather(tl.cumsum(totals, 0) - totals + before, tl.maximum(expert, 0), 0)
-        tl.store(places + pair, tl.where(expert >= 0, row, -1), pair < pairs)
-        tl.store(tokens + row, pair // top_k, expert >= 0)
-        if weights is not None:
-            weight = tl.load(weights + pair, expert >= 0).to(tl.float32)
-            tl.store(sorted_weights + row, weight, expert >= 0)
+        _write_tiles(table, progress, totals, (own - chunks) * TILES, most_tiles, block_m)
 
 
 @triton.jit
@@ -151,7 +184,7 @@ def locate_unsorted(
     """`locate` for few pairs, straight from the ids. Also returns the pair in each row.
 
     Tile i begins with pair i, or has no rows if that pair belongs to an earlier tile. The program
-    of its first column writes what `sort_pairs` would have, for the launches that follow.
+    of its first column writes what sorting would have, for the launches that follow.
     """
     own, column, pair = work // columns, work % columns, tl.arange(0, PAIRS)
     expert = experts_of(ids, expert_map, own, True, experts, global_experts)

@@ -1,4 +1,4 @@
-"""The scheduler and the loader of stream.py."""
+"""The scheduler, the loader and the announcer of stream.py."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,9 +13,11 @@ from tuner.kernels.moe.device.stream_rings import (
     advance,
     ask_for_note,
     await_request,
+    await_stored,
     load_cells,
     load_tile,
     read_note,
+    retire_note,
     row_layout,
     write_note,
 )
@@ -52,7 +54,7 @@ def schedule_pieces(plan, C: gl.constexpr):
             table, piece, gl.where(is_up, ups, downs), C.WORKERS * ROWS
         )
         if not is_up:
-            while gl.atomic_add(progress + 1 + tile, 0, sem="acquire") < ups * gl.cdiv(count, ROWS):
+            while gl.atomic_add(progress + 1 + tile, 0, sem="acquire") < ups:
                 pass
         first = column * gl.where(is_up, C.COLUMNS, span * C.WIDTH)
         end = gl.minimum(first + span * C.WIDTH, k)
@@ -62,6 +64,20 @@ def schedule_pieces(plan, C: gl.constexpr):
         claim = gl.atomic_add(progress, 1, sem="relaxed")
         number += 1
     write_note(notes, number, (END,))
+
+
+@gluon.jit
+def announce_pieces(notes, progress):
+    """A release waits for the stores before it to land, which the workers have no time for."""
+    number = 0
+    kind, _expert, _first_row, _count, _first, _end, tile = read_note(notes, number)
+    while kind != END:
+        await_stored(notes, number)
+        if kind == UP:
+            gl.atomic_add(progress + 1 + tile, 1, sem="release")
+        retire_note(notes, number)
+        number += 1
+        kind, _expert, _first_row, _count, _first, _end, tile = read_note(notes, number)
 
 
 @gluon.jit

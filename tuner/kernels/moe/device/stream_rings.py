@@ -16,9 +16,7 @@ store_tile = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 ROWS = gl.constexpr(64)  # of one worker: what one matrix instruction takes
 END, UP, DOWN = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
-# The workers are at most one ring of stages behind the loader, and the scheduler one piece ahead
-# of it. So with more notes than stages + 2, none is overwritten before it has been read.
-_NOTES = gl.constexpr(16)
+_NOTES = gl.constexpr(8)
 _FIELDS = gl.constexpr(8)
 _ARRIVALS = gl.constexpr(65)  # the loader's threads for the rows, and one more for the weights
 
@@ -58,11 +56,12 @@ def advance(stage, phase, C: gl.constexpr):
 
 
 @gluon.jit
-def make_notes():
-    """The notes, a barrier for each, and one by which the loader asks for the next."""
+def make_notes(C: gl.constexpr):
+    """The notes, and the barriers `written`, `wanted`, `stored` and `retired`."""
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     notes = gl.allocate_shared_memory(gl.int32, [_NOTES, _FIELDS], plain)
-    return notes, _barriers(_NOTES, 1), _barriers(1, 1)
+    written, wanted = _barriers(_NOTES, 1), _barriers(1, 1)
+    return notes, written, wanted, _barriers(_NOTES, C.WORKERS), _barriers(_NOTES, 1)
 
 
 @gluon.jit
@@ -76,11 +75,35 @@ def await_request(notes, number):
 
 
 @gluon.jit
+def _phase(number):
+    return number // _NOTES & 1
+
+
+@gluon.jit
+def mark_stored(notes, number):
+    """A worker is done with a piece."""
+    tl.debug_barrier()
+    mbarrier.arrive(notes[3].index(number % _NOTES))
+
+
+@gluon.jit
+def await_stored(notes, number):
+    mbarrier.wait(notes[3].index(number % _NOTES), _phase(number))
+
+
+@gluon.jit
+def retire_note(notes, number):
+    tl.debug_barrier()
+    mbarrier.arrive(notes[4].index(number % _NOTES))
+
+
+@gluon.jit
 def write_note(notes, number, fields):
     lanes = gl.arange(0, _FIELDS, gl.BlockedLayout([_FIELDS], [32], [1], [0]))
     packed = gl.zeros_like(lanes)
     for index in gl.static_range(len(fields)):
         packed = gl.where(lanes == index, fields[index], packed)
+    mbarrier.wait(notes[4].index(number % _NOTES), _phase(number) ^ 1)
     notes[0].index(number % _NOTES).store(packed)
     tl.debug_barrier()
     mbarrier.arrive(notes[1].index(number % _NOTES))
@@ -89,7 +112,7 @@ def write_note(notes, number, fields):
 @gluon.jit
 def read_note(notes, number):
     """kind, expert, first row, rows, first column, columns' end, tile."""
-    mbarrier.wait(notes[1].index(number % _NOTES), number // _NOTES & 1)
+    mbarrier.wait(notes[1].index(number % _NOTES), _phase(number))
     everywhere: gl.constexpr = gl.BlockedLayout([_FIELDS], [32], [gl.num_warps()], [0])
     packed = notes[0].index(number % _NOTES).load(everywhere)
     return (

@@ -14,7 +14,7 @@ from tuner.kernels.moe.device.stream_products import (
     product_layout,
     sit_out,
 )
-from tuner.kernels.moe.device.stream_rings import END, ROWS, UP, read_note, row_layout, store_tile, swizzled
+from tuner.kernels.moe.device.stream_rings import END, ROWS, UP, mark_stored, read_note, row_layout, store_tile, swizzled
 
 
 @gluon.jit
@@ -22,11 +22,11 @@ def multiply_pieces(
     targets, weights, w1_bias, w2_bias, bias_strides, x_scale, hidden_scale, w1_scale, w2_scale,
     scale_strides, WORKER: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
-    stages, notes, hidden, results, tokens, progress, n, k, part_rows = targets
+    stages, notes, hidden, results, tokens, n, k, part_rows = targets
     buffers = gl.allocate_shared_memory(results.dtype, [2, ROWS, STRIP], swizzled(16, 2))
     row = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(STRIP, 16)))
     stage, phase, number = 0, 0, 0
-    kind, expert, first_row, count, first, end, tile = read_note(notes, number)
+    kind, expert, first_row, count, first, end, _tile = read_note(notes, number)
     while kind != END:
         first_row += WORKER * ROWS
         count = gl.minimum(count - WORKER * ROWS, ROWS)
@@ -61,8 +61,6 @@ def multiply_pieces(
                 scale, quantized = _quantized(values, results.dtype, hidden.dtype.element_ty, C)
                 gl.store(hidden_scale + (first_row + row) * (n // BLOCK) + first // BLOCK, scale, row < count)
                 _store_quantized(quantized, place)
-            tl.debug_barrier()
-            gl.atomic_add(progress + 1 + tile, 1, sem="release")
         else:
             for column in range(first, end, C.WIDTH):
                 if w2_scale is None:
@@ -82,8 +80,9 @@ def multiply_pieces(
                         of_bias = w2_bias + expert.to(gl.int64) * bias_strides[2]
                         part += _bias(of_bias, bias_strides[3], start, k)
                     _store_results(buffers.index(index % 2), part, results, first_row, count, start)
+        mark_stored(notes, number)
         number += 1
-        kind, expert, first_row, count, first, end, tile = read_note(notes, number)
+        kind, expert, first_row, count, first, end, _tile = read_note(notes, number)
     tma.store_wait(0)
 
 

@@ -1,0 +1,76 @@
+import pytest
+from support.kernels import DEVICE, cross_compile, local_target, sample_configs
+from support.moe import assert_right, expected, layer, streamed, tiles, tokenwise
+
+from tuner import Config, Target
+from tuner.kernels.moe.tunable import TUNABLE
+
+QWEN3_235B_TP4 = {"experts": 128, "n": 384, "k": 4096, "top_k": 8, "dtype": "bf16"}
+HOPPER = Target.parse("sm_90:132")
+ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_100"]
+
+
+def qwen(m, **changes):
+    return TUNABLE.shape({**QWEN3_235B_TP4, "m": m, **changes})
+
+
+@pytest.mark.parametrize("m", [1, 12, 90])
+def test_across_the_space(m):
+    target = Target.parse("sm_100:148") if DEVICE == "cpu" else local_target()
+    shape = TUNABLE.shape({"m": m, "experts": 3, "n": 48, "k": 80, "top_k": 2, "dtype": "bf16"})
+    call = layer(m, 3, 48, 80, 2)
+    wanted, starts = expected(call), TUNABLE.space(shape, target).starts
+    for config in [*starts[:3], *sample_configs(TUNABLE, shape, target, 1 if m == 1 else 3)]:
+        assert_right(call, config, wanted)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
+    target = Target.parse(f"{arch}:64")
+    quants = ["none"] if target.chip.fp8 == "none" else ["none", "fp8_tensor", "fp8_block"]
+    sizes = [{}, {"n": 1, "k": 7, "dtype": "fp32"}, {"experts": 1024, "n": 352, "k": 2880}]
+    for shape in (qwen(m, quant=q, **s) for m in (1, 4, 64, 2**17) for q in quants for s in sizes):
+        for config in (TUNABLE.default(shape, target), *TUNABLE.fallbacks(shape, target)):
+            assert TUNABLE.problem(config, shape, target) is None
+        assert TUNABLE.space(shape, target).starts
+        assert sample_configs(TUNABLE, shape, target, 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "arch", "cause"),
+    [
+        (tiles(up_k=256), {"quant": "fp8_block"}, "sm_90", "up_k must be a power of two from 32"),
+        (streamed(), {"quant": "fp8_block"}, "sm_90", "depth must be a power of two from 128"),
+        (streamed(depth=128), {"quant": "fp8_block", "n": 192}, "sm_90", "whole blocks"),
+        (streamed(stages=5), {}, "sm_90", "overflow shared memory"),
+        (streamed(), {}, "gfx942", "is for Hopper"),
+        (tiles(up_tma=True), {}, "sm_80", "no tensor descriptors"),
+        (tiles(), {"quant": "fp8_tensor"}, "gfx1100", "cannot multiply fp8"),
+        (tiles(path="unsorted"), {"m": 128}, "sm_90", "up to 512"),
+        (tokenwise("joined"), {}, "gfx942", "out of order"),
+    ],
+)
+def test_borrowed_configs_are_bound(config, changes, arch, cause):
+    shape, target = qwen(**{"m": 4, **changes}), Target.parse(f"{arch}:64")
+    assert cause in TUNABLE.problem(Config(config), shape, target)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201", "sm_90"])
+def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit(arch):
+    """The shape for which vLLM had no config."""
+    shapes = [qwen(1), qwen(4096)]
+    if arch == "gfx942":
+        shapes.append(qwen(4096, quant="fp8_block"))
+    for binaries in cross_compile([("moe", dict(shape), arch, None) for shape in shapes]):
+        for binary in binaries:
+            assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
+            assert binary["matrix_unit"] or binary["name"] != "expert_gemm"
+            assert not binary["spills"]
+
+
+def test_the_streamed_path_compiles_and_fits():
+    shape = qwen(4096, quant="fp8_block")
+    config = TUNABLE.space(shape, HOPPER).starts[0]
+    assert config["path"] == "streamed"
+    (binaries,) = cross_compile([("moe", dict(shape), "sm_90", config)])
+    assert max(binary["shared_bytes"] for binary in binaries) <= HOPPER.chip.shared_bytes
