@@ -81,7 +81,7 @@ def tune(
             say(f"{len(needed)} shapes to tune, {len(keys) - len(needed)} tuned before", aside=True)
         interrupted = False
         try:
-            with _progress(store, len(needed), logged=kernel is None) as show:
+            with shown_progress(store, len(needed), logged=kernel is None) as show:
                 foreground.tune(
                     store, settings, devices, needed, show, seconds=seconds, also_compile=keys
                 )
@@ -92,10 +92,10 @@ def tune(
     if kernel is not None and missed and not interrupted:
         raise _not_tuned(missed[0])
     if model is not None and not as_json:
-        _print_layers(layers, winners)
+        print_layers(layers, winners)
     elif winners or kernel is None:
         print_winners([winners[key] for key in keys if key in winners], as_json)
-    _conclude(missed, interrupted, bool(winners))
+    conclude(missed, interrupted, bool(winners))
 
 
 def _devices(settings: Settings, target: str | None) -> list[Device]:
@@ -117,7 +117,7 @@ def _within_reach(keys: Sequence[Key], devices: Sequence[Device]) -> list[Key]:
     """Names those that are not. Raises TunerError if there are no others."""
     reach, by_obstacle = Reach(devices), defaultdict(list)
     for key in keys:
-        by_obstacle[reach.obstacle(key) or _unsupported(key)].append(key)
+        by_obstacle[reach.obstacle(key) or unsupported(key)].append(key)
     reachable = by_obstacle.pop(None, [])
     for obstacle, (first, *others) in by_obstacle.items():
         line = f"{first}{f' and {len(others)} more' if others else ''} cannot be tuned: {obstacle}"
@@ -127,7 +127,7 @@ def _within_reach(keys: Sequence[Key], devices: Sequence[Device]) -> list[Key]:
     return reachable
 
 
-def _unsupported(key: Key) -> str | None:
+def unsupported(key: Key) -> str | None:
     fp8 = str(key.bucket.get("quant")).startswith("fp8")
     if fp8 and (target := Target.parse(key.target)).chip.fp8 == "none":
         return f"{target.arch} cannot multiply fp8"
@@ -138,7 +138,7 @@ def _not_tuned(job: Job) -> TunerError:
     return TunerError(f"{job.key} was not tuned: {job.reason or 'the budget ran out'}")
 
 
-def _conclude(missed: Sequence[Job], interrupted: bool, has_winners: bool) -> None:
+def conclude(missed: Sequence[Job], interrupted: bool, has_winners: bool) -> None:
     """A budget that was spent on winners is a success: the user asked for just that."""
     left = sum(job.state.is_open for job in missed)
     rest = f"{left} shapes are left, and the same command goes on with them (without --force)"
@@ -152,7 +152,7 @@ def _conclude(missed: Sequence[Job], interrupted: bool, has_winners: bool) -> No
         raise TunerError(f"{len(failed)} failed; {_not_tuned(failed[0])}")
 
 
-def _print_layers(layers: Mapping[Key, str], winners: Mapping[Key, Winner]) -> None:
+def print_layers(layers: Mapping[Key, str], winners: Mapping[Key, Winner]) -> None:
     groups: dict[tuple[str, str], list[Winner | None]] = defaultdict(list)
     for key, layer in layers.items():
         groups[key.target, layer].append(winners.get(key))
@@ -175,7 +175,7 @@ def _summary(group: Sequence[Winner | None]) -> tuple[Any, ...]:
 
 
 @contextmanager
-def _progress(
+def shown_progress(
     store: Store, total: int, *, logged: bool
 ) -> Iterator[Callable[[foreground.Progress], None]]:
     """A bar on a terminal. With `logged`, also a line for each shape, which suits a log file."""

@@ -101,14 +101,14 @@ def _drive(
         for job in jobs:
             estimate.note(job, now)
         waiting = [job.key for job in jobs if job.state.is_open]
-        running = _running(crew)
+        running = running_jobs(crew)
         done = len(keys) - len(waiting) + sum(running.values())
         ended = [job for job in jobs if not job.state.is_open]
         show(Progress(done, list(running), ended, estimate.seconds_left(waiting, now)))
         time.sleep(_TICK_SECONDS if waiting else 0)
 
 
-def _running(crew: Crew) -> dict[str, float]:
+def running_jobs(crew: Crew) -> dict[str, float]:
     """Each job that is running here, with the part of it that is done."""
     running = {}
     for supervisor in crew.supervisors:
