@@ -29,11 +29,9 @@ def test_planted_flaws_never_win(tmp_path):
         for flaw, cause in FLAWS.items():
             shown = site.json(f"show planted flaw={flaw}")
             assert shown["winner"]["config"]["flaw"] == "none"
-            rejected = [line for line in site.run(f"show planted flaw={flaw}").stdout.splitlines()
-                        if line.startswith("banned")]  # fmt: skip
-            # On a GPU so small a kernel may lose the race by chance, and is then never audited.
-            if rejected or (flaw, DEVICE) != ("flaky", "cuda"):
-                assert [cause in line and f"flaw={flaw}" in line for line in rejected] == [True]
+            lines = site.run(f"show planted flaw={flaw}").stdout.splitlines()
+            (ban,) = (line for line in lines if line.startswith("banned"))
+            assert f"flaw={flaw}" in ban and cause in ban
 
 
 @pytest.mark.gpu

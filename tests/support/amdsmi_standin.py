@@ -77,11 +77,7 @@ class Gpu:
 
 def packages():
     """The folders that hold an `amdsmi`. The variable may name several, as PATH does."""
-    folders = os.environ.get(VARIABLE)
-    if folders is None:
-        # The suite clears tuner's variables as it starts.
-        initial = Path("/proc/self/environ").read_text(errors="replace").split("\0")
-        folders = dict(entry.partition("=")[::2] for entry in initial).get(VARIABLE, "")
+    folders = os.environ.get(VARIABLE, "")
     return [Path(folder).absolute() for folder in folders.split(os.pathsep) if folder]
 
 

@@ -11,9 +11,11 @@ import tuner
 from tuner.core.errors import BadInput, TunerError, summary
 
 _COMMANDS = {
+    "check": "check:check",
     "daemon": "daemon:daemon",
     "devices": "devices:devices",
     "disable": "inject:disable",
+    "doctor": "doctor:doctor",
     "enable": "inject:enable",
     "export": "exchange:export",
     "fleet": "fleet:fleet",

@@ -43,7 +43,7 @@ class Settings:
         try:
             with home.settings.open("rb") as file:
                 settings = cls._parse(file.read(_LARGEST_FILE + 1))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             settings = cls()
         except BadInput as error:
             raise BadInput(f"{home.settings}: {error}") from None

@@ -28,7 +28,7 @@ class Binary:
     name: str
     shared_bytes: int
     matrix_unit: bool
-    spills: int | None  # None where only loading it on the card would tell
+    spills: int | None  # registers for each thread; None if the binary does not tell
 
 
 class Tunable(ABC):

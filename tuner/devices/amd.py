@@ -29,7 +29,7 @@ def probe() -> Findings:
         problems.append(str(error))
     nodes = kfd.cards(environment.sysfs())
     # The runtime counts the nodes that it can open, which amdsmi does not go by.
-    cards = [_enriched(node, reported) for node in nodes if _can_open(node)] if nodes else reported
+    cards = [_enriched(node, reported) for node in nodes if can_open(node)] if nodes else reported
     if nodes and not cards:
         problems.append(f"there are AMD GPUs, but no access to {DEV}/kfd and {DEV}/dri/renderD*")
     found = visible_devices(cards, "amdsmi" if reported else "kfd")
@@ -62,7 +62,7 @@ def _overridden_arch(card: Card) -> str:
     return kfd.arch_name(*map(int, match.groups())) if match else ""
 
 
-def _can_open(node: Card) -> bool:
+def can_open(node: Card) -> bool:
     needed = [DEV / "kfd"]
     if node.render_minor:
         needed.append(DEV / f"dri/renderD{node.render_minor}")

@@ -5,7 +5,7 @@ from itertools import count
 from tuner import Config, Cost, OneOf, Space, Tunable
 
 FLAWS = ("short", "unwritten", "flaky", "wild", "endless")
-ROWS, DEPTH = 16, 2048 + 16
+ROWS, DEPTH = 16, 2048 + 16  # the last tile is the short one
 _calls = count(1)
 
 
@@ -14,11 +14,11 @@ class Planted(Tunable):
     fields = (OneOf("flaw", words=FLAWS),)
 
     def default(self, shape, target):
-        return Config(block_k=256, flaw="none")
+        return Config(block_k=128, flaw="none")
 
     def space(self, shape, target):
-        flawed = Config(block_k=1024, flaw=shape["flaw"])
-        return Space({"block_k": (256, 512), "flaw": ("none",)}, starts=[flawed])
+        flawed = Config(block_k=512, flaw=shape["flaw"])
+        return Space({"block_k": (128,), "flaw": ("none",)}, starts=[flawed])
 
     def cost(self, shape):
         return Cost(2 * ROWS * ROWS * DEPTH, 4 * ROWS * DEPTH)

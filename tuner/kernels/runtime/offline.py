@@ -1,10 +1,12 @@
 """Compiles plans for any target, in a process that has no GPU and launches nothing."""
 
 import re
+import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -15,6 +17,7 @@ from tuner.kernels.runtime.plan import Call, Plan
 
 _MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma\.mma|tcgen05\.mma")
 _AMD_SPILLS = re.compile(r"\.vgpr_spill_count:\s*(\d+)")
+_NVIDIA_STACK = re.compile(rb"STACK:(\d+)")
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,22 @@ def _build_launcher(kernel: Any, target: Target) -> None:
 
 def _inspect(kernel: Any) -> Binary:
     assembly = kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
-    spills = _AMD_SPILLS.search(assembly)
     return Binary(
         name=kernel.name,
         shared_bytes=kernel.metadata.shared,
         matrix_unit=bool(_MATRIX_INSTRUCTION.search(assembly)),
-        spills=int(spills[1]) if spills else None,
+        spills=_spills(kernel),
     )
+
+
+def _spills(kernel: Any) -> int | None:
+    """In 32-bit registers for each thread."""
+    if "amdgcn" in kernel.asm:
+        found = _AMD_SPILLS.search(kernel.asm["amdgcn"])
+        return int(found[1]) if found else None
+    with suppress(OSError, RuntimeError, KeyError):
+        tool, cubin = knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
+        usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, check=False).stdout
+        if stack := _NVIDIA_STACK.search(usage):
+            return int(stack[1]) // 4
+    return None
