@@ -35,6 +35,7 @@ class Postgres:
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="tuner-postgres-"))
+        self.folder.chmod(0o711)  # it holds the socket file
         (self.folder / "password").write_text(PASSWORD)
         if self._user:
             for path in (self.folder, self.folder / "password"):

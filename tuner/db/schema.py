@@ -1,12 +1,13 @@
 """Brings a database to this release's schema, or says why it cannot be."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 from sqlalchemy import Connection, inspect, text
 
-from tuner.core.errors import TunerError, quoted
+from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.resources import shipped
 from tuner.db.engine import Damaged, Database
 
@@ -28,12 +29,8 @@ def set_aside_if_damaged(database: Database) -> Path | None:
     if database.file is None or not database.file.exists():
         return None
     with _file_lock(database.file):
-        try:
-            with database.read() as connection:
-                if connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() == "ok":
-                    return None
-        except Damaged:
-            pass
+        if _is_sound(database):
+            return None
         aside = Path(f"{database.file}.damaged-{time.time_ns()}")
         # The log is moved first: closing the last connection would delete it.
         for suffix in ("-wal", "-shm", ""):
@@ -41,6 +38,21 @@ def set_aside_if_damaged(database: Database) -> Path | None:
                 part.rename(f"{aside}{suffix}")
         database.close()
         return aside
+
+
+def require_sound(database: Database) -> None:
+    """For a SQLite file that a user has named."""
+    if not _is_sound(database):
+        raise BadInput(f"{database.name} is damaged, or is no SQLite database")
+    with database.read() as connection:
+        if _revision(connection) is None:
+            raise BadInput(f"{database.name} is not a database of tuner's")
+
+
+def _is_sound(database: Database) -> bool:
+    with suppress(Damaged), database.read() as connection:
+        return connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() == "ok"
+    return False
 
 
 def _upgrade(database: Database) -> None:

@@ -1,0 +1,3 @@
+from db.conftest import server
+
+__all__ = ["server"]

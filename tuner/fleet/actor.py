@@ -1,0 +1,104 @@
+"""What runs on each GPU of the cluster: an ordinary crew, whose store is on the driver."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import ray
+
+import tuner
+from tuner.core import registry
+from tuner.core.errors import TunerError, summary
+from tuner.core.fields import Shape
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.settings import Settings
+from tuner.core.target import Device
+from tuner.daemon.compilers import Compilers
+from tuner.daemon.crew import Crew
+from tuner.daemon.foreground import running_jobs
+from tuner.daemon.supervisor import card_of
+from tuner.db import Store
+from tuner.db.engine import DatabaseError
+from tuner.devices import detect
+from tuner.fleet.relay import Call, Relay, RemoteStore
+
+_TICK_SECONDS = 0.5
+
+
+class Order(NamedTuple):
+    """What every actor is told."""
+
+    release: str
+    settings: Settings
+    shapes: Sequence[tuple[str, Shape]]  # each with its kernel's name
+    actors_by_node: Mapping[str, int]
+
+
+class Greeting(NamedTuple):
+    """The actor makes the keys: its Triton build need not be the driver's."""
+
+    card: str
+    keys: list[Key]  # one for each shape
+    obstacles: dict[Key, str]
+
+
+class Report(NamedTuple):
+    calls: list[Call]
+    running: dict[str, float]  # each job, with the part of it that is done
+
+
+class TunerActor:
+    """Ray ends it with its driver, and its workers end with it."""
+
+    def greet(self, order: Order) -> Greeting | TunerError:
+        """An error is returned, since Ray would wrap one that is raised in a traceback."""
+        try:
+            return self._prepare(order)
+        except (TunerError, OSError) as error:
+            return TunerError(f"on {ray.util.get_node_ip_address()}: {summary(error)}")
+
+    def exchange(self, answers: Mapping[int, Any]) -> Report:
+        if self._dispatcher.ident is None:
+            self._dispatcher.start()
+        elif not self._dispatcher.is_alive():
+            raise TunerError("it has stopped taking jobs; Ray's log of the actor says why")
+        return Report(self._relay.exchange(answers, _TICK_SECONDS), running_jobs(self._crew))
+
+    def _prepare(self, order: Order) -> Greeting:
+        if order.release != tuner.__version__:
+            raise TunerError(f"tuner is {tuner.__version__}, and {order.release} on the driver")
+        home, device = Home.from_environment(), _own_device()
+        keys = [Key.of(registry.find(name), shape, device.target) for name, shape in order.shapes]
+        # The actors of a node share its cores.
+        actors = order.actors_by_node.get(ray.get_runtime_context().get_node_id(), 1)
+        compilers = Compilers(order.settings, home.folder("cache")).size
+        settings = replace(order.settings, compile_workers=max(compilers // actors, 1))
+        self._relay = Relay()
+        # The driver knows which jobs are wanted, and fills in `only`.
+        self._crew = Crew(cast(Store, RemoteStore(self._relay, home)), settings, [device], only=[])
+        self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
+        obstacles = {key: why for key in keys if (why := self._crew.shared.reach.obstacle(key))}
+        return Greeting(card_of(device), keys, obstacles)
+
+    def _dispatch(self) -> None:
+        while True:
+            with suppress(DatabaseError):  # if it lasts, the driver ends the run
+                self._crew.dispatch()
+            self._crew.rest()
+            time.sleep(_TICK_SECONDS)
+
+
+def _own_device() -> Device:
+    """Ray hides the other GPUs, unless the cluster has been told not to."""
+    devices = detect()
+    if len(devices) == 1:
+        return devices[0]
+    (given,) = map(str, ray.get_gpu_ids())
+    for device in devices:
+        if given in (str(device.index), device.identity):
+            return device
+    raise TunerError(f"Ray gave GPU {given}, which `tuner devices` does not list")
