@@ -1,4 +1,4 @@
-"""The daemon on AMD hosts that exist only in sysfs: what it starts there, and when it holds back."""
+"""The daemon on AMD hosts that exist only in sysfs: what it starts, and when it holds back."""
 
 import socket
 import urllib.request

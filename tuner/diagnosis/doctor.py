@@ -14,8 +14,9 @@ from tuner.diagnosis.launch import check_launch
 
 # By name, since other variables with these prefixes may hold passwords and tokens.
 _VARIABLES = (
-    "CUDA_VISIBLE_DEVICES", "GPU_ENABLE_WGP_MODE", "HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION",
-    "ROCM_PATH", "ROCR_VISIBLE_DEVICES", "TRITON_INTERPRET", "TUNER_BACKENDS", "TUNER_MODE",
+    "CUDA_VISIBLE_DEVICES", "GPU_ENABLE_WGP_MODE", "HIP_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION", "ROCM_PATH", "ROCR_VISIBLE_DEVICES", "TRITON_INTERPRET",
+    "TUNER_BACKENDS", "TUNER_MODE",
 )  # fmt: skip
 
 
