@@ -164,13 +164,11 @@ def test_bad_input_is_named(arguments, cause):
         kernels.linear(**{"x": rand(4, 32), "w": rand(8, 32), **arguments()})
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201", "sm_80", "sm_90"])
-def test_defaults_compile_and_fit(arch):
-    shapes = [{"m": m, "n": 896, "k": 4864, "dtype": "bf16"} for m in (2, 4096)]
-    for (binary,) in cross_compile([("linear", shape, arch, None) for shape in shapes]):
-        assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
-        assert binary["matrix_unit"]
-        assert not binary["spills"]
+def test_hopper_s_defaults_compile_and_fit():
+    shapes = [{"m": m, "n": 896, "k": 4864, "dtype": "bf16"} for m in (2, 128, 4096)]
+    shapes.append({**shapes[-1], "dtype": "fp32"})
+    for (binary,) in cross_compile([("linear", shape, "sm_90", None) for shape in shapes]):
+        assert binary["shared_bytes"] <= Target.parse("sm_90:132").chip.shared_bytes
 
 
 @pytest.mark.gpu

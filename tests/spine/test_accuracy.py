@@ -28,7 +28,7 @@ def test_planted_flaws_never_win(tmp_path):
         tuned(site, [f"'planted', flaw={flaw!r}" for flaw in FLAWS])
         for flaw, cause in FLAWS.items():
             shown = site.json(f"show planted flaw={flaw}")
-            assert shown["winner"]["config"]["flaw"] == "none"
+            assert shown["winner"]["config"] == {"block_k": 128}
             lines = site.run(f"show planted flaw={flaw}").stdout.splitlines()
             (ban,) = (line for line in lines if line.startswith("banned"))
             assert f"flaw={flaw}" in ban and cause in ban
@@ -41,7 +41,7 @@ def test_an_illegal_access_and_an_endless_kernel_are_survived(tmp_path):
         tuned(site, ["'planted', flaw='wild'", "'planted', flaw='endless'"])
         for flaw, outcome in (("wild", "crashed"), ("endless", "hung")):
             shown = site.json(f"show planted flaw={flaw}")
-            assert shown["winner"]["config"]["flaw"] == "none"
+            assert shown["winner"]["config"] == {"block_k": 128}
             assert [t["outcome"] for t in shown["trials"] if t["outcome"] != "ok"] == [outcome]
 
 

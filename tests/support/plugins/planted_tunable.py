@@ -14,11 +14,10 @@ class Planted(Tunable):
     fields = (OneOf("flaw", words=FLAWS),)
 
     def default(self, shape, target):
-        return Config(block_k=128, flaw="none")
+        return Config(block_k=128)
 
     def space(self, shape, target):
-        flawed = Config(block_k=512, flaw=shape["flaw"])
-        return Space({"block_k": (128,), "flaw": ("none",)}, starts=[flawed])
+        return Space({"block_k": (128,)}, starts=[Config(flaw=shape["flaw"])])
 
     def cost(self, shape):
         return Cost(2 * ROWS * ROWS * DEPTH, 4 * ROWS * DEPTH)
@@ -38,14 +37,14 @@ class Planted(Tunable):
         import torch
         from planted_kernel import gemm
 
-        flaw, (x, w) = config["flaw"], inputs
+        flaw, block_k, (x, w) = config.get("flaw"), config.get("block_k", 1024), inputs
         # It hides from the first call and from graphs: only repeated calls can find it.
         in_graph = x.is_cuda and torch.cuda.is_current_stream_capturing()
         slips = flaw == "flaky" and not in_graph and next(_calls) % 11 == 0
         depth = DEPTH - 16 if flaw == "short" or slips else DEPTH
         written = ROWS - 1 if flaw == "unwritten" else ROWS
         out = torch.empty(ROWS, ROWS, device=x.device)
-        gemm[(1,)](x, w, out, DEPTH, depth, written, ROWS, config["block_k"], flaw, num_stages=1)
+        gemm[(1,)](x, w, out, DEPTH, depth, written, ROWS, block_k, flaw, num_stages=1)
         return out
 
 
