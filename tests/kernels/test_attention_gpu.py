@@ -11,8 +11,10 @@ pytestmark = pytest.mark.gpu
 
 SPECIALIZED = {"schedule": "specialized", "block_m": 128, "block_n": 128}
 THREE_WORKERS = {**SPECIALIZED, "block_m": 192, "block_n": 64, "num_stages": 3}
+SHARED = {**SPECIALIZED, "block_m": 64, "block_n": 64, "num_stages": 3, "split": 1}
 SPLIT = {"block_m": 16, "block_n": 64, "split": 4}
 DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
+DRAFTS = [(16, 4000), (0, 7), (5, 0), (16, 9), *[(3, 40 * n) for n in range(140)]]
 PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
 MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
 
@@ -35,6 +37,11 @@ def need_hopper():
         (PREFILL, {"block_n": 64}, {"dim": 256}),
         (MIXED, THREE_WORKERS, {"dim": 64, "heads": 8, "kv_heads": 1}),
         (DECODE, {}, {"dim": 8}),
+        (DECODE, SHARED, {"dim": 128, "heads": 32, "kv_heads": 8, "sinks": True}),
+        (MIXED, SHARED, {"dim": 80, "heads": 3, "kv_heads": 3, "page": 1, "window": (900, 0)}),
+        (DRAFTS, {**SHARED, "split": 2}, {"dim": 64, "heads": 14, "page": 48, "alibi": True}),
+        (DRAFTS, {"split": 1}, {"dim": 128, "heads": 12, "page": 0, "causal": False}),
+        (DECODE, {**SHARED, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
     ],
 )
 def test_the_specialized_schedule(lengths, config, options):
@@ -65,9 +72,9 @@ def test_agrees_with_flash_attention_3(lengths, options):
     assert relative_error(ours, expected) < 1.5 * relative_error(theirs, expected)
 
 
-@pytest.mark.parametrize("config", [SPLIT, SPECIALIZED], ids=["portable", "specialized"])
+@pytest.mark.parametrize("config", [SPLIT, SHARED], ids=["portable", "specialized"])
 def test_offsets_past_2_to_the_31(config):
-    if config is SPECIALIZED:
+    if config is SHARED:
         need_hopper()
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
@@ -106,7 +113,7 @@ def test_a_graph_follows_the_lengths_that_it_is_replayed_on():
         assert_close(out, batch.answer()[0])
 
 
-@pytest.mark.parametrize(("lengths", "config"), [(DECODE, SPLIT), (PREFILL, None), (MIXED, None)])
+@pytest.mark.parametrize(("lengths", "config"), [(DECODE, SPLIT), (DECODE, None), (MIXED, None)])
 def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
     batch = Batch(lengths, dim=64)
 
@@ -132,3 +139,4 @@ def test_memory_safety_of_attention():
     Batch(lengths, heads=6, dim=64, page=0).check({"block_m": 64, "block_n": 64, "decode_split": 2})
     if local_target().chip.matrix == "wgmma":
         Batch(lengths, heads=6, dim=72).check(SPECIALIZED, with_lse=True)
+        Batch(lengths, heads=6, dim=72).check(SHARED, with_lse=True)

@@ -8,6 +8,7 @@ from tuner.core.target import Target
 from tuner.kernels.runtime.options import TritonConfig
 
 PORTABLE, SPECIALIZED = "portable", "specialized"
+WORKER_ROWS = 64  # of each group of warps in the specialized schedule
 LEAST_TILE = 16  # the matrix units take nothing smaller
 
 
@@ -55,9 +56,6 @@ class Tiles(TritonConfig):
     split: int = 0
     decode_split: int = 0
     schedule: str = PORTABLE
-    q_stages: int = 1
-    turns: bool = True
-    hold_q: bool = False
     num_warps: int = 4
     num_stages: int = 2
 
@@ -82,9 +80,9 @@ class Tiles(TritonConfig):
                 f"the {SPECIALIZED} schedule needs sm_90, 16-bit keys, and head sizes that are "
                 "multiples of 8 up to 256"
             )
-        if self.block_m not in (128, 192) or self.block_n < 64 or self.split or self.num_stages < 2:
+        if self.block_m not in (64, 128, 192) or self.block_n < 32 or self.num_stages < 2:
             raise BadInput(
-                f"the {SPECIALIZED} schedule needs block_m 128 or 192, block_n from 64, split 0 "
+                f"the {SPECIALIZED} schedule needs block_m 64, 128 or 192, block_n from 32 "
                 "and two stages or more"
             )
         if self.shared_bytes(shape, target) > target.chip.shared_bytes:
@@ -92,12 +90,11 @@ class Tiles(TritonConfig):
 
     def shared_bytes(self, shape: Shape, target: Target) -> int:
         """An estimate: only compiling tells."""
+        if self.schedule == SPECIALIZED:
+            return self._ring_bytes(shape, self.query_stages(shape, target))
         size = DTYPE_BYTES[shape["dtype"]]
         queries = self.block_m * sum(slices(shape["head_dim"])) * size
         block = self.block_n * key_bytes(shape)
-        if self.schedule == SPECIALIZED:
-            results = self.block_m * min(slices(shape["v_dim"])[0], 64) * size
-            return self.q_stages * queries + self.num_stages * block + results + 1024
         if shape["kv_dtype"] == "fp8":  # widened on its way to the matrix unit
             queries += block * size
         if target.vendor == "amd":
@@ -105,3 +102,33 @@ class Tiles(TritonConfig):
         in_place = target.chip.matrix in ("wgmma", "tcgen05") and self.block_m >= 64
         weights = 0 if in_place else self.block_m * self.block_n * size
         return queries + weights + max(self.num_stages - (not in_place), 1) * block
+
+    def holds_queries(self, shape: Shape) -> bool:
+        """Whether a worker of the specialized schedule has registers to keep its queries in."""
+        lean = self.block_m == WORKER_ROWS or (self.block_m, self.block_n) == (128, 64)
+        return lean and self.busy_registers(shape) + sum(slices(shape["head_dim"])) // 4 <= 192
+
+    def busy_registers(self, shape: Shape) -> int:
+        """Of a worker's thread: sums of values, scores, and the last block's weights."""
+        return sum(slices(shape["v_dim"])) // 2 + self.block_n * 3 // 4
+
+    def query_stages(self, shape: Shape, target: Target) -> int:
+        roomy = self._ring_bytes(shape, 2) <= target.chip.shared_bytes
+        return 2 if roomy and not self.holds_queries(shape) else 1
+
+    def registers(self, shape: Shape, target: Target) -> tuple[int, int]:
+        """For a thread of a worker, and on average with the loader's.
+
+        Where two programs fit one unit, the next kernel is ready when this one ends.
+        """
+        if self.block_m > WORKER_ROWS:
+            return (216, 168) if self.block_m == 128 else (152, 128)
+        held = self.holds_queries(shape) * sum(slices(shape["head_dim"])) // 4
+        small = 2 * self.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
+        return (184, 128) if small and self.busy_registers(shape) + held <= 160 else (240, 168)
+
+    def _ring_bytes(self, shape: Shape, query_stages: int) -> int:
+        queries = query_stages * self.block_m * sum(slices(shape["head_dim"])) * 2
+        staged = min(slices(shape["v_dim"])[0], 64) * 2 if self.block_m > WORKER_ROWS else 0
+        blocks = self.num_stages * self.block_n * key_bytes(shape)
+        return queries + blocks + self.block_m * staged + 1024

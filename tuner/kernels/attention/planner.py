@@ -10,13 +10,12 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.attention.arguments import DESCALES, per_sequence_strides
-from tuner.kernels.attention.config import SPECIALIZED, Tiles, group_of, slices
+from tuner.kernels.attention.config import SPECIALIZED, WORKER_ROWS, Tiles, group_of, slices
 from tuner.kernels.attention.device import portable
 from tuner.kernels.attention.space import decode_tiles
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 _NO_LIMIT = 2**30
-_MERGED_CELLS_PER_THREAD = 64
 _OPTIONAL = {
     "lse": "lse",
     "cu_k": "cu_seqlens_k",
@@ -48,17 +47,15 @@ def _launch(
     call: Call, shape: Shape, tiles: Tiles, target: Target, takes: int, first_counter: int = 0
 ) -> Plan:
     """`takes` picks the sequences: those of more rows or, if negative, of up to that many."""
-    seqs, kv_heads, group = shape["seqs"], shape["kv_heads"], group_of(shape)
-    all_rows = call.operands["q"].shape[0] * group
-    most_tiles = seqs if takes < 0 else (all_rows + seqs * (tiles.block_m - 1)) // tiles.block_m
+    seqs, kv_heads, threads = shape["seqs"], shape["kv_heads"], _threads(tiles, target)
+    most_tiles = seqs if takes < 0 else _most_tiles(call, shape, tiles)
     programs = tiles.split * target.units / kv_heads
     slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in device/schedule.py
-    v_span, threads = next_power_of_two(sum(slices(shape["v_dim"]))), _threads(tiles, target)
-    merged = max(_MERGED_CELLS_PER_THREAD * threads // v_span, 4)
-    usual_rows = next_power_of_two(group * (1 if takes < 0 else shape["q_len"]))
-    merge_rows = min(usual_rows, tiles.block_m, merged // 4)
-
     prefix, split = "decode_" if takes < 0 else "", programs > 1
+    merging = _merging(
+        shape, 1 if takes < 0 else shape["q_len"], tiles.block_m, threads, 64 * split
+    )
+    v_span = merging["V_SPAN"]
     scratch = {
         f"{prefix}partials": Operand.dense("fp32", kv_heads, slots, tiles.block_m, v_span),
         f"{prefix}partial_logs": Operand.dense("fp32", kv_heads, slots, tiles.block_m),
@@ -73,14 +70,12 @@ def _launch(
         "most_splits": min(call.options["num_splits"] or slots, slots),
         "slots": slots,
         "KEY_ALIGNMENT": math.gcd(shape["page"] or 1, tiles.block_n),
-        "V_SPAN": v_span,
+        **merging,
         "V_IN_K": call.options["v_in_k"] and slices(shape["head_dim"])[0] == shape["v_dim"],
         "BLOCK_M": tiles.block_m,
         "BLOCK_N": tiles.block_n,
         "BLOCK_SEQS": 32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
         "TAKES": takes,
-        "MERGE_ROWS": merge_rows if split else 0,
-        "MERGE_SPLITS": min(merged // merge_rows, 16) if split else 0,
         "LATE_TOTAL": tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
         "DEPENDENT": target.has_dependent_launch,
     }
@@ -93,29 +88,69 @@ def _launch(
 def _specialized(call: Call, shape: Shape, tiles: Tiles, target: Target, takes: int) -> Plan:
     from tuner.kernels.attention.device import hopper
 
-    if not all(call.operands[name].tileable for name in ("q", "k", "v", "out")):
+    given = call.operands
+    if not all(given[name].tileable for name in ("q", "k", "v", "out")):
         raise Unfit("the specialized schedule needs heads that are dense and aligned to 16 bytes")
-    seqs, all_rows = shape["seqs"], call.operands["q"].shape[0] * group_of(shape)
-    most_tiles = (all_rows + seqs * (tiles.block_m - 1)) // tiles.block_m
+    most_tiles, kv_heads = _most_tiles(call, shape, tiles), shape["kv_heads"]
+    room = given["block_table"].shape[1] * shape["page"] if shape["page"] else given["k"].shape[0]
+    countable = most_tiles * (room // tiles.block_n + 8) < _NO_LIMIT
+    shares = bool(tiles.split) and countable and not call.options["num_splits"]
+    if shares:
+        grid = (kv_heads, max(tiles.split * target.units // kv_heads, 1))
+    else:
+        grid = (min(most_tiles * kv_heads, target.units), 1)
+    programs = math.prod(grid)
+    workers = tiles.block_m // WORKER_ROWS
+    merging = _merging(shape, shape["q_len"], WORKER_ROWS, 128, 96 if shares else 0)
+    slots = (2 * programs * workers, WORKER_ROWS)
+    scratch = {
+        "partials": Operand.dense("fp32", *slots, merging["V_SPAN"]),
+        "partial_logs": Operand.dense("fp32", *slots),
+    }
+    registers, average = tiles.registers(shape, target)
     arguments = {
         **_operands(call, shape),
         **_scores(call),
+        **merging,
+        **{name: Pointer(name) if shares else None for name in scratch},
         "counters": Pointer(COUNTERS),
+        "table_width": given["block_table"].shape[1] if shape["page"] else 0,
         "KEY_ALIGNMENT": math.gcd(shape["page"] or 1, tiles.block_n),
         "BLOCK_M": tiles.block_m,
         "BLOCK_N": tiles.block_n,
-        "BLOCK_SEQS": 32 if seqs <= 64 else 128,
+        "BLOCK_SEQS": 32 if shape["seqs"] <= 32 else 128,
         "TAKES": takes,
         "STAGES": tiles.num_stages,
-        "Q_STAGES": tiles.q_stages,
-        "MIXED": shape["batch"] == "mixed" and not takes,
-        "TURNS": tiles.turns,
-        "HOLD_Q": tiles.hold_q,
+        "Q_STAGES": tiles.query_stages(shape, target),
+        "HOLD_Q": tiles.holds_queries(shape),
+        "MIXED": shape["batch"] == "mixed" and workers > 1 and not (takes or shares),
+        "REGISTERS": registers,
     }
-    grid = (min(most_tiles * shape["kv_heads"], target.units),)
-    return Plan(
-        [Launch(hopper.attend_specialized, grid, arguments, tiles.options(target, 4, 1))], {}, 4
+    options = {**tiles.options(target, 4, 1), "maxnreg": average}
+    launch = Launch(hopper.attend_specialized, grid, arguments, options)
+    return (
+        Plan([launch], scratch, 4 * cdiv(programs * workers, 4))
+        if shares
+        else Plan([launch], {}, 4)
     )
+
+
+def _most_tiles(call: Call, shape: Shape, tiles: Tiles) -> int:
+    rows = call.operands["q"].shape[0] * group_of(shape)
+    return int(rows + shape["seqs"] * (tiles.block_m - 1)) // tiles.block_m
+
+
+def _merging(shape: Shape, tokens: int, block_m: int, threads: int, cells: int) -> dict[str, int]:
+    """How many rows and splits are merged at once, if a thread has room for `cells`."""
+    v_span = next_power_of_two(sum(slices(shape["v_dim"])))
+    room = max(cells * threads // v_span, 4)
+    rows = min(next_power_of_two(group_of(shape) * tokens), block_m, next_power_of_two(room // 4))
+    splits = min(room // rows, 16)
+    return {
+        "V_SPAN": v_span,
+        "MERGE_ROWS": rows * (cells > 0),
+        "MERGE_SPLITS": splits * (cells > 0),
+    }
 
 
 def _threads(tiles: Tiles, target: Target) -> int:

@@ -11,6 +11,7 @@ from tuner.kernels.attention.config import (
     LEAST_TILE,
     PORTABLE,
     SPECIALIZED,
+    WORKER_ROWS,
     Tiles,
     can_specialize,
     group_of,
@@ -24,7 +25,7 @@ _BLOCK_BYTES = 2**15
 
 
 def default(shape: Shape, target: Target) -> Config:
-    return _portable_default(shape, target)
+    return next(_specialized_starts(shape, target), None) or _portable_default(shape, target)
 
 
 def decode_tiles(shape: Shape, target: Target, split: int) -> Tiles:
@@ -41,35 +42,102 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 def space(shape: Shape, target: Target) -> Space:
     if target.vendor == "cpu":
         return _interpreter_space(shape, target)
-    rows, nvidia = _rows(shape), target.vendor == "nvidia"
-    specialize = can_specialize(shape, target) and rows >= 128
-    heights = [m for m in (16, 32, 64, 128, 256) if min(rows // 4, 32) <= m <= rows]
-    axes: dict[str, tuple[Any, ...]] = {
-        "backend": (TRITON,),
-        "block_m": tuple(sorted(heights + [192] * specialize)),
-        "block_n": (16, 32, 64, 128, 256),
-        "split": (0, 1, 2, 3, 4, 6, 8),
-        "decode_split": (0, 2, 4) if shape["batch"] == "mixed" else (0,),
-        "schedule": (PORTABLE, SPECIALIZED) if specialize else (PORTABLE,),
-        "num_warps": (1, 2, 4, 8),
-        "num_stages": (2, 3, 4, 5, 6) if nvidia else (1, 2, 3),
-        **vendor_axes(target),
-    }
+    if specialized := list(_specialized_starts(shape, target)):
+        # The portable kernel seldom wins here, so only its best guesses are tried.
+        axes, starts = _specialized_axes(shape), [*specialized, *_starts(shape, target)[:2]]
+    else:
+        axes, starts = _portable_axes(shape, target), _starts(shape, target)
 
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    return Space(axes, keep, [*other_configs(shape, target), *filter(keep, _starts(shape, target))])
+    return Space(axes, keep, [*other_configs(shape, target), *filter(keep, starts)])
+
+
+def _portable_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
+    rows = _rows(shape)
+    return {
+        "backend": (TRITON,),
+        "block_m": tuple(m for m in (16, 32, 64, 128, 256) if min(rows // 8, 32) <= m <= rows),
+        "block_n": (16, 32, 64, 128, 256),
+        "split": (0, 1, 2, 3, 4, 6, 8),
+        "decode_split": (0, 2, 4) if shape["batch"] == "mixed" else (0,),
+        "schedule": (PORTABLE,),
+        "num_warps": (2, 4, 8) if target.chip.wave == 32 else (1, 2, 4, 8),
+        "num_stages": (2, 3, 4, 5) if target.vendor == "nvidia" else (1, 2, 3),
+        **vendor_axes(target),
+    }
+
+
+def _specialized_axes(shape: Shape) -> dict[str, tuple[Any, ...]]:
+    rows = _rows(shape)
+    return {
+        "backend": (TRITON,),
+        "block_m": (64,) if rows <= 64 else (64, 128) if rows <= 256 else (128, 192),
+        "block_n": (32, 64, 128) if rows <= 64 else (64, 128),
+        "split": (0, 1, 2),
+        "decode_split": (0, 2) if shape["batch"] == "mixed" else (0,),
+        "schedule": (SPECIALIZED,),
+        "num_warps": (4,),
+        "num_stages": (2, 3, 4, 6),
+    }
 
 
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     if tiles.shared_bytes(shape, target) > target.chip.shared_bytes:
         return False
-    return True
+    if shape["batch"] == "decode":
+        # A graph may be replayed on one long sequence among short ones, whatever it was tuned on.
+        if not tiles.split:
+            return False
+    elif tiles.split and _tiles(shape, tiles.block_m) >= 2 * target.units:
+        return False
+    if tiles.schedule == SPECIALIZED:
+        registers, average = tiles.registers(shape, target)
+        two_fit = tiles.block_m == WORKER_ROWS and average <= 128
+        return tiles.busy_registers(shape) + 36 <= registers and (tiles.split < 2 or two_fit)
+    threads = tiles.num_warps * target.chip.wave
+    held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
+    copied = tiles.block_n * key_bytes(shape) // threads
+    return held <= 160 and 32 <= copied <= 640
 
 
-def _starts(shape: Shape, target: Target) -> Iterator[Config]:
-    yield _portable_default(shape, target)
+def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """The first is the default."""
+    if not can_specialize(shape, target):
+        return
+    if _rows(shape) <= WORKER_ROWS:
+        narrow = key_bytes(shape) <= 256
+        tiles = [(64, 128, 3)] * narrow + [(64, 64, 3), (64, 64, 4), (64, 128, 3), (64, 64, 2)]
+    else:
+        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 3), (128, 64, 2)]
+    for block_m, block_n, stages in tiles:
+        config = _config(
+            target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages,
+            split=int(shape["batch"] == "decode" or 2 * _tiles(shape, block_m) <= target.units),
+        )  # fmt: skip
+        if _promising(Tiles.read(config), shape, target):
+            yield config
+
+
+def _starts(shape: Shape, target: Target) -> list[Config]:
+    usual = _portable_default(shape, target)
+    block_n, stages = usual["block_n"], usual["num_stages"]
+    if usual["block_m"] <= _SHORT:
+        wide = usual.but(block_n=min(2 * block_n, 256))
+        return [
+            wide.but(split=1, num_warps=8),
+            wide.but(split=2, num_stages=max(stages - 1, 1)),
+            *(usual.but(split=split) for split in (1, 2, 3, 4)),
+            usual.but(block_n=max(block_n // 2, LEAST_TILE), split=4, num_warps=2),
+        ]
+    return [
+        usual.but(block_m=min(usual["block_m"], 64), num_warps=4),
+        usual.but(block_n=min(2 * block_n, 128), split=min(usual["split"], 1)),
+        usual.but(num_warps=12 - usual["num_warps"]),
+        usual.but(num_stages=max(stages - 1, 1)),
+        usual.but(decode_split=0),
+    ]
 
 
 def _interpreter_space(shape: Shape, target: Target) -> Space:
@@ -82,7 +150,10 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     config = _fitted(shape, target, _rows(shape))
     # A decode batch may be replayed on any lengths, so it is always ready to split.
     starved = shape["batch"] == "decode" or _tiles(shape, config["block_m"]) < target.units
-    return config.but(split=2 * starved, decode_split=2 * (shape["batch"] == "mixed"))
+    return config.but(
+        split=(3 if config["block_m"] <= _SHORT else 2) * starved,
+        decode_split=2 * (shape["batch"] == "mixed"),
+    )
 
 
 def _fitted(shape: Shape, target: Target, rows: int) -> Config:

@@ -1,177 +1,188 @@
 """The warps that claim tiles and copy their queries, keys and values into shared memory."""
 
-# Tuples grow while the kernel compiles.
-# mypy: disable-error-code=assignment
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from tuner.kernels.attention.device.hopper_claims import (
+    close_queues,
+    first_claim,
+    next_claim,
+    split_of,
+)
 from tuner.kernels.attention.device.hopper_rings import (
     ROWS,
     await_emptied,
-    copy_layout,
     mark_filled,
     replicated,
     write_note,
 )
-from tuner.kernels.attention.device.memory import (
-    cells,
-    find_pages,
-    inside,
-    key_offsets,
-    row_offsets,
-)
-from tuner.kernels.attention.device.schedule import key_range, lengths, locate
+from tuner.kernels.attention.device.memory import cells, inside, key_offsets, row_offsets
+from tuner.kernels.attention.device.schedule import key_range, lengths
+from tuner.kernels.runtime.device import await_previous_kernel
 
 # Renamed after Triton 3.6.
 _copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
+# Eight threads copy a row, 16 bytes each, and each of them looks up its page in one of 8 blocks.
+_AHEAD = gl.constexpr(8)
+_CELLS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_PAGES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+
 
 @gluon.jit
-def load_tiles(shared, sources, batch, paging, counters, kv_heads, left, right, F: gl.constexpr):
+def load_tiles(shared, sources, work, paging, left, right, F: gl.constexpr):
     """Keys run one block ahead of values, as the workers need them.
 
-    Pages are looked up one copy before they are needed. counters[0] and counters[1] count the
-    tiles claimed from each queue, and counters[2] the programs that have found no more.
+    Pages are looked up many blocks ahead: a lookup is as slow as a copy, and would stop the stream.
     """
+    await_previous_kernel(True)
     queries, keys, values, notes, _ = shared
-    q, q_token_units, q_head_units, k, k_head_units, v, v_head_units = sources
-    BLOCK_M: gl.constexpr = F.workers * ROWS
-    rows_sent, blocks_sent, short = 0, 0, gl.program_id(0) % 2
-    if F.mixed:
-        seq, tile, kv_head, found = _claim(batch, counters, kv_heads, short, F)
-    else:
-        seq, tile, kv_head, found = _locate(batch, gl.program_id(0), kv_heads, F.takes, F)
-    while found:
-        q_start, q_len, k_start, k_len = lengths(batch, seq)
-        first_row = ((q_len * F.group - 1) // BLOCK_M - tile) * BLOCK_M
-        row_count = gl.minimum(q_len * F.group - first_row, BLOCK_M)
-        low, end, _low, _high = key_range(first_row, row_count, q_len, k_len, left, right, F.group)
-        start = gl.to_tensor(low // F.key_alignment * F.key_alignment)
-        blocks = gl.maximum(gl.cdiv(end - start, F.block_n), 1)
+    k, k_head_units, v, v_head_units = sources[3], sources[4], sources[5], sources[6]
+    rows_sent, blocks_sent = 0, 0
+    if F.page and F.shares:
+        _warm_table(paging, work[0][3])
+    cursor, claim = first_claim(work, F)
+    note, span = _describe(claim, work[0], left, right, F)
+    near = _look_up(paging, note, span, 0, F)
+    while note[0] > 0:
+        blocks, first, kv_head, k_start = note[0], note[1], note[3], span[2].to(gl.int64)
         own_k = k + kv_head.to(gl.int64) * k_head_units * F.unit
         own_v = v + kv_head.to(gl.int64) * v_head_units * F.unit
-        if F.page:
-            span = (paging[0] + seq.to(gl.int64) * paging[1], paging[2], low, end, left)
-        else:
-            span = (paging[0], paging[2], low, end, left)
-            own_k += k_start.to(gl.int64) * F.k_slot_stride
-            own_v += k_start.to(gl.int64) * F.v_slot_stride
-
-        k_pages = _find_pages(keys, span, start, F)
-        _send_block(keys, blocks_sent, own_k, span, k_pages, start, True, F)
-        k_pages = _find_pages(keys, span, start + F.block_n, F)
-        for worker in range(F.workers):
-            own_row = first_row + worker * ROWS
-            stage = await_emptied(queries, rows_sent)
-            note = (blocks, start, seq, kv_head, q_start, q_len, k_len, own_row)
-            write_note(notes.index(stage), note)
-            rows = (own_row, q_len, q_start, kv_head, q_token_units, q_head_units)
-            for i in gl.static_range(len(queries[0])):
-                _copy_rows(queries[0][i].index(stage), q, rows, i * queries[0][0].shape[2], F)
-            mark_filled(queries, stage)
-            rows_sent += 1
-        for _block in range(1, blocks):
-            v_pages = _find_pages(values, span, start, F)
-            _send_block(keys, blocks_sent + 1, own_k, span, k_pages, start + F.block_n, True, F)
-            k_pages = _find_pages(keys, span, start + 2 * F.block_n, F)
-            _send_block(values, blocks_sent, own_v, span, v_pages, start, False, F)
-            blocks_sent += 1
-            start += F.block_n
+        if not F.page:
+            own_k += k_start * F.k_slot_stride
+            own_v += k_start * F.v_slot_stride
+        far = _look_up(paging, note, span, _AHEAD, F)
+        if F.hold_q:  # so their buffer has long been free
+            _send_queries(shared, rows_sent, sources, note, F)
+        pages = _pages_of(near, 0)
+        _send_block(keys, blocks_sent, own_k, span, left, pages, first, True, F)
+        if not F.hold_q:
+            _send_queries(shared, rows_sent, sources, note, F)
+        rows_sent += F.workers
+        for block in range(1, blocks):
+            if block % _AHEAD == 0:
+                near = far
+                far = _look_up(paging, note, span, block + _AHEAD, F)
+            later = _pages_of(near, block % _AHEAD)
+            _send_block(keys, blocks_sent + 1, own_k, span, left, later, first + F.block_n, True, F)
+            _send_block(values, blocks_sent, own_v, span, left, pages, first, False, F)
+            blocks_sent, first, pages = blocks_sent + 1, first + F.block_n, later
         # The last values must wait for room anyway, which hides the time that a claim takes.
-        v_pages = _find_pages(values, span, start, F)
-        short = (q_len * F.group > ROWS).to(gl.int32)
-        seq, tile, kv_head, found = _claim(batch, counters, kv_heads, short, F)
-        _send_block(values, blocks_sent, own_v, span, v_pages, start, False, F)
-        blocks_sent += 1
+        cursor, claim = next_claim(work, cursor, F)
+        note, next_span = _describe(claim, work[0], left, right, F)
+        near = _look_up(paging, note, next_span, 0, F)
+        _send_block(values, blocks_sent, own_v, span, left, pages, first, False, F)
+        blocks_sent, span = blocks_sent + 1, next_span
 
     for worker in range(F.workers):
         stage = await_emptied(queries, rows_sent + worker)
         write_note(notes.index(stage), (0,))  # no blocks: the end
         mark_filled(queries, stage)
-    if gl.atomic_add(counters + 2, 1, sem="acq_rel") == gl.num_programs(0) - 1:
-        for i in gl.static_range(3):
-            gl.store(counters + i, 0)
+    close_queues(work, F)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _claim(batch, counters, kv_heads, short, F: gl.constexpr):
-    """The next tile's sequence, rank and KV head, and whether there is one.
-
-    A mixed batch has two queues. Decodes wait for memory and prompts for the matrix unit, so a
-    program draws from them in turn, and the two kinds overlap across the card.
-    """
-    if F.mixed:
-        seq, tile, kv_head, found, tries = 0, 0, 0, False, 0
-        while (tries < 2) & ~found:
-            queue = short ^ tries
-            claimed = gl.atomic_add(counters + queue, 1, sem="relaxed")
-            takes = gl.where(queue == 0, ROWS, -ROWS)
-            seq, tile, kv_head, found = _locate(batch, claimed, kv_heads, takes, F)
-            tries += 1
-        return seq, tile, kv_head, found
-    else:
-        claimed = gl.num_programs(0) + gl.atomic_add(counters, 1, sem="relaxed")
-        return _locate(batch, claimed, kv_heads, F.takes, F)
+def _warm_table(paging, seqs):
+    """Together the programs bring the start of each row into L2, while they still read lengths."""
+    table, seq_stride, page_stride, width = paging
+    lanes = gl.arange(0, 128, replicated(1))
+    seq = gl.program_id(1) + lanes % 8 * gl.num_programs(1)
+    entry = (gl.program_id(0) + lanes // 8 * gl.num_programs(0)) * 32
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [
+            (table + seq.to(gl.int64) * seq_stride + entry * page_stride).to(gl.int64),
+            ((seq < seqs) & (entry < width)).to(gl.int32),
+        ],
+        gl.int32, False, 1,
+    )  # fmt: skip
 
 
 @gluon.jit
-def _locate(batch, claimed, kv_heads, takes, F: gl.constexpr):
-    lanes = gl.arange(0, F.block_seqs, replicated(F.block_seqs // 32))
-    BLOCK_M: gl.constexpr = F.workers * ROWS
-    item = claimed // kv_heads
-    seq, tile, splits, _ = locate(batch, item, lanes, 0, 0, 0, takes, F.group, BLOCK_M, False)
-    return seq, tile, claimed % kv_heads, splits != 0
+def _describe(claim, batch, left, right, F: gl.constexpr):
+    """A note but for its split, and the keys to read. A piece without keys gets a masked block."""
+    found, seq, tile, kv_head, first_block, end_block = claim[:6]
+    q_start, q_len, k_start, k_len = lengths(batch, gl.where(found, seq, batch[3]))
+    first_row = ((q_len * F.group - 1) // F.block_m - tile) * F.block_m
+    row_count = gl.minimum(q_len * F.group - first_row, F.block_m)
+    low, end, _low, _high = key_range(first_row, row_count, q_len, k_len, left, right, F.group)
+    start = low // F.key_alignment * F.key_alignment
+    blocks = gl.minimum(gl.cdiv(end - start, F.block_n), end_block) - first_block
+    note = (
+        gl.where(found, gl.maximum(blocks, 1), 0), start + first_block * F.block_n, seq, kv_head,
+        q_start, q_len, k_len, claim[6], claim[7], claim[8], first_row,
+    )  # fmt: skip
+    return note, (gl.to_tensor(low), gl.where(found, end, 0), gl.to_tensor(k_start))
 
 
 @gluon.jit
-def _indices(buffer, START: gl.constexpr):
-    layout: gl.constexpr = copy_layout(buffer.shape[-1])
-    lanes = gl.arange(0, buffer.shape[-2], gl.SliceLayout(1, layout))
-    return lanes, START + gl.arange(0, buffer.shape[-1], gl.SliceLayout(0, layout))
-
-
-@gluon.jit
-def _copy_rows(buffer, q, rows, START: gl.constexpr, F: gl.constexpr):
-    first_row, q_len, q_start, kv_head, token_units, head_units = rows
-    lanes, columns = _indices(buffer, START)
-    packed = first_row + lanes
-    offsets = row_offsets(packed, q_start, kv_head, token_units, head_units, F.group) * F.unit
-    valid = packed < q_len * F.group
-    pointers, mask = cells(q, offsets, valid, columns, 1, START + buffer.shape[1], F.k_dim)
-    _copy(buffer, pointers, mask)
-
-
-@gluon.jit
-def _find_pages(ring, span, first, F: gl.constexpr):
-    """Once for each slice, in the layout in which that is copied."""
-    pages = ()
-    for i in gl.static_range(len(ring[0])):
-        lanes, _ = _indices(ring[0][i], 0)
-        if F.page:
-            pages += (find_pages(span[0], span[1], first, lanes, span[3], F.page),)
+def _look_up(paging, note, span, block, F: gl.constexpr):
+    """[keys, blocks]: the pages of the piece's blocks from `block` on."""
+    lanes = gl.arange(0, F.block_n, gl.SliceLayout(1, _PAGES))[:, None]
+    blocks = block + gl.arange(0, _AHEAD, gl.SliceLayout(0, _PAGES))[None, :]
+    firsts = note[1] + blocks * F.block_n
+    if F.page:
+        table, seq_stride, page_stride, _width = paging
+        if F.block_n % F.page == 0:
+            entries = (firsts.to(gl.uint32) // F.page).to(gl.int32) + lanes // F.page
         else:
-            pages += (gl.zeros_like(lanes),)
-    return pages
+            entries = ((firsts + lanes).to(gl.uint32) // F.page).to(gl.int32)
+        own = table + note[2].to(gl.int64) * seq_stride
+        return gl.load(own + entries * page_stride, lanes < span[1] - firsts, 0).to(gl.int32)
+    else:
+        return gl.zeros([F.block_n, _AHEAD], gl.int32, _PAGES)
 
 
 @gluon.jit
-def _send_block(ring, count, cache, span, pages, first, OF_KEYS: gl.constexpr, F: gl.constexpr):
-    _table, _stride, low, end, left = span
-    PAGE_STRIDE: gl.constexpr = F.k_page_stride if OF_KEYS else F.v_page_stride
-    SLOT_STRIDE: gl.constexpr = F.k_slot_stride if OF_KEYS else F.v_slot_stride
-    DIM: gl.constexpr = F.k_dim if OF_KEYS else F.v_dim
-    stage = await_emptied(ring, count)
+def _pages_of(looked_up, block):
+    column = gl.full([looked_up.shape[0], 1], block, gl.int32, _PAGES)
+    pages = gl.sum(gl.gather(looked_up, column, 1), 1)
+    return gl.convert_layout(pages, gl.SliceLayout(1, _CELLS), assert_trivial=True)
+
+
+@gluon.jit
+def _send_queries(shared, count, sources, note, F: gl.constexpr):
+    queries, notes = shared[0], shared[3]
+    q, token_units, head_units = sources[0], sources[1], sources[2]
+    kv_head, q_start, q_len = note[3], note[4], note[5]
+    split = split_of(note[7], note[8], note[9], F)
+    for worker in range(F.workers):
+        first_row = note[10] + worker * ROWS
+        stage = await_emptied(queries, count + worker)
+        write_note(notes.index(stage), note[:7] + split + (first_row,))
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _CELLS))
+        offsets = row_offsets(rows, q_start, kv_head, token_units, head_units, F.group) * F.unit
+        _fill(queries, stage, q, offsets, rows < q_len * F.group, F.k_dim)
+
+
+@gluon.jit
+def _send_block(ring, count, cache, span, left, pages, first, KEYS: gl.constexpr, F: gl.constexpr):
+    PAGE_STRIDE: gl.constexpr = F.k_page_stride if KEYS else F.v_page_stride
+    SLOT_STRIDE: gl.constexpr = F.k_slot_stride if KEYS else F.v_slot_stride
+    lanes = gl.arange(0, F.block_n, gl.SliceLayout(1, _CELLS))
+    if F.page:  # with the page added last, an address takes one instruction
+        slots = cache + key_offsets(pages, first, lanes, 0, SLOT_STRIDE, F.page)[:, None]
+        offsets = pages.to(gl.int64) * PAGE_STRIDE
+    else:
+        slots, offsets = cache, key_offsets(pages, first, lanes, 0, SLOT_STRIDE, 0)
+    read = inside(lanes, span[0] - first, span[1] - first, left)
+    _fill(ring, await_emptied(ring, count), slots, offsets, read, F.k_dim if KEYS else F.v_dim)
+
+
+@gluon.jit
+def _fill(ring, stage, base, offsets, valid, DIM: gl.constexpr):
+    """Rows that are not valid become zeros."""
     for i in gl.static_range(len(ring[0])):
-        buffer = ring[0][i].index(stage)
-        lanes, columns = _indices(buffer, i * ring[0][0].shape[2])
-        offsets = key_offsets(pages[i], first, lanes, PAGE_STRIDE, SLOT_STRIDE, F.page)
-        read = inside(lanes, low - first, end - first, left)
-        pointers, mask = cells(
-            cache, offsets, read, columns, 1, i * ring[0][0].shape[2] + buffer.shape[1], DIM
-        )
-        _copy(buffer, pointers, mask)
+        _fill_slice(ring[0][i].index(stage), base, offsets, valid, i * ring[0][0].shape[2], DIM)
     mark_filled(ring, stage)
+
+
+@gluon.jit
+def _fill_slice(buffer, base, offsets, valid, START: gl.constexpr, DIM: gl.constexpr):
+    columns = START + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _CELLS))
+    pointers, mask = cells(base, offsets, valid, columns, 1, START + buffer.shape[1], DIM)
+    _copy(buffer, pointers, mask)

@@ -3,6 +3,9 @@
 A ring is (slices, filled, emptied): the one or two slices of a head, and two barriers, for each
 stage. Both sides count the tiles that have gone through a ring, and that count gives the stage and
 the barriers' phase.
+
+A note is (blocks, first key, seq, kv_head, q_start, q_len, k_len, split, splits, first program,
+first row).
 """
 
 # Tuples grow while the kernel compiles.
@@ -16,7 +19,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 ROWS = gl.constexpr(64)  # of one worker: what one matrix instruction takes
-NOTE_SIZE = gl.constexpr(8)
+NOTE_SIZE = gl.constexpr(16)
 _LOADER_THREADS = gl.constexpr(128)
 
 
@@ -34,13 +37,17 @@ class Form:
     key_alignment: gl.constexpr
     k_dim: gl.constexpr
     v_dim: gl.constexpr
+    v_span: gl.constexpr
     plain_scores: gl.constexpr
     workers: gl.constexpr
+    block_m: gl.constexpr
     block_n: gl.constexpr
     block_seqs: gl.constexpr
     takes: gl.constexpr
     mixed: gl.constexpr
-    turns: gl.constexpr
+    shares: gl.constexpr
+    merge_rows: gl.constexpr
+    merge_splits: gl.constexpr
     hold_q: gl.constexpr
 
     def __repr__(self) -> str:  # becomes part of a function's name
@@ -55,13 +62,6 @@ def form_of(*values):
 @gluon.constexpr_function
 def _swizzled(width):
     return gl.NVMMASharedLayout(min(2 * width, 128), 16, rank=2)
-
-
-@gluon.constexpr_function
-def copy_layout(width):
-    """16 bytes a thread. A pass covers 16 rows or more, so that a thread meets a page only once."""
-    across = min(width // 8, 8)
-    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function
@@ -135,6 +135,7 @@ def read_note(note):
     return (
         _field(packed, 0), _field(packed, 1), _field(packed, 2), _field(packed, 3),
         _field(packed, 4), _field(packed, 5), _field(packed, 6), _field(packed, 7),
+        _field(packed, 8), _field(packed, 9), _field(packed, 10),
     )  # fmt: skip
 
 

@@ -11,17 +11,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from tuner.kernels.attention.device.hopper_results import per_row, write_part, write_result
 from tuner.kernels.attention.device.hopper_rings import (
     ROWS,
     await_filled,
-    copy_layout,
     mark_emptied,
     read_note,
 )
-from tuner.kernels.attention.device.memory import cells, descale, row_offsets
-from tuner.kernels.attention.device.results import finish_rows
+from tuner.kernels.attention.device.memory import descale
 from tuner.kernels.attention.device.schedule import key_range
 from tuner.kernels.attention.device.softmax import LOG2_E, NO_PEAK, advance, hide, logits
+from tuner.kernels.runtime.device import await_previous_kernel
 
 
 @gluon.constexpr_function
@@ -37,13 +37,14 @@ def _operand_layout(width):
 
 @gluon.jit
 def work_on_tiles(shared, results, scoring, descales, WORKER: gl.constexpr, F: gl.constexpr):
+    await_previous_kernel(True)
     queries, notes = shared[0], shared[3]
     rows_taken, count = gl.to_tensor(WORKER), gl.to_tensor(0)
     turn = gl.to_tensor(1 if WORKER == 0 else 0)  # a new barrier's phase 1 counts as past
     own = await_filled(queries, rows_taken)
     note = read_note(notes.index(own))
     while note[0] > 0:
-        blocks, _first, _seq, _kv_head, _q_start, q_len, _k_len, first_row = note
+        blocks, q_len, first_row = note[0], note[5], note[10]
         if WORKER == 0 or first_row < q_len * F.group:
             _attend(shared, results, scoring, descales, note, own, count, turn, WORKER, F)
         else:
@@ -62,12 +63,13 @@ def _attend(
 ):  # fmt: skip
     """A step starts this block's scores and the last block's values, then does this one's softmax.
 
-    With `turns` the workers start their products one after the other, so that one's softmax falls
+    Two workers start their products one after the other, so that one's softmax falls
     into the other's time on the matrix unit. `hold_q` keeps the queries in registers.
     """
     queries, keys, values, _notes, turns = shared
     scale, _softcap, slopes, slopes_seq_stride, slopes_head_stride, left, right = scoring
-    blocks, first, seq, kv_head, q_start, q_len, k_len, first_row = note
+    blocks, first, seq, kv_head = note[:4]
+    q_len, k_len, first_row = note[5], note[6], note[10]
     of_rows: gl.constexpr = gl.SliceLayout(1, _product_layout(F.block_n))
     rows = first_row + gl.arange(0, ROWS, of_rows)
     _low, _end, common_low, common_high = key_range(
@@ -95,41 +97,39 @@ def _attend(
     for _block in range(1, blocks):
         first += F.block_n
         k_stage = await_filled(keys, count + 1)
-        if F.turns:
+        if F.workers == 2:
             mbarrier.wait(turns.index(WORKER), turn)
             turn ^= 1
         pending_scores = _start_scores(q, keys, k_stage, F)
         v_stage = await_filled(values, count)
         pending_sums = _start_sums(narrowed, values, v_stage, sums)
-        if F.turns:
-            mbarrier.arrive(turns.index((WORKER + 1) % F.workers))
+        if F.workers == 2:
+            mbarrier.arrive(turns.index(1 - WORKER))
         scores = warpgroup_mma_wait(len(sums), deps=[pending_scores])
         mark_emptied(keys, k_stage)
         weights, peak, shrink = _weigh(scores, peak, first, scoring, rules, slopes, F)
-        total = total * _per_row(shrink, total) + _thread_sums(weights)
+        total = total * per_row(shrink, total) + _thread_sums(weights)
         # This passes at once, but it is a branch. Without one, the assembler moves the next wait
         # ahead of the softmax, and nothing overlaps.
         await_filled(values, count)
         sums = _await_sums(pending_sums)
         mark_emptied(values, v_stage)
         narrowed = _narrow(weights, narrowed.dtype)
-        sums = [part * _per_row(shrink, part) for part in sums]
+        sums = [part * per_row(shrink, part) for part in sums]
         count += 1
 
     if not F.hold_q:
         mark_emptied(queries, own)
     v_stage = await_filled(values, count)
     pending_sums = _start_sums(narrowed, values, v_stage, sums)
-    logs = (results[0], 0, 0, 1, results[3], results[4])
     row_total = gl.convert_layout(gl.sum(total, 1), of_rows, assert_trivial=True)
-    valid = rows < q_len * F.group
-    factor = finish_rows(logs, results[5], rows, valid, q_start, kv_head, peak, row_total, F.group)
-    factor *= _descale(descales[2], seq, kv_head)
+    v_scale = _descale(descales[2], seq, kv_head)
     sums = _await_sums(pending_sums)
     mark_emptied(values, v_stage)
-    place = (first_row, q_len, q_start, kv_head)
-    for i in gl.static_range(len(sums)):
-        _store(results, place, sums[i] * _per_row(factor, sums[i]), i * sums[0].shape[1], F)
+    if F.shares and note[8] > 1:
+        write_part(*results, note, sums, peak, row_total, v_scale, WORKER, F)
+    else:
+        write_result(results[0], results[1], note, sums, peak, row_total, v_scale, F)
 
 
 @gluon.jit
@@ -140,12 +140,12 @@ def _sit_out(shared, blocks, own, count, turn, WORKER: gl.constexpr, F: gl.const
     mark_emptied(keys, await_filled(keys, count))
     for _block in range(1, blocks):
         mark_emptied(keys, await_filled(keys, count + 1))
-        if F.turns:
+        if F.workers == 2:
             mbarrier.wait(turns.index(WORKER), turn)
             turn ^= 1
         mark_emptied(values, await_filled(values, count))
-        if F.turns:
-            mbarrier.arrive(turns.index((WORKER + 1) % F.workers))
+        if F.workers == 2:
+            mbarrier.arrive(turns.index(1 - WORKER))
         count += 1
     mark_emptied(values, await_filled(values, count))
 
@@ -167,12 +167,6 @@ def _query_slice(buffers, stage, F: gl.constexpr):
 def _no_sums(buffers):
     WIDTH: gl.constexpr = buffers.shape[2]
     return gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH))
-
-
-@gluon.jit
-def _per_row(vector, like):
-    of_rows: gl.constexpr = gl.SliceLayout(1, like.type.layout)
-    return gl.convert_layout(vector, of_rows, assert_trivial=True)[:, None]
 
 
 @gluon.jit
@@ -228,16 +222,3 @@ def _await_sums(pending):
         return done[0], done[1]
     else:
         return (done[0],)
-
-
-@gluon.jit
-def _store(results, place, sums, START: gl.constexpr, F: gl.constexpr):
-    first_row, q_len, q_start, kv_head = place
-    WIDTH: gl.constexpr = sums.shape[1]
-    layout: gl.constexpr = copy_layout(WIDTH)
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    columns = START + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    offsets = row_offsets(rows, q_start, kv_head, results[1], results[2], F.group) * F.unit
-    valid = rows < q_len * F.group
-    pointers, mask = cells(results[0], offsets, valid, columns, 1, START + WIDTH, F.v_dim)
-    gl.store(pointers, gl.convert_layout(sums.to(results[0].dtype.element_ty), layout), mask)

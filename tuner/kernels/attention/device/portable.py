@@ -60,7 +60,7 @@ def attend(
     batch = (cu_q, cu_k, used_k, seqs)
     seq, rank, splits, slot = locate(
         batch, item, tl.arange(0, BLOCK_SEQS), programs, most_splits, reach, TAKES,
-        GROUP, BLOCK_M, SPLIT,
+        GROUP, BLOCK_M, SPLIT, 0,
     )  # fmt: skip
     if splits == 0:
         return
@@ -161,7 +161,8 @@ def attend(
                 merge(
                     results, sinks, partials + slot * (BLOCK_M * V_SPAN),
                     partial_logs + slot * BLOCK_M, splits, first_row, row_count, q_start, kv_head,
-                    v_scale, GROUP, BLOCK_M, V_DIM, V_SPAN, MERGE_ROWS, MERGE_SPLITS,
+                    v_scale, tl.arange(0, MERGE_ROWS), tl.arange(0, V_SPAN), GROUP, BLOCK_M, V_DIM,
+                    MERGE_SPLITS,
                 )  # fmt: skip
             return
     factor = finish_rows(results, sinks, rows, valid, q_start, kv_head, peak, total, GROUP)

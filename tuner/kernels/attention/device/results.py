@@ -6,8 +6,9 @@
 import triton
 import triton.language as tl
 
-from tuner.kernels.attention.device.memory import row_offsets, store_slice
+from tuner.kernels.attention.device.memory import cells, row_offsets, store_slice
 from tuner.kernels.attention.device.softmax import LN_2, NO_PEAK, conclude
+from tuner.kernels.runtime.device import narrow
 
 _NOTHING = tl.constexpr(float("-inf"))
 
@@ -35,30 +36,32 @@ def store_rows(
 @triton.jit
 def merge(
     results, sinks, partials, partial_logs, splits, first_row, rows, q_start, kv_head, v_scale,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, V_DIM: tl.constexpr, V_SPAN: tl.constexpr,
-    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
+    first_lanes, columns,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, V_DIM: tl.constexpr, MERGE_SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`partials` is [splits, BLOCK_M, V_SPAN], normalized, and `partial_logs` [splits, BLOCK_M].
+
+    `first_lanes` and `columns` count the rows and columns that are merged at once.
 
     Everything else has finished, so many splits are loaded at once to save round trips, and each
     thread sums its own cells. The order is fixed: it does not matter which program came last.
     """
-    columns = tl.arange(0, V_SPAN)[None, :]
-    for row in tl.range(0, rows, MERGE_ROWS, num_stages=1):
-        lanes = row + tl.arange(0, MERGE_ROWS)
+    V_SPAN: tl.constexpr = columns.shape[0]
+    for row in tl.range(0, rows, first_lanes.shape[0], num_stages=1):
+        lanes = row + first_lanes
         valid = lanes < rows
-        cells, of_logs = partials + lanes[:, None] * V_SPAN + columns, partial_logs + lanes[:, None]
-        peak = tl.full((MERGE_ROWS, 1), NO_PEAK, tl.float32)
-        total = tl.zeros((MERGE_ROWS, 1), tl.float32)
-        sums = tl.zeros((MERGE_ROWS, V_SPAN), tl.float32)
+        places = lanes[:, None] * V_SPAN + columns[None, :]
+        parts, of_logs = partials + places, partial_logs + lanes[:, None]
+        total, sums = (lanes[:, None] * 0).to(tl.float32), (places * 0).to(tl.float32)
+        peak = total + NO_PEAK
         for split in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
             remaining = tl.where(valid, splits - split, 0)[:, None]
             logs, values, new_peak = (), (), peak
             for i in tl.static_range(MERGE_SPLITS):
                 exists = i < remaining
-                written = exists if V_DIM == V_SPAN else exists & (columns < V_DIM)
+                written = exists if V_DIM == V_SPAN else exists & (columns[None, :] < V_DIM)
                 logs += (tl.load(of_logs + i * BLOCK_M, exists, _NOTHING, cache_modifier=".cg"),)
-                values += (tl.load(cells + i * BLOCK_M * V_SPAN, written, 0, cache_modifier=".cg"),)
+                values += (tl.load(parts + i * BLOCK_M * V_SPAN, written, 0, cache_modifier=".cg"),)
                 new_peak = tl.maximum(new_peak, logs[i])
             shrink = tl.exp2(peak - new_peak)
             peak, total, sums = new_peak, total * shrink, sums * shrink
@@ -66,10 +69,12 @@ def merge(
                 weight = tl.exp2(logs[i] - peak)
                 total += weight
                 sums += values[i] * weight
-            cells += MERGE_SPLITS * BLOCK_M * V_SPAN
+            parts += MERGE_SPLITS * BLOCK_M * V_SPAN
             of_logs += MERGE_SPLITS * BLOCK_M
-        peak, total = tl.reshape(peak, (MERGE_ROWS,)), tl.reshape(total, (MERGE_ROWS,))
+        peak, total = tl.max(peak, 1), tl.sum(total, 1)
         packed = first_row + lanes
         factor = finish_rows(results, sinks, packed, valid, q_start, kv_head, peak, total, GROUP)
         sums *= (factor * v_scale)[:, None]
-        store_rows(results, packed, valid, q_start, kv_head, sums, 0, GROUP, V_DIM)
+        offsets = row_offsets(packed, q_start, kv_head, results[1], results[2], GROUP)
+        pointers, mask = cells(results[0], offsets, valid, columns, results[3], V_SPAN, V_DIM)
+        tl.store(pointers, narrow(sums, results[0].dtype.element_ty), mask)

@@ -45,13 +45,15 @@ def _demand(batch, seq, reach, takes, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
 @triton.jit
 def locate(
     batch, item, lanes, programs, most_splits, reach, takes,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The item's sequence, its rank among that one's items, the splits of a tile, and a slot.
 
     With SPLIT, `programs` are shared out in proportion to the keys that tiles read. Only the items
     of split tiles have slots, which count up from zero. `lanes` counts the sequences that are
     examined at once. The grid is only a bound: beyond the last item, there are no splits.
+
+    With a STEP instead, an item is one block of that many keys.
     """
     seqs, step = batch[3], lanes.shape[0]
     if SPLIT:
@@ -70,7 +72,7 @@ def locate(
             each = tl.maximum(tl.minimum(keys * programs_per_key + ROUND_UP, useful), 1.0)
             each = tl.minimum(each.to(tl.int32), most_splits)
         else:
-            each = 1
+            each = _steps(keys, STEP) if STEP else 1
         items = tiles * each
         ends = tl.associative_scan(items, 0, _add)
         passed = ends <= rank
@@ -81,6 +83,28 @@ def locate(
         rank -= tl.sum(tl.where(passed, items, 0))
         first += step
     return seq, rank, splits, slot + rank
+
+
+@triton.jit
+def share_out(
+    batch, lanes, programs, reach, takes,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """The blocks of STEP keys in all tiles, and how many of them each program takes."""
+    tiles, rows, keys = _demand(batch, lanes, reach, takes, GROUP, BLOCK_M)
+    blocks, merged = tiles * _steps(keys, STEP), tl.where(tiles > 0, keys * rows, 0.0)
+    for first in tl.range(lanes.shape[0], batch[3], lanes.shape[0], num_stages=1):
+        tiles, rows, keys = _demand(batch, first + lanes, reach, takes, GROUP, BLOCK_M)
+        blocks += tiles * _steps(keys, STEP)
+        merged = tl.maximum(merged, tl.where(tiles > 0, keys * rows, 0.0))
+    total = tl.sum(blocks)
+    least = tl.max(_steps(tl.sqrt(merged), STEP))  # the same limit as in `locate`
+    return total, tl.maximum(tl.cdiv(total, programs), least)
+
+
+@triton.jit
+def _steps(keys, STEP: tl.constexpr):
+    return tl.cdiv(tl.maximum(keys.to(tl.int32), LEAST_KEYS_PER_SPLIT), STEP)
 
 
 @triton.jit
