@@ -72,10 +72,6 @@ class Name:
             stem.endswith("_down"),
         )
 
-    @property
-    def partner(self) -> "Name":
-        return replace(self, down=not self.down)
-
     def quants(self) -> tuple[str, ...]:
         if self.backend != "triton":
             raise NotApplicable(f"it is for the {self.backend} backend, not for a Triton kernel")
@@ -140,17 +136,18 @@ def add_hints(
         target = Target.parse(arch, need_units=False)
     if not own:
         raise NotApplicable("it gives no block sizes")
+    up, down = (tables.get(replace(name, down=flag)) or own for flag in (False, True))
     tunable, unnamed = registry.find(name.kernel), _TYPICAL_MOE if name.kernel == "moe" else {}
     for quant in quants:
         for bucket in BUCKETS:
             fields = {"m": bucket, **dict(name.sizes), **unnamed, "dtype": "bf16", "quant": quant}
             shape = tunable.shape(fields)
-            for tokens in _counts_for(bucket, own):
+            for tokens in _counts_for(bucket, up):
                 if name.kernel == "moe":
-                    pair = _up_and_down(name, own[tokens], tables.get(name.partner), tokens)
+                    pair = up[tokens], down[_nearest(tokens, down)]
                     config = tiles.moe_config(*pair, quant, target)
                 else:
-                    config = tiles.linear_config(own[tokens], quant, target)
+                    config = tiles.linear_config(up[tokens], quant, target)
                 if tunable.allows(config, shape, target):
                     content.hints.append((partial_key(str(target), name.kernel, shape), config))
                 else:
@@ -161,13 +158,6 @@ def _counts_for(bucket: int, table: Table) -> list[int]:
     """The bucket's two largest; without any, the one that the engine would take."""
     inside = sorted(tokens for tokens in table if bucket // 2 < tokens <= bucket)
     return inside[-2:] or [_nearest(bucket, table)]
-
-
-def _up_and_down(
-    name: Name, own: EngineConfig, partner: Table | None, tokens: int
-) -> tuple[EngineConfig, EngineConfig]:
-    other = partner[_nearest(tokens, partner)] if partner else own
-    return (other, own) if name.down else (own, other)
 
 
 def _nearest(tokens: int, table: Table) -> int:

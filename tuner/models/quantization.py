@@ -1,35 +1,68 @@
 """Which of a checkpoint's modules are quantized, and how."""
 
+import fnmatch
 import re
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import combinations, dropwhile
 
 from tuner.kernels.fp8.scheme import BLOCK, QUANT
 from tuner.models.section import Section
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
 _INTEGER_METHODS = ("awq", "gptq", "awq_marlin", "gptq_marlin", "auto-round", "moe_wna16")
+_PREFIXES = ("model", "language_model", "transformer")
+# What other checkpoints call the modules that tuner asks about.
+_SYNONYMS = {
+    "feed_forward": "mlp",
+    "block_sparse_moe": "mlp",
+    "vision_tower": "visual",
+    "vision_model": "visual",
+    "qkv_proj": "q_proj",
+    "gate_up_proj": "up_proj",
+    "in_proj_qkv": "in_proj_qkvz",
+    "in_proj_b": "in_proj_ba",
+}
 
 
-@dataclass(frozen=True)
 class Quantization:
-    scheme: str = "none"  # a value of the field `quant`, or the name of what tuner lacks
-    skipped: tuple[str, ...] = ()
+    """`scheme` is a value of the field `quant`, or the name of what tuner lacks."""
+
+    def __init__(self, scheme: str = "none", skipped: Iterable[str] = ()) -> None:
+        self.scheme = scheme
+        self._paths: set[str] = set()  # there may be one for every expert of every block
+        self._patterns: list[re.Pattern[str]] = []
+        for entry in skipped:
+            if entry.startswith("re:"):
+                with suppress(re.error, OverflowError, RecursionError):
+                    self._patterns.append(re.compile(entry.removeprefix("re:")))
+            elif "*" in (path := _path(entry)):
+                self._patterns.append(re.compile(fnmatch.translate(f"*.{path}.*")))
+                self._patterns.append(re.compile(fnmatch.translate(f"*.{path}")))
+            else:
+                self._paths.add(path)
 
     @property
     def is_covered(self) -> bool:
         return self.scheme in QUANT.words
 
     def applies_to(self, module: str) -> bool:
-        """`module` is named as in the checkpoint, below the prefix that differs between models."""
-        return self.scheme != "none" and not any(_names(entry, module) for entry in self.skipped)
+        """A skip list may name a module, or one that holds it, by any run of its path."""
+        parts = module.split(".")
+        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
+        paths = [prefix + module for prefix in ("", "model.", "model.language_model.")]
+        return (
+            self.scheme != "none"
+            and self._paths.isdisjoint(runs)
+            and not any(pattern.match(path) for pattern in self._patterns for path in paths)
+        )
 
 
 def read_quantization(config: Section | None) -> Quantization:
     if config is None:
         return Quantization()
     entries = (str(entry) for name in _SKIP_LISTS for entry in config.items(name))
-    return Quantization(_scheme(config), tuple(entries))
+    return Quantization(_scheme(config), entries)
 
 
 def _scheme(config: Section) -> str:
@@ -68,23 +101,6 @@ def _blocked(block: list[object]) -> str:
     return "fp8_block" if block == [BLOCK, BLOCK] else f"fp8 in blocks of {block}"
 
 
-def _names(entry: str, module: str) -> bool:
-    """Whether an entry of a skip list names `module`, or a module that holds it."""
-    if entry.startswith("re:"):
-        return _matches(entry.removeprefix("re:"), module)
-    wanted, parts = entry.split("."), module.split(".")
-    # A list names either a module's own name or its path, under a prefix of its own.
-    while len(wanted) > 1 and wanted[0] in ("model", "language_model", "transformer"):
-        wanted = wanted[1:]
-    return any(
-        all(map(fnmatchcase, parts[start:], wanted))
-        for start in range(len(parts) - len(wanted) + 1)
-    )
-
-
-def _matches(pattern: str, module: str) -> bool:
-    prefixes = ("", "model.", "model.language_model.", "language_model.model.")
-    try:
-        return any(re.match(pattern, prefix + module) for prefix in prefixes)
-    except re.error:
-        return False
+def _path(entry: str) -> str:
+    parts = dropwhile(_PREFIXES.__contains__, entry.split("."))
+    return ".".join(_SYNONYMS.get(part, part) for part in parts)

@@ -1,0 +1,235 @@
+"""vLLM's and SGLang's config files, both ways."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tuner.core import registry
+from tuner.core.errors import BadInput
+from tuner.core.key import Key
+from tuner.core.space import Config
+from tuner.core.target import Device, Target
+from tuner.core.trial import Outcome, Phase, Trial, Winner
+from tuner.db.queue import Abilities
+from tuner.exchange import tiles
+from tuner.exchange.exporting import device_names
+from tuner.exchange.hints import hints_for
+from tuner.exchange.importing import read_files, store_all
+
+SHARED = Path(__file__).resolve().parents[3] / "shared/formats"
+MOE, H20 = registry.find("moe"), Target.parse("sm_90:78")
+NAME = "E=8,N=256,device_name=NVIDIA_H20"
+LAYER = {"experts": 8, "n": 256, "k": 512, "top_k": 2, "dtype": "bf16"}
+TILES = Config(path="sorted", block_m=32, up_n=256, up_k=32, up_stages=5, down_n=32, down_k=128)
+# What the engines' kernel takes. Any other key raises at its launch.
+LAUNCH_KEYS = {*tiles.BLOCKS, "GROUP_SIZE_M", "num_warps", "num_stages"}
+
+
+def key(m, target=H20, **changes):
+    return Key.of(MOE, MOE.shape({**LAYER, "m": m, **changes}), target)
+
+
+def put(store, its_key, config=TILES):
+    with store.database.write() as connection:
+        store.results.put(connection, [(Winner(its_key, config, 9.0, 10.0, 0.0, "it won"), ["m"])])
+
+
+def entry(m=16, n=64, k=64, **others):
+    return {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n, "BLOCK_SIZE_K": k, "GROUP_SIZE_M": 1, **others}
+
+
+def blocks(config):
+    return tuple(config[name] for name in tiles.BLOCKS)
+
+
+def test_vllm_gets_a_complete_file_that_says_it_is_borrowed(site, store, tmp_path):
+    put(store, key(64))
+    assert "borrowed" in site.run("export --format vllm", tmp_path / "out").stdout
+    (path,) = (tmp_path / "out").iterdir()
+    assert path.name == f"{NAME}.json"
+    table = json.loads(path.read_text())
+    assert "borrowed" in table.pop("triton_version")
+    table = {int(tokens): config for tokens, config in table.items()}
+    assert (min(table), max(table)) == (1, 16384)
+    assert all(config.keys() == LAUNCH_KEYS for config in table.values())
+    assert blocks(table[48]) == blocks(table[64]) == (32, 256, 32)
+    assert table[64]["num_stages"] == 5
+    # A winner for few tokens must not take over prefill.
+    assert (table[1]["BLOCK_SIZE_M"], table[4096]["BLOCK_SIZE_M"]) == (16, 128)
+
+
+def test_sglang_gets_a_pair_of_files_under_its_own_names(site, store, tmp_path):
+    put(store, key(64, quant="fp8_block"))
+    for _ in range(2):
+        site.run("export --format sglang --triton-version 3.7.1", tmp_path)
+    stem = f"{tmp_path}/configs/triton_3_7_1/{NAME},dtype=fp8_w8a8,block_shape=[128, 128]"
+    up, down = (json.loads(Path(f"{stem}{end}.json").read_text()) for end in ("", "_down"))
+    assert all(map(str.isdigit, up))
+    assert [c["BLOCK_SIZE_M"] for c in up.values()] == [c["BLOCK_SIZE_M"] for c in down.values()]
+    assert blocks(down["64"]) == (32, 32, 128)
+    assert "borrowed" in Path(f"{stem}.json.borrowed.txt").read_text()
+
+
+def test_a_winner_that_engines_cannot_imitate_gives_way_to_its_best_tiled_rival(
+    site, store, tmp_path
+):
+    its_key = key(1)
+    store.queue.request([its_key], anew=True)
+    job = store.queue.claim(
+        "test", Abilities([its_key.target], its_key.build, [its_key.source]), "0"
+    )
+    for depth, outcome, time_us in (
+        (32, Outcome.OK, 12),
+        (64, Outcome.OK, 11),
+        (16, Outcome.WRONG, 1),
+    ):
+        store.results.record(job, Trial(TILES.but(up_k=depth), Phase.SEARCH, outcome, time_us))
+    put(store, its_key, Config(path="tokenwise", up_n=8, up_k=512, down_n=8, down_k=256))
+    site.run("export --format vllm", tmp_path)
+    assert blocks(json.loads((tmp_path / f"{NAME}.json").read_text())["1"]) == (32, 256, 64)
+
+
+def test_two_layers_with_one_name_and_a_file_that_is_not_ours(site, store, tmp_path, write):
+    put(store, key(64))
+    put(store, key(128))
+    put(store, key(64, k=1024), TILES.but(up_n=128))
+    theirs = write(f"{NAME}.json", "{}")
+    assert "--force" in site.refusal("export --format vllm", theirs.parent, status=1)
+    assert theirs.read_text() == "{}"
+    assert "k=1024" in site.run("export --format vllm --force", theirs.parent).stderr
+    assert json.loads(theirs.read_text())["64"]["BLOCK_SIZE_N"] == 256
+    config = {
+        "model_type": "mixtral",
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "vocab_size": 64,
+    }
+    config |= {"num_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 1, "num_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    site.run("export --format vllm --tp 2 --model", tmp_path, theirs.parent)
+    assert json.loads(theirs.read_text())["64"]["BLOCK_SIZE_N"] == 128
+
+
+def test_exports_that_cannot_be_made(site, store, tmp_path):
+    assert "no winner of moe" in site.refusal("export --format vllm", tmp_path, status=1)
+    assert "is a folder" in site.refusal("export", tmp_path)
+    put(store, key(1, Target.parse("gfx942:38")))
+    assert "--device-name" in site.refusal("export --format vllm", tmp_path)
+    assert "file's name" in site.refusal("export --format vllm --device-name ../x", tmp_path)
+
+
+def test_device_names():
+    nvl = Device(0, Target.parse("sm_90:132"), "NVIDIA H200 NVL", "a")
+    assert device_names("vllm", nvl.target, [nvl]) == ["NVIDIA_H200"]
+    assert device_names("sglang", nvl.target, [nvl]) == ["NVIDIA_H200_NVL"]
+    assert device_names("vllm", nvl.target, []) == ["NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"]
+    virtual = Device(0, Target.parse("gfx942:304"), "AMD Instinct MI300X VF", "a")
+    assert "AMD_Instinct_MI300X" in device_names("vllm", virtual.target, [virtual])
+
+
+def test_stages_that_would_overflow_shared_memory_are_dropped():
+    deep, shape = TILES.but(block_m=128, up_n=128, up_k=64, up_stages=12), key(4096).bucket
+    on_nvidia, _ = tiles.engine_configs(deep, shape, H20)
+    on_amd, _ = tiles.engine_configs(deep.but(kpack=2), shape, Target.parse("gfx942:304"))
+    assert (on_nvidia["num_stages"], on_amd["num_stages"], on_amd["kpack"]) == (7, 2, 2)
+
+
+def test_an_engines_file_gives_hints_for_any_k_and_never_winners(store, write):
+    up = {
+        "triton_version": "3.4.0",
+        "1": entry(),
+        "24": entry(32, 128, num_warps=8),
+        "512": entry(64),
+    }
+    down = {"1": entry(n=32, USE_TMA=True), "512": {"USE_TMA": False}}
+    paths = write(f"{NAME}.json", json.dumps(up)), write(f"{NAME}_down.json", json.dumps(down))
+    assert store_all(store, read_files(paths), []).hints > 0
+    assert store_all(store, read_files(paths), []).hints == 0
+    assert store.results.winners() == []
+    (hint,) = hints_for(store.results, key(32, Target.parse("sm_90:132"), k=7168, dtype="fp16"))
+    assert (hint["block_m"], hint["up_n"], hint["up_warps"], hint["down_n"]) == (32, 128, 8, 32)
+    assert [hint["block_m"] for hint in hints_for(store.results, key(16384))] == [64]
+    for other in (key(32, n=512), key(32, quant="fp8_block"), key(32, Target.parse("gfx942:304"))):
+        assert hints_for(store.results, other) == []
+
+
+def test_a_block_fp8_gemm_never_steps_over_a_scale(write):
+    name = "N=512,K=256,device_name=AMD_Instinct_MI300X,dtype=fp8_w8a8,block_shape=[128,128].json"
+    (content,) = read_files([write(name, json.dumps({"8": entry(k=256, kpack=2)}))])
+    found = {
+        (its.kernel, its.target[:6], hint["block_k"], hint["kpack"]) for its, hint in content.hints
+    }
+    assert found == {("linear", "gfx942", 128, 2)}
+
+
+def test_a_hint_is_tried_and_verified_when_its_shape_is_tuned(site, write):
+    site.configure(trials=2)
+    path = write("E=2,N=16,device_name=NVIDIA_L4.json", json.dumps({"1": entry(16, 32, 16)}))
+    site.run("import --target cpu", path)
+    shape = "moe m=1 experts=2 n=16 k=16 top_k=1 dtype=fp16"
+    site.run(f"tune {shape}")
+    trials = site.json(f"show {shape}")["trials"]
+    assert "ok" in {trial["outcome"] for trial in trials if trial["config"].get("up_k") == 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        (f"{NAME},dtype=int4_w4a16.json", "int4_w4a16"),
+        (f"{NAME},dtype=fp8_w8a8,block_shape=[1,128].json", "blocks of [1, 128]"),
+        (f"{NAME},backend=flydsl.json", "flydsl"),
+        ("E=8,N=256,device_name=Intel(R)_Arc.json", "no card that tuner knows"),
+    ],
+)
+def test_files_that_do_not_apply_say_why(write, name, reason):
+    (content,) = read_files([write(name, json.dumps({"1": entry()}))])
+    assert reason in content.not_applicable
+    assert content.hints == []
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "cause"),
+    [
+        ("renamed.json", {"1": entry()}, "tells its layer by its name"),
+        ("other.json", {"hidden_size": 1}, "is not from `tuner export`"),
+        (f"{NAME}.json", {"1": entry(m="big")}, "at 1 tokens: BLOCK_SIZE_M must be"),
+        (f"{NAME}.json", {"1": entry(), "note": {}}, "a token count must be"),
+        (f"{NAME}.json", [], "maps token counts to configs"),
+    ],
+)
+def test_refusals(write, name, table, cause):
+    with pytest.raises(BadInput, match=cause):
+        read_files([write(name, json.dumps(table))])
+
+
+_SIZES = st.sampled_from([16, 32, 64, 128, 256, 512, 0, 48, -1, 2**40, "64", None, 1.5])
+_ENTRIES = st.fixed_dictionaries(
+    dict.fromkeys(tiles.BLOCKS, st.sampled_from([16, 64, 256])),
+    optional=dict.fromkeys(("num_warps", "num_stages", "block_size_k", "USE_TMA"), _SIZES),
+)
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(st.integers(1, 20_000), _ENTRIES, min_size=1, max_size=3))
+def test_every_hint_is_a_config_that_the_kernel_allows(write, table):
+    try:
+        (content,) = read_files([write(f"{NAME}.json", json.dumps(table))])
+    except BadInput as error:
+        assert " tokens: " in str(error)
+        return
+    assert content.hints or content.skipped or content.not_applicable
+    for its_key, hint in content.hints:
+        assert MOE.problem(hint, key(its_key.bucket["m"], top_k=1).bucket, H20) is None
+
+
+if SHARED.is_dir():
+
+    def test_real_files_are_read_or_say_why_not(site):
+        rows = site.json("import --target gfx942:304", SHARED)["files"]
+        assert len(rows) == sum(path.is_file() for path in SHARED.rglob("*"))
+        for row in rows:
+            assert bool(row["hints"] or row["shapes"]) == ("int4" not in row["path"]), row
+            assert bool(row["not_applicable"]) == ("int4" in row["path"])

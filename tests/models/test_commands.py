@@ -1,0 +1,105 @@
+"""`tuner plan` and `tuner tune --model`, on a model small enough for the interpreter."""
+
+import signal
+
+import pytest
+from support.installation import finish
+
+from tuner.core.fields import shape_text
+from tuner.core.key import Key
+from tuner.daemon.foreground import Estimate
+from tuner.db.queue import Job, State
+
+# The cheapest model there is: one token through qkv_proj, o_proj, an MLP and attention.
+TINY = {
+    "model_type": "bert",
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 1,
+    "torch_dtype": "float16",
+}
+OPTIONS = "--max-num-batched-tokens 1 --model"
+
+
+def test_an_interrupted_run_keeps_its_winners_and_the_next_one_does_the_rest(site, model):
+    site.configure(trials=1)
+    path = model(**TINY)
+    planned = site.json(f"plan {OPTIONS}", path)
+    assert [row["source"] for row in planned] == ["default"] * 5
+    assert not site.home.joinpath("spool").exists()
+
+    run = site.spawn("-m", "tuner", "tune", *OPTIONS.split(), path)
+    first = next(line for line in run.stderr if line.startswith("[1/5]"))
+    run.send_signal(signal.SIGINT)
+    stopped = finish(run, status=1)
+    assert shape_text(planned[0]["shape"]) in first
+    assert "the same command goes on" in stopped.stderr
+    kept = site.json("list")
+    assert 1 <= len(kept) < 5
+    assert f"{len(kept)}/5" in stopped.stdout
+
+    resumed = site.run(f"tune {OPTIONS}", path)
+    assert f"{5 - len(kept)} shapes to tune, {len(kept)} tuned before" in resumed.stderr
+    assert "left" in resumed.stderr
+    winners = site.json(f"tune {OPTIONS}", path)
+    assert all(winner in winners for winner in kept)
+    (qkv,) = (winner for winner in winners if winner["shape"].get("n") == 48)
+    (row,) = (line.split() for line in resumed.stdout.splitlines() if "qkv_proj" in line)
+    assert row[2:5] == ["1/1", f"{qkv['default_us']:.1f}", f"{qkv['time_us']:.1f}"]
+    assert "5 shapes on cpu: 5 tuned" in site.run(f"plan {OPTIONS}", path).stdout
+
+    # With two tokens there is more to do, and no time for it.
+    spent = site.run("tune --budget 0 --max-num-batched-tokens 2 --model", path)
+    assert "the budget is spent" in spent.stderr
+    assert len(site.json("list")) == 5
+
+
+def test_a_budget_that_tunes_nothing_is_a_failure(site, model):
+    stderr = site.run(f"tune --budget 0 {OPTIONS}", model(**TINY), status=1).stderr
+    assert "the budget ran out before any shape was tuned" in stderr
+
+
+def test_shapes_that_cannot_be_tuned_here_are_named(site, model):
+    stderr = site.run(f"tune --budget 0 {OPTIONS}", model(), status=1).stderr
+    assert "more cannot be tuned: it is too large for Triton's interpreter" in stderr
+
+
+def test_plan_names_what_it_leaves_out_beside_its_data(site, model):
+    path = model(quantization_config={"quant_method": "gptq"})
+    shown = site.run("plan --all --target sm_90:132 --max-model-len 1K --model", path)
+    assert "int4 (gptq)" in shown.stderr
+    assert "q_len=1 kv_len=1024 " in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("plan", "--model is needed"),
+        ("plan --model x.json --max-model-len long", "is not a length"),
+        ("tune", "give one of"),
+        ("tune toy m=1 n=1 --model x.json", "give one of"),
+        ("tune toy m=1 n=1 --tp 2", "--tp goes with --model"),
+    ],
+)
+def test_refusals(site, words, cause):
+    assert cause in site.refusal(words)
+
+
+def test_the_estimate_knows_kernels_apart_and_that_jobs_overlap():
+    keys = [Key("cpu", kernel, str(i), "", "") for kernel in ("quick", "slow") for i in range(3)]
+    estimate = Estimate(began=0)
+
+    def note(key, state, now):
+        estimate.note(Job(key, state, 0, 1, 0, None, None, 0), now)
+
+    for key in (keys[0], keys[3]):
+        note(key, State.RUNNING, 0)
+    assert estimate.seconds_left(keys, 1) is None
+    note(keys[0], State.DONE, 2)
+    note(keys[3], State.DONE, 10)
+    # Twelve seconds of work took ten on the clock.
+    assert estimate.seconds_left(keys[1:3], 10) == pytest.approx(4 * 10 / 12)
+    assert estimate.seconds_left(keys[4:], 10) == pytest.approx(20 * 10 / 12)
