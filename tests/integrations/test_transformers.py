@@ -37,8 +37,9 @@ def calls(monkeypatch):
     """The kernels that were called, and what tuner warned of."""
     made = []
     for name in ("flash_attn_varlen_func", "fused_moe"):
+        kernel = getattr(kernels, name)
 
-        def counted(*args, kernel=getattr(kernels, name), name=name, **kwargs):
+        def counted(*args, kernel=kernel, name=name, **kwargs):
             made.append(name)
             return kernel(*args, **kwargs)
 

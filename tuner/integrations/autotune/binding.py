@@ -26,6 +26,7 @@ Named = Mapping[str, Any]
 _RECORD_AGAIN_SECONDS = 600.0  # a recording can be lost with its home
 _RETRY_SECONDS = 10.0
 _MOST_VARIANTS = 64
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no loop that made the configs
 
 _pruning = threading.RLock()  # an Autotuner keeps the call's arguments on itself meanwhile
 
@@ -64,7 +65,8 @@ class Binding:
             self._review(self._site(), named)
         except Exception as error:
             self.expires = monotonic() + _RETRY_SECONDS
-            client.warn_once(f"{self._key.kernel} is not tuned: {summary(error)}", "autotune")
+            topic = "home" if isinstance(error, OSError) else "recording"
+            client.warn_once(f"{self._key.kernel} is not tuned: {summary(error)}", topic)
         self.uses = 0
 
     def note(self, binary: Any, named: Named) -> None:
@@ -185,7 +187,7 @@ def _pruned(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
 
 def _spread(options: list[Option]) -> list[Option]:
     """The first, then each far from those before it: neighbours in a list tend to err alike."""
-    order = sorted(range(len(options)), key=lambda index: f"{index:016b}"[::-1])
+    order = sorted(range(len(options)), key=lambda index: index * _GOLDEN_RATIO % 1)
     return [options[index] for index in order]
 
 

@@ -1,0 +1,1 @@
+"""RMS normalization, tuned by tuner. docs/extending.md walks through it."""
