@@ -101,7 +101,9 @@ def measure(case: Case) -> Case:
     samples = each.inputs[: math.ceil(16 / case["m"])]
     exact = torch.cat([each.unquantized(*inputs) for inputs in samples])
     errors = {
-        name: float((torch.cat([call(*inputs) for inputs in samples]) - exact).norm() / exact.norm())
+        name: float(
+            (torch.cat([call(*inputs) for inputs in samples]) - exact).norm() / exact.norm()
+        )
         for name, call in each.contenders.items()
     }
     return {**case, "us": compare(each.contenders, each.inputs), "errors": errors}

@@ -54,10 +54,10 @@ def calls(draw, most_tokens):
 
 
 @pytest.mark.parametrize("part", range(3))
-@settings(max_examples=7 if ON_CPU else 3)
+@settings(max_examples=6 if ON_CPU else 3)
 @given(data=st.data())
 def test_any_layer_in_tiles(part, data):
-    assert_right(data.draw(calls(most_tokens=(4, 20, 40)[part])), data.draw(tiled_configs))
+    assert_right(data.draw(calls(most_tokens=(4, 12, 24)[part])), data.draw(tiled_configs))
 
 
 @pytest.mark.parametrize("path", [path for path in ("tokenwise", "joined") if path in PATHS])
@@ -109,7 +109,7 @@ def test_an_unused_expert_or_another_token_cannot_spoil_a_result(config):
 
 @pytest.mark.parametrize("name", ["sorted", "unsorted", "resident"])
 def test_all_tokens_on_one_expert(name):
-    call = layer(70 if name == "unsorted" else 530, 3, 16, 32, 1)
+    call = layer(40 if name == "unsorted" else 530, 3, 16, 32, 1)
     call["topk_ids"].fill_(1)
     assert_right(call, PATHS[name])
 

@@ -40,11 +40,9 @@ def large_tiles():
 )
 def test_streamed_on_seeded_layers(activation, dtype, biased, config):
     needs_hopper()
-    for m, experts, n, k, top_k in (
-        (1, 4, 16, 16, 2), (70, 9, 352, 2880, 2), (700, 200, 80, 272, 2), (3000, 2, 1408, 528, 2),
-    ):  # fmt: skip
-        call = layer(m, experts, n, k, top_k, dtype, activation, biased)
-        call["topk_ids"][::5, 0] = -1
+    for m, experts, n, k in ((1, 4, 16, 16), (70, 9, 352, 2880), (9000, 60, 80, 272)):
+        call = layer(m, experts, n, k, 2, dtype, activation, biased)
+        call["topk_ids"][1::5, 0] = -1
         assert_right(call | {"apply_router_weight_on_input": biased}, config)
     call["topk_ids"].fill_(-1)
     assert not kernels.fused_moe(**call, config=config).any()

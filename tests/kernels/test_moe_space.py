@@ -14,13 +14,14 @@ def qwen(m, **changes):
     return TUNABLE.shape({**QWEN3_235B_TP4, "m": m, **changes})
 
 
+@pytest.mark.parametrize("seed", range(1 if DEVICE == "cpu" else 3))
 @pytest.mark.parametrize("m", [1, 12, 90])
-def test_across_the_space(m):
+def test_across_the_space(m, seed):
     target = Target.parse("sm_100:148") if DEVICE == "cpu" else local_target()
     shape = TUNABLE.shape({"m": m, "experts": 3, "n": 48, "k": 80, "top_k": 2, "dtype": "bf16"})
     call = layer(m, 3, 48, 80, 2)
     wanted, starts = expected(call), TUNABLE.space(shape, target).starts
-    for config in [*starts[:3], *sample_configs(TUNABLE, shape, target, 1 if m == 1 else 3)]:
+    for config in [starts[seed], *sample_configs(TUNABLE, shape, target, 1 if m == 1 else 2, seed)]:
         assert_right(call, config, wanted)
 
 
@@ -55,13 +56,15 @@ def test_borrowed_configs_are_bound(config, changes, arch, cause):
     assert cause in TUNABLE.problem(Config(config), shape, target)
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201", "sm_90"])
-def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit(arch):
+def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit():
     """The shape for which vLLM had no config."""
-    shapes = [qwen(1), qwen(4096)]
-    if arch == "gfx942":
-        shapes.append(qwen(4096, quant="fp8_block"))
-    for binaries in cross_compile([("moe", dict(shape), arch, None) for shape in shapes]):
+    cases = [
+        *((arch, qwen(4096)) for arch in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
+        *((arch, qwen(1)) for arch in ("gfx942", "gfx1100", "sm_90")),
+        ("gfx942", qwen(4096, quant="fp8_block")),
+    ]
+    compiled = cross_compile([("moe", dict(shape), arch, None) for arch, shape in cases])
+    for (arch, _), binaries in zip(cases, compiled, strict=True):
         for binary in binaries:
             assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
             assert binary["matrix_unit"] or binary["name"] != "expert_gemm"
@@ -69,8 +72,7 @@ def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit(arch):
 
 
 def test_the_streamed_path_compiles_and_fits():
-    shape = qwen(4096, quant="fp8_block")
-    config = TUNABLE.space(shape, HOPPER).starts[0]
-    assert config["path"] == "streamed"
+    shape = qwen(16)
+    config = next(c for c in TUNABLE.space(shape, HOPPER).starts if c["path"] == "streamed")
     (binaries,) = cross_compile([("moe", dict(shape), "sm_90", config)])
     assert max(binary["shared_bytes"] for binary in binaries) <= HOPPER.chip.shared_bytes

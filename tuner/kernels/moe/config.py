@@ -1,4 +1,4 @@
-"""What a config of `moe` holds, and the rules that it must obey. Its `path` says which kind it is."""
+"""What a config of `moe` holds, and the rules that it must obey. `path` tells its kind."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -10,8 +10,8 @@ from tuner.kernels.moe.device.routing import GROUP
 from tuner.kernels.moe.device.stream import stream_experts
 from tuner.kernels.moe.device.stream_products import STRIP
 from tuner.kernels.moe.device.stream_rings import ROWS, swizzled
-from tuner.kernels.moe.plan_pass import Pass, Rows
 from tuner.kernels.moe.plan_constants import activation_constants, constant
+from tuner.kernels.moe.plan_pass import Pass, Rows
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Operand, Plan, Pointer, Unfit
 

@@ -41,10 +41,12 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -
     downs = layer.m * cdiv(layer.k, constants.DOWN_N)
     scratch = {"hidden": Operand.dense(layer.dtype, layer.m * layer.top_k, layer.n)}
 
-    def launch(phases: str, programs: int, **unused: int) -> Launch:
+    def launch(phases: str, programs: int, **unused: Any) -> Launch:
         counters = Pointer(COUNTERS) if phases == "both" else None
-        own = {"PHASES": phases, "C": constant(constants._replace(**unused)), "counters": counters}  # type: ignore[arg-type]
-        return Launch(tokenwise_moe, (programs,), arguments | own, tiles.options(target, tiles.warps, 1))
+        own = {"PHASES": phases, "C": constant(constants._replace(**unused)), "counters": counters}
+        return Launch(
+            tokenwise_moe, (programs,), arguments | own, tiles.options(target, tiles.warps, 1)
+        )
 
     if tiles.path == "joined":
         return Plan([launch("both", ups + downs)], scratch, layer.m)

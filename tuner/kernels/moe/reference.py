@@ -27,7 +27,9 @@ def reference(
         scales = given.get(f"w{layer}_scale")
         if scales is None:
             return rows.float() @ w[expert].float().T
-        rows = round_trip(rows.to(x.dtype), quant_of(w, scales), w.dtype, given.get(f"a{layer}_scale"))
+        rows = round_trip(
+            rows.to(x.dtype), quant_of(w, scales), w.dtype, given.get(f"a{layer}_scale")
+        )
         return rows @ dequantize(w[expert], scales[expert]).T
 
     def biased(rows: Tensor, expert: int, layer: int) -> Tensor:
@@ -58,7 +60,9 @@ def _activate(rows: Tensor, activation: Activation) -> Tensor:
             return values * torch.sigmoid(activation.alpha * values)
         if activation.function == "relu2":
             return values.relu().square()
-        return functional.gelu(values, approximate="none" if activation.function == "gelu" else "tanh")
+        return functional.gelu(
+            values, approximate="none" if activation.function == "gelu" else "tanh"
+        )
 
     if not activation.gated:
         return function(rows)

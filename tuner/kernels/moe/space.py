@@ -91,7 +91,12 @@ def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **othe
         for name, gemm in (("up", up), ("down", down))
         for field, value in zip(GEMM_FIELDS, gemm, strict=True)
     }
-    plain = {"path": path, "block_m": block_m, "swap": block_m <= _SKINNY_ROWS, "short_tiles": False}
+    plain = {
+        "path": path,
+        "block_m": block_m,
+        "swap": block_m <= _SKINNY_ROWS,
+        "short_tiles": False,
+    }
     return Config({**plain, **gemms, **vendor_defaults(target), **others})
 
 
@@ -109,8 +114,7 @@ def _plain_tiles(shape: Shape, target: Target) -> Config:
 def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
     def gemm(width: int, depth: int, warps: int, stages: int, tma: bool, resident: int = 0) -> Gemm:
         """`depth` is for 16-bit weights."""
-        depth = depth * 2 // operand_bytes(shape)
-        depth = min(depth, BLOCK if shape["quant"] == "fp8_block" else 256)
+        depth = depth * 2 // operand_bytes(shape) if shape["quant"] == "none" else BLOCK
         stages = stages if target.vendor == "nvidia" else 2
         return Gemm(width, depth, warps, stages, tma and target.has_tma, resident)
 
@@ -180,7 +184,7 @@ def _tokenwise_starts(shape: Shape, target: Target) -> Iterator[Config]:
     up_k = min(max(next_power_of_two(shape["k"]), BLOCK), 2048)
     down_k = min(next_power_of_two(_down_depth(shape)), 4096)
     for warps, thread_bytes in ((4, 256), (8, 256), (8, 128), (4, 128), (2, 128)):
-        weights = warps * target.chip.wave * thread_bytes // max(operand_bytes(shape), 2)
+        weights = warps * target.chip.wave * thread_bytes // operand_bytes(shape)
         up_n, down_n = (min(max(weights // depth, 2), BLOCK) for depth in (up_k, down_k))
         for path in _tokenwise_axes(target)["path"]:
             tiles = {"up_n": up_n, "up_k": up_k, "down_n": down_n, "down_k": down_k}
@@ -197,7 +201,10 @@ def _tokenwise_axes(target: Target) -> dict[str, tuple[Any, ...]]:
     return {
         "path": ("tokenwise",) if target.vendor == "amd" else ("tokenwise", "joined"),
         "warps": (2, 4, 8, 16),
-        **{"up_n": rows, "up_k": depths, "down_n": rows, "down_k": depths},
+        "up_n": rows,
+        "up_k": depths,
+        "down_n": rows,
+        "down_k": depths,
         **matrix_unit,
     }
 
@@ -213,15 +220,19 @@ def _promising_tokenwise(config: Config, shape: Shape, target: Target) -> bool:
 
 
 def _stream_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    depth = 128 // operand_bytes(shape)
-    span = min(next_power_of_two(cdiv(6 * depth, shape["n"])), 8)
-    for block_m in (128, 64) if _rows(shape) > _SKINNY_ROWS else (64,):
-        for mixed in (False, True):
-            config = Config(
-                path="streamed", block_m=block_m, width=256, depth=depth, stages=2,
-                span=span, mixed=mixed, overlap=True,
-            )  # fmt: skip
-            yield config.but(stages=Stream.read(config).most_stages(shape, target))
+    """A piece of the second GEMM spans enough tiles to hide the time that claiming it takes."""
+    line = 128 // operand_bytes(shape)
+    span = min(next_power_of_two(cdiv(6 * line, shape["n"])), 4)
+    tiles = [(128, 256, line)] if _block_m(shape, 128) >= 64 else []
+    if _rows(shape) <= 2 * _SKINNY_ROWS:
+        tiles += [(64, 256, line)] + [(64, 128, 2 * line)] * (shape["quant"] == "none")
+    for block_m, width, depth in tiles:
+        config = Config(
+            path="streamed", block_m=block_m, width=width, depth=depth, stages=2,
+            span=span, mixed=False, overlap=True,
+        )  # fmt: skip
+        config = config.but(stages=Stream.read(config).most_stages(shape, target))
+        yield from (config, config.but(mixed=True), config.but(span=2 * span))
 
 
 def _stream_axes() -> dict[str, tuple[Any, ...]]:
@@ -239,4 +250,5 @@ def _stream_axes() -> dict[str, tuple[Any, ...]]:
 
 def _promising_stream(config: Config, shape: Shape, target: Target) -> bool:
     stream = Stream.read(config)
-    return stream.stages == stream.most_stages(shape, target)
+    same_as_another = shape["quant"] != "none" and not stream.overlap
+    return stream.stages == stream.most_stages(shape, target) and not same_as_another

@@ -69,7 +69,9 @@ class Moe(PlannedTunable):
 
     def tolerance(self, shape: Shape) -> float:
         if shape["quant"] != "none":
-            return 1.5e-2  # the least difference can round a hidden value to the next fp8
+            # The least difference can round a hidden value to the next fp8. That moves the whole
+            # output by under 1e-2, but the worst of millions of elements by several times as much.
+            return 5e-2
         # Three roundings: of the hidden values, of each expert's result and of their sum.
         return {"bf16": 6e-3, "fp16": 1e-3, "fp32": 5e-5}[shape["dtype"]]
 

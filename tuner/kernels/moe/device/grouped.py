@@ -10,6 +10,7 @@ A descriptor of sorted rows has the shape [rows, BLOCK_M, columns], with one str
 first axes. Starting `BLOCK_M - count` into the second axis makes the hardware clip a tile to
 `count` rows. Such buffers have BLOCK_M spare rows in front, where the descriptor begins.
 """
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl

@@ -8,6 +8,7 @@ no expert here takes it. Nothing is padded. `table` has ENTRY numbers for each t
 A group is up to GROUP tiles of one expert, which run side by side to share its weights in L2.
 Tiles that are not needed have no rows. The entry before the first begins with the number of tiles.
 """
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
@@ -149,7 +150,7 @@ def sort_counted(
     pairs, top_k, experts, global_experts, most_tiles, block_m,
     CHUNK: tl.constexpr, EXPERTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """After `count_pairs`. The first programs each place a chunk, and the others write the table."""
+    """After `count_pairs`. The first programs each place a chunk. The others write the table."""
     await_previous_kernel(DEPENDENT)
     own, chunks = tl.program_id(0), tl.cdiv(pairs, CHUNK)
     pair = own * CHUNK + tl.arange(0, CHUNK)

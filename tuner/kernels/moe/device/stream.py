@@ -44,24 +44,28 @@ def stream_experts(
     await_previous_kernel(DEPENDENT)
     plan = (notes, table, progress, n, k, lag, span)
     sources = (stages, notes, x, w1, w2, hidden_tiles, tokens, n, k, x_stride)
-    targets = (stages, notes, hidden, results, tokens, n, k, part_rows)
-    biases = (w1_bias_expert_stride, w1_bias_stride, w2_bias_expert_stride, w2_bias_stride)
-    scales = (
-        w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride,
-        w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride,
+    up = (
+        hidden, hidden_scale, x_scale, tokens, weights, part_rows,
+        (w1_bias, w1_bias_expert_stride, w1_bias_stride),
+        (w1_scale, w1_scale_expert_stride, w1_scale_row_stride, w1_scale_k_stride),
     )  # fmt: skip
-    # Constants and None stay what they are only where they are written out in the call.
+    down = (
+        results, hidden_scale, (w2_bias, w2_bias_expert_stride, w2_bias_stride),
+        (w2_scale, w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride),
+    )  # fmt: skip
+    # The lists give the warps and registers of each role but the first, which has the rest. A
+    # fourth group of four warps would leave too few registers for a 256-wide instruction.
     if C.WORKERS == 1:
         gl.warp_specialize([
-            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
+            (multiply_pieces, (stages, notes, up, down, n, k, gl.constexpr(0), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
             (announce_pieces, (notes, progress)),
         ], [2, 1, 1], [96, 96, 96])  # fmt: skip
     else:
         gl.warp_specialize([
-            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(0), C)),
-            (multiply_pieces, (targets, weights, w1_bias, w2_bias, biases, x_scale, hidden_scale, w1_scale, w2_scale, scales, gl.constexpr(1), C)),
+            (multiply_pieces, (stages, notes, up, down, n, k, gl.constexpr(0), C)),
+            (multiply_pieces, (stages, notes, up, down, n, k, gl.constexpr(1), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
             (announce_pieces, (notes, progress)),

@@ -1,8 +1,13 @@
 """The scheduler, the loader and the announcer of stream.py."""
+# mypy: disable-error-code="assignment"
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+)
 
 from tuner.kernels.moe.device.routing import locate
 from tuner.kernels.moe.device.stream_rings import (

@@ -52,8 +52,9 @@ def sit_out(stages, stage, phase, steps, C: gl.constexpr):
 
 
 @gluon.jit
-def multiply(stages, stage, phase, depth, WORKER: gl.constexpr, C: gl.constexpr):
+def multiply(ring, depth, WORKER: gl.constexpr, C: gl.constexpr):
     """A step's products are started before those of the step before are waited for."""
+    stages, stage, phase = ring
     rows, weights, filled, emptied = stages
     total = gl.zeros((ROWS, C.WIDTH), gl.float32, product_layout(C.WIDTH, 16))
     for step in range(gl.cdiv(depth, C.DEPTH)):
@@ -74,12 +75,16 @@ def multiply(stages, stage, phase, depth, WORKER: gl.constexpr, C: gl.constexpr)
 
 
 @gluon.jit
-def multiply_scaled(
-    stages, stage, phase, depth, of_rows, of_left, of_right, stride,
-    WORKER: gl.constexpr, C: gl.constexpr,
-):  # fmt: skip
-    """fp8 in blocks. A step is one block deep, and each half of the tile has one scale for it."""
+def multiply_scaled(ring, depth, of_rows, w_scale, halves, WORKER: gl.constexpr, C: gl.constexpr):
+    """fp8 in blocks. A step is one block deep, and each half of the tile has one scale for it.
+
+    `of_rows` point to the rows' scales. `halves` are the expert, and the rows where they begin.
+    """
+    stages, stage, phase = ring
     rows, weights, filled, emptied = stages
+    scales, expert_stride, row_stride, stride = w_scale
+    of_left = scales + halves[0] * expert_stride + halves[1] // C.DEPTH * row_stride
+    of_right = scales + halves[0] * expert_stride + halves[2] // C.DEPTH * row_stride
     HALF: gl.constexpr = C.WIDTH // 2
     layout: gl.constexpr = product_layout(HALF, 8)
     of_rows = gl.convert_layout(of_rows, gl.SliceLayout(1, layout), assert_trivial=True)

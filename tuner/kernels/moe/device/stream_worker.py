@@ -1,4 +1,5 @@
 """The workers of stream.py. A tile leaves their registers in strips of STRIP columns."""
+# mypy: disable-error-code="assignment"
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -14,72 +15,35 @@ from tuner.kernels.moe.device.stream_products import (
     product_layout,
     sit_out,
 )
-from tuner.kernels.moe.device.stream_rings import END, ROWS, UP, mark_stored, read_note, row_layout, store_tile, swizzled
+from tuner.kernels.moe.device.stream_rings import (
+    END,
+    ROWS,
+    UP,
+    mark_stored,
+    read_note,
+    row_layout,
+    store_tile,
+    swizzled,
+)
 
 
 @gluon.jit
-def multiply_pieces(
-    targets, weights, w1_bias, w2_bias, bias_strides, x_scale, hidden_scale, w1_scale, w2_scale,
-    scale_strides, WORKER: gl.constexpr, C: gl.constexpr,
-):  # fmt: skip
-    stages, notes, hidden, results, tokens, n, k, part_rows = targets
-    buffers = gl.allocate_shared_memory(results.dtype, [2, ROWS, STRIP], swizzled(16, 2))
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(STRIP, 16)))
+def multiply_pieces(stages, notes, up, down, n, k, WORKER: gl.constexpr, C: gl.constexpr):
+    buffers = gl.allocate_shared_memory(down[0].dtype, [2, ROWS, STRIP], swizzled(16, 2))
     stage, phase, number = 0, 0, 0
     kind, expert, first_row, count, first, end, _tile = read_note(notes, number)
     while kind != END:
-        first_row += WORKER * ROWS
-        count = gl.minimum(count - WORKER * ROWS, ROWS)
-        if WORKER > 0 and count <= 0:
+        own = expert, first_row + WORKER * ROWS, gl.minimum(count - WORKER * ROWS, ROWS)
+        if WORKER > 0 and count <= WORKER * ROWS:
             downs = gl.cdiv(end - first, C.WIDTH) * gl.cdiv(n, C.DEPTH)
             steps = gl.where(kind == UP, gl.cdiv(k, C.DEPTH), downs)
             stage, phase = sit_out(stages, stage, phase, steps, C)
         elif kind == UP:
-            if w1_scale is None:
-                strips, stage, phase = multiply(stages, stage, phase, k, WORKER, C)
-            else:
-                token = gl.load(tokens + first_row + row, row < count, 0)
-                of_expert = w1_scale + expert * scale_strides[0]
-                strips, stage, phase = multiply_scaled(
-                    stages, stage, phase, k, x_scale + token * gl.cdiv(k, BLOCK),
-                    of_expert + first // BLOCK * scale_strides[1],
-                    of_expert + (n + first) // BLOCK * scale_strides[1], scale_strides[2], WORKER, C,
-                )  # fmt: skip
-            if weights is None:
-                factor: gl.constexpr = None
-            else:
-                factor = gl.load(weights + first_row + row, row < count, 0.0)[:, None]
-            values = _activated(strips, factor, w1_bias, bias_strides, expert, first, n, part_rows, C)
-            tma.store_wait(0)
-            tl.debug_barrier()
-            place = hidden + first_row.to(gl.int64) * n, count, first, n
-            if w1_scale is None:
-                for index in gl.static_range(len(values)):
-                    narrowed = values[index].to(results.dtype)
-                    _store_hidden(buffers.index(index % 2), narrowed, place, index * STRIP)
-            else:
-                scale, quantized = _quantized(values, results.dtype, hidden.dtype.element_ty, C)
-                gl.store(hidden_scale + (first_row + row) * (n // BLOCK) + first // BLOCK, scale, row < count)
-                _store_quantized(quantized, place)
+            stage, phase = _up((stages, stage, phase), buffers, up, own, first, n, k, WORKER, C)
         else:
             for column in range(first, end, C.WIDTH):
-                if w2_scale is None:
-                    parts, stage, phase = multiply(stages, stage, phase, n, WORKER, C)
-                else:
-                    of_w = w2_scale + expert * scale_strides[3]
-                    parts, stage, phase = multiply_scaled(
-                        stages, stage, phase, n,
-                        hidden_scale + (first_row + gl.minimum(row, count - 1)) * (n // BLOCK),
-                        of_w + column // BLOCK * scale_strides[4],
-                        of_w + gl.minimum(column + BLOCK, k - 1) // BLOCK * scale_strides[4],
-                        scale_strides[5], WORKER, C,
-                    )  # fmt: skip
-                for index in gl.static_range(len(parts)):
-                    part, start = parts[index], column + index * STRIP
-                    if w2_bias is not None:
-                        of_bias = w2_bias + expert.to(gl.int64) * bias_strides[2]
-                        part += _bias(of_bias, bias_strides[3], start, k)
-                    _store_results(buffers.index(index % 2), part, results, first_row, count, start)
+                ring = stages, stage, phase
+                stage, phase = _down(ring, buffers, down, own, column, n, k, WORKER, C)
         mark_stored(notes, number)
         number += 1
         kind, expert, first_row, count, first, end, _tile = read_note(notes, number)
@@ -87,13 +51,66 @@ def multiply_pieces(
 
 
 @gluon.jit
-def _bias(start, stride, first, end):
-    column = first + gl.arange(0, STRIP, gl.SliceLayout(0, product_layout(STRIP, 16)))
-    return gl.load(start + column * stride, column < end, 0.0).to(gl.float32)[None, :]
+def _rows(first_row, count):
+    """The worker's rows of the sorted order. Those that it lacks repeat its last."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(STRIP, 16)))
+    return first_row + gl.minimum(row, count - 1), row < count
 
 
 @gluon.jit
-def _activated(strips, factor, bias, strides, expert, first, n, part_rows, C: gl.constexpr):
+def _up(ring, buffers, up, own, first, n, k, WORKER: gl.constexpr, C: gl.constexpr):
+    hidden, hidden_scale, x_scale, tokens, weights, part_rows, bias, w_scale = up
+    expert, first_row, count = own
+    rows, exist = _rows(first_row, count)
+    place = hidden + first_row.to(gl.int64) * n, count, first, n
+    if x_scale is None:
+        strips, stage, phase = multiply(ring, k, WORKER, C)
+    else:
+        of_rows = x_scale + gl.load(tokens + rows) * gl.cdiv(k, BLOCK)
+        halves = expert, first, n + first
+        strips, stage, phase = multiply_scaled(ring, k, of_rows, w_scale, halves, WORKER, C)
+    factor = None if weights is None else gl.load(weights + rows)[:, None]
+    values = _activated(strips, factor, bias, expert, first, n, part_rows, C)
+    if x_scale is None:
+        tma.store_wait(0)
+        tl.debug_barrier()
+        for index in gl.static_range(len(values)):
+            _store_hidden(buffers.index(index % 2), values[index], place, index * STRIP)
+    else:
+        scale = _store_quantized(values, place, buffers.dtype, C)
+        gl.store(hidden_scale + rows * (n // BLOCK) + first // BLOCK, scale, exist)
+    return stage, phase
+
+
+@gluon.jit
+def _down(ring, buffers, down, own, first, n, k, WORKER: gl.constexpr, C: gl.constexpr):
+    results, hidden_scale, bias, w_scale = down
+    expert, first_row, count = own
+    if hidden_scale is None:
+        strips, stage, phase = multiply(ring, n, WORKER, C)
+    else:
+        of_rows = hidden_scale + _rows(first_row, count)[0] * (n // BLOCK)
+        halves = expert, first, gl.minimum(first + BLOCK, k - 1)
+        strips, stage, phase = multiply_scaled(ring, n, of_rows, w_scale, halves, WORKER, C)
+    for index in gl.static_range(len(strips)):
+        strip, column = strips[index], first + index * STRIP
+        if bias[0] is not None:
+            strip += _bias(bias, expert, column, k, 0, 1)
+        _store_results(buffers.index(index % 2), strip, results, first_row, count, column)
+    return stage, phase
+
+
+@gluon.jit
+def _bias(bias, expert, first, end, skipped, ROW_STEP: gl.constexpr):
+    """For a strip whose weights begin `skipped` rows into the expert's."""
+    start, expert_stride, stride = bias
+    column = first + gl.arange(0, STRIP, gl.SliceLayout(0, product_layout(STRIP, 16)))
+    cells = start + expert.to(gl.int64) * expert_stride + (skipped + column * ROW_STEP) * stride
+    return gl.load(cells, column < end, 0.0).to(gl.float32)[None, :]
+
+
+@gluon.jit
+def _activated(strips, factor, bias, expert, first, n, part_rows, C: gl.constexpr):
     """The strips of hidden values. In a gated tile the strips of gates come first."""
     COUNT: gl.constexpr = C.COLUMNS // STRIP
     values = ()
@@ -101,35 +118,27 @@ def _activated(strips, factor, bias, strides, expert, first, n, part_rows, C: gl
         gate, up = strips[index], strips[len(strips) - COUNT + index]
         if factor is not None:
             gate, up = gate * factor, up * factor
-        if bias is not None:
-            of_gate, step = bias + expert.to(gl.int64) * strides[0], C.ROW_STEP * strides[1]
-            gate += _bias(of_gate, step, first + index * STRIP, n)
+        if bias[0] is not None:
+            gate += _bias(bias, expert, first + index * STRIP, n, 0, C.ROW_STEP)
             if C.GATED:
-                up += _bias(of_gate + part_rows * strides[1], step, first + index * STRIP, n)
-        if C.GATED:
-            values += (activate_gated(gate, up, C),)
-        else:
-            values += (activate(gate, C),)
+                up += _bias(bias, expert, first + index * STRIP, n, part_rows, C.ROW_STEP)
+        values += (activate_gated(gate, up, C) if C.GATED else activate(gate, C),)
     return values
 
 
 @gluon.jit
-def _quantized(values, wide: gl.constexpr, narrow: gl.constexpr, C: gl.constexpr):
-    """Two strips, which are one block: their rows' scales, and the strips in fp8."""
-    left, right = values[0].to(wide).to(gl.float32), values[1].to(wide).to(gl.float32)
-    scale, factor = scale_for(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), C.LARGEST)
-    factor = factor[:, None]
-    return scale, (to_fp8(left, factor, narrow, C.LARGEST), to_fp8(right, factor, narrow, C.LARGEST))
-
-
-@gluon.jit
-def _store_quantized(strips, place):
+def _store_quantized(strips, place, wide: gl.constexpr, C: gl.constexpr):
+    """Two strips, which make one block, rounded to `wide` and then to fp8. Returns their scales."""
     start, count, first, n = place
-    layout: gl.constexpr = strips[0].type.layout
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    column = first + gl.arange(0, STRIP, gl.SliceLayout(0, layout))[None, :]
-    for index in gl.static_range(2):
-        gl.store(start + (row * n + column + index * STRIP), strips[index], row < count)
+    left, right = strips[0].to(wide).to(gl.float32), strips[1].to(wide).to(gl.float32)
+    scale, factor = scale_for(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), C.LARGEST)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, left.type.layout))[:, None]
+    column = gl.multiple_of(first, STRIP) + gl.arange(0, STRIP, gl.SliceLayout(0, left.type.layout))
+    cells = start + (row * n + column[None, :])
+    dtype: gl.constexpr = start.dtype.element_ty
+    gl.store(cells, to_fp8(left, factor[:, None], dtype, C.LARGEST), row < count)
+    gl.store(cells + STRIP, to_fp8(right, factor[:, None], dtype, C.LARGEST), row < count)
+    return scale
 
 
 @gluon.jit
@@ -139,8 +148,10 @@ def _store_hidden(buffer, strip, place, OFFSET: gl.constexpr):
     row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(16, 4)))[:, None]
     column = gl.multiple_of(first, STRIP) + OFFSET
     column += gl.arange(0, STRIP, gl.SliceLayout(0, row_layout(16, 4)))[None, :]
-    buffer.store(strip)
-    gl.store(start + (row * n + column), buffer.load(row_layout(16, 4)), (row < count) & (column < n))
+    buffer.store(strip.to(buffer.dtype))
+    gl.store(
+        start + (row * n + column), buffer.load(row_layout(16, 4)), (row < count) & (column < n)
+    )
 
 
 @gluon.jit

@@ -122,7 +122,9 @@ def _output_columns(hidden, w2, bias, w_scale, counter, expected, routing, token
 @triton.jit
 def _weigh(hidden, segments, C: tl.constexpr):
     weights, factors, cells, inside = segments
-    return _products(weights, tl.load(hidden + cells, inside, 0.0, cache_modifier=".cg"), factors, C)
+    return _products(
+        weights, tl.load(hidden + cells, inside, 0.0, cache_modifier=".cg"), factors, C
+    )
 
 
 @triton.jit(
@@ -155,7 +157,7 @@ def tokenwise_moe(
         is_up = own < first_down
     else:
         first_down = 0
-        is_up: tl.constexpr = PHASES == "up"
+        is_up: tl.constexpr = PHASES == "up"  # type: ignore[no-redef]
     if is_up:
         pair, first = own // per_pair, own % per_pair * C.UP_N
         expert = experts_of(ids, expert_map, pair, True, experts, global_experts).to(tl.int64)
