@@ -3,14 +3,30 @@
 from contextlib import ExitStack
 
 import pytest
-from support.installation import Installation, until
+from support.installation import ROOT, Installation, until
 from support.postgres import PASSWORD
 
+from tuner.client.snapshot import Snapshot
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.db import Store
+from tuner.db.publisher import Publisher
 
 MISS_MANY = "import tuner\nfor n in range(1, 60): tuner.lookup('toy', m=4, n=n)"
+
+LIBRARY = """
+import torch, triton, triton.language as tl
+import tuner
+
+@tuner.autotune(configs=[triton.Config({"BLOCK": size}) for size in (32, 64)], key=["n"])
+@triton.jit
+def double(x, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+def run(n):
+    double[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](torch.randn(n), torch.empty(n), n)
+"""
 
 
 @pytest.fixture
@@ -83,25 +99,33 @@ def _tuned_size(server, url):
     return server.sql(url, first)[0][0]
 
 
-def test_a_node_leaves_alone_what_it_has_not_installed_or_cannot_do(
+def test_a_recording_stays_on_its_node_and_no_row_makes_a_node_import_code(
     server, url, node, tmp_path, monkeypatch
 ):
+    (tmp_path / "library.py").write_text(LIBRARY)
     (tmp_path / "stranger.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
-    site = node("only")
-    site.environment["PYTHONPATH"] += f":{tmp_path}"
-    site.miss("toy", m=4, n=1)
-    site.run("daemon start")
-    site.run("wait")
-    ours = Key(*server.sql(url, "SELECT target, kernel, shape, source, build FROM jobs")[0])
-    # Its own target, build and source, so that it is offered them.
-    foreign = [ours._replace(kernel=name) for name in ("stranger", "stranger:KERNEL", "stranger.f")]
-    others = [ours._replace(target="gfx942:304"), ours._replace(build="triton-0.1")]
+    paths = f"{tmp_path}:{ROOT}"
+    recorder, other = node("recorder", PYTHONPATH=paths), node("other", PYTHONPATH=paths)
+    recorder.run("daemon pause")
+    for each, size in ((recorder, 128), (other, 64)):
+        each.python(f"import library; library.run({size})")
+    recorder.run("daemon start")
+    (row,) = until(lambda: server.sql(url, "SELECT target, kernel, shape, source, build FROM jobs"))
+    recorded = Key(*row)
+    # With a target, a build and a source that the other node has, so that it is offered them.
+    forged = [recorded._replace(kernel=name) for name in ("stranger", "stranger:kernel")]
     monkeypatch.setenv("TUNER_DATABASE_URL", url)
     with Store(Home(tmp_path / "elsewhere")) as store:
-        store.queue.request(foreign + others, anew=False)
-        site.miss("toy", m=4, n=2)
-        site.run("wait --timeout 120")
-        left = store.queue.find(foreign + others).values()
+        store.queue.request(forged, anew=False)
+        other.run("daemon start")
+        other.run("wait --timeout 120")
+        assert len(store.results.winners()) == 1
+        left = store.queue.find([recorded, *forged]).values()
         assert {(job.state, job.attempts) for job in left} == {("queued", 0)}
-        assert len(store.results.winners()) == 2
+
+        recorder.run("daemon resume")
+        recorder.run("wait --timeout 120")
+        other.run("wait --timeout 120")
+        served = Snapshot(Publisher(store.feed, Home(other.home)).current())
+        assert served.winner(recorded) == store.results.winner(recorded).config
     assert not (tmp_path / "imported").exists()

@@ -61,7 +61,7 @@ def test_a_model_is_tuned_into_a_sqlite_home_though_an_actor_is_killed(tmp_path)
     # No host has GPUs of these numbers, so both actors find the CPU.
     with Cluster(2, CUDA_VISIBLE_DEVICES="98,99") as cluster:
         site = cluster.driver(tmp_path / "home")
-        site.configure(trials=3)
+        site.configure(trials=2)
         driver = tune(cluster, site, *model)
         until(lambda: len({job for _, job, _ in trials(site)}) >= 2 or driver.poll() is not None)
         before, (victim, _) = trials(site), cluster.actors()

@@ -172,4 +172,5 @@ def _cause(error: Exception) -> str:
     """Ray's messages run to many lines, with the cause last."""
     if isinstance(cause := getattr(error, "cause", None), Exception):
         return summary(cause, 200)
-    return str(error).strip().rpartition("\n")[2].strip()[:200]
+    last_line = str(error).strip().rpartition("\n")[2].strip()
+    return last_line.partition(". ")[0][:200]
