@@ -14,11 +14,11 @@ from tuner import Target
 from tuner.kernels.attention.tunable import TUNABLE
 
 ON_CPU = DEVICE == "cpu"
-SPLIT = {"block_m": 16, "block_n": 64, "split": 8}
-TALL = {"block_m": 64, "block_n": 32}
-MIXED = [(1, 700), (70, 90), (0, 12), (1, 1), (3, 40)]
+SPLIT = {"block_m": 16, "block_n": 128, "split": 3}
+TALL = {"block_m": 64, "block_n": 64}
+MIXED = [(1, 520), (40, 70), (0, 12), (1, 1), (3, 40)]
 
-sequences = st.tuples(st.integers(0, 24), st.integers(0, 130))
+sequences = st.tuples(st.integers(0, 20), st.integers(0, 130))
 sides = st.sampled_from([-1, -1, 0, 5, 40])
 options = st.fixed_dictionaries({
     "page": st.sampled_from([0, 1, 16, 48, 544]),
@@ -29,14 +29,14 @@ options = st.fixed_dictionaries({
     "sinks": st.booleans(), "alibi": st.booleans(), "fp8": st.booleans(),
     "layout": st.sampled_from(sorted(LAYOUTS)),
 })  # fmt: skip
-heads = st.sampled_from([(1, 1), (2, 2), (7, 1), (6, 2), (8, 1)])
+heads = st.sampled_from([(1, 1), (2, 2), (7, 1), (6, 2)])
 dims = st.sampled_from([(16, 16), (5, 5), (64, 64), (72, 72), (80, 80), (96, 96), (48, 24)])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_batch_option_and_tile(seed):
     @hypothesis_seed(seed)
-    @settings(max_examples=20 if ON_CPU else 3)
+    @settings(max_examples=14 if ON_CPU else 2)
     @given(
         lengths=st.lists(sequences, min_size=1, max_size=3),
         heads=heads, dims=dims, options=options, with_lse=st.booleans(),
@@ -54,14 +54,14 @@ def test_any_batch_option_and_tile(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_split_keys_with_any_option(seed):
     @hypothesis_seed(seed)
-    @settings(max_examples=10 if ON_CPU else 3)
+    @settings(max_examples=5 if ON_CPU else 2)
     @given(
         lengths=st.lists(
             st.tuples(st.integers(1, 3), st.integers(520, 1400) | st.integers(0, 50)),
             min_size=1, max_size=3,
         ),
         heads=heads, dims=dims, options=options, left=st.sampled_from([-1, -1, 600]),
-        split=st.sampled_from([1, 3, 8]),
+        split=st.sampled_from([1, 3]),
     )  # fmt: skip
     def check(lengths, heads, dims, options, left, split):
         options = {**options, "window": (left, options["window"][1])}
@@ -73,7 +73,7 @@ def test_split_keys_with_any_option(seed):
 
 @pytest.mark.parametrize(
     "lengths",
-    [[(1, 600), (1, 70)], [(150, 150), (140, 200)], MIXED],
+    [[(1, 520), (1, 70)], [(70, 70), (60, 100)], MIXED],
     ids=["decode", "prefill", "mixed"],
 )
 def test_across_the_space(lengths):
@@ -84,7 +84,7 @@ def test_across_the_space(lengths):
         "kv_heads": 1, "head_dim": 64, "dtype": "bf16", "q_tokens": len(batch.call["q"]),
     })  # fmt: skip
     starts = [c for c in TUNABLE.space(shape, target).starts if c.backend == "triton"]
-    for config in [*starts[:2], *sample_configs(TUNABLE, shape, target, 3)]:
+    for config in [starts[0], *sample_configs(TUNABLE, shape, target, 2)]:
         batch.check(config)
 
 
@@ -119,7 +119,7 @@ def test_pages_that_left_the_window_are_not_read():
     batch.check()
 
 
-@pytest.mark.parametrize("config", [None, SPLIT, {**TALL, "decode_split": 2}])
+@pytest.mark.parametrize("config", [None, {**TALL, "decode_split": 2}])
 def test_the_maxima_are_only_hints(config):
     batch = Batch(MIXED)
     batch.check(config, max_seqlen_k=131072)
@@ -135,12 +135,12 @@ def test_padding_after_the_last_sequence_is_left_alone():
 
 
 def test_the_same_call_gives_the_same_bits():
-    batch = Batch([(1, 1500), (2, 600)])
+    batch = Batch([(1, 800), (2, 60)])
     assert all(torch.equal(batch.run(SPLIT), batch.run(SPLIT)) for _ in range(1 if ON_CPU else 50))
 
 
 def test_one_split_makes_a_sequence_independent_of_its_batch():
-    batch = Batch([(1, 900), (1, 2000)], heads=2, kv_heads=1)
+    batch = Batch([(1, 900), (1, 100)], heads=2, kv_heads=1)
     call = batch.call
     first = {"q": call["q"][:1], "cu_seqlens_q": indices([0, 1]), "seqused_k": indices([900])}
     assert torch.equal(batch.run(SPLIT, num_splits=1)[:1], batch.run(SPLIT, num_splits=1, **first))

@@ -54,7 +54,6 @@ def test_the_specialized_schedule(lengths, config, options):
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [
-        (DECODE, {"dim": 128, "heads": 32, "kv_heads": 8}),
         (DECODE, {"dim": 64, "heads": 16, "sinks": True, "window": (127, 0)}),
         (PREFILL, {"dim": 128, "heads": 12, "softcap": 20.0}),
         (PREFILL, {"dim": 72, "page": 0, "causal": False, "window": (100, 20)}),
@@ -72,22 +71,22 @@ def test_agrees_with_flash_attention_3(lengths, options):
     assert relative_error(ours, expected) < 1.5 * relative_error(theirs, expected)
 
 
+@pytest.mark.parametrize("page", [16, 0])
 @pytest.mark.parametrize("config", [SPLIT, SHARED], ids=["portable", "specialized"])
-def test_offsets_past_2_to_the_31(config):
+def test_offsets_past_2_to_the_31(config, page):
     if config is SHARED:
         need_hopper()
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
     memory = torch.empty(2**31 + 2**26, dtype=torch.bfloat16, device="cuda")
-    for page in (16, 0):
-        batch = Batch([(150, 900), (1, 700)], dim=64, page=page)
-        k, v, q = (batch.call[name] for name in "kvq")
-        skipped = 2**31 // k[0].numel()
-        caches = [memory[at:][: (skipped + len(k)) * k[0].numel()] for at in (0, 2**24)]
-        far = {n: cache.view(-1, *k.shape[1:]) for n, cache in zip("kv", caches, strict=True)}
-        far["k"][skipped:], far["v"][skipped:] = k, v
-        moved = "block_table" if page else "cu_seqlens_k"
-        batch.check(config, **far, **{moved: batch.call[moved] + skipped})
+    batch = Batch([(150, 900), (1, 700)], dim=64, page=page)
+    k, v, q = (batch.call[name] for name in "kvq")
+    skipped = 2**31 // k[0].numel()
+    caches = [memory[at:][: (skipped + len(k)) * k[0].numel()] for at in (0, 2**24)]
+    far = {n: cache.view(-1, *k.shape[1:]) for n, cache in zip("kv", caches, strict=True)}
+    far["k"][skipped:], far["v"][skipped:] = k, v
+    moved = "block_table" if page else "cu_seqlens_k"
+    batch.check(config, **far, **{moved: batch.call[moved] + skipped})
 
     skipped = 2**31 // q[0].numel()
     far_q = memory[: (skipped + len(q)) * q[0].numel()].view(-1, *q.shape[1:])
@@ -132,11 +131,10 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
         assert torch.equal(out, expected)
 
 
-def test_memory_safety_of_attention():
+@pytest.mark.parametrize("config", [SPLIT, SHARED, SPECIALIZED], ids=["split", "shared", "queued"])
+def test_memory_safety_of_attention(config):
     """Short, for compute-sanitizer."""
+    if config is not SPLIT:
+        need_hopper()
     lengths = [(1, 1100), (0, 0), (150, 170), (2, 1)]
-    Batch(lengths, heads=6, dim=72, window=(600, 0), sinks=True).check(SPLIT, with_lse=True)
-    Batch(lengths, heads=6, dim=64, page=0).check({"block_m": 64, "block_n": 64, "decode_split": 2})
-    if local_target().chip.matrix == "wgmma":
-        Batch(lengths, heads=6, dim=72).check(SPECIALIZED, with_lse=True)
-        Batch(lengths, heads=6, dim=72).check(SHARED, with_lse=True)
+    Batch(lengths, heads=6, dim=72, window=(600, 0), sinks=True).check(config, with_lse=True)

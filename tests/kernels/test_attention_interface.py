@@ -128,13 +128,12 @@ def test_batches_are_tuned_apart_on_ragged_lengths(kind):
 
 def test_a_bucket_is_its_own_bucket_and_has_a_low_end():
     sizes = (1, 2, 3, 5, 16, 17, 33, 100, 1000, 5000, 40000)
-    for seqs, q_len, fill in itertools.product(sizes, sizes, (0, 0.3, 0.7, 0.8, 1)):
+    for seqs, q_len, kv_len, fill in itertools.product(sizes, sizes, sizes[4:], (0, 0.7, 1)):
         tokens = max(q_len, int(fill * seqs * q_len))
-        fields = {**SMALL, "seqs": seqs, "q_len": q_len, "kv_len": 5000, "q_tokens": tokens}
+        fields = {**SMALL, "seqs": seqs, "q_len": q_len, "kv_len": kv_len, "q_tokens": tokens}
         bucket = TUNABLE.bucket(TUNABLE.shape(fields))
         assert TUNABLE.bucket(TUNABLE.shape(bucket)) == bucket
-        queries, _ = batches.lengths(TUNABLE.low_end(bucket))
-        assert min(queries) >= 0
+        assert TUNABLE.bucket(TUNABLE.shape(TUNABLE.low_end(bucket))) == bucket
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ KV_LEN = Count("kv_len", bottom=256, top=32768)
 Q_TOKENS = Count("q_tokens", derived=True, top=32768)
 
 _LONGEST_DECODE = 16  # tokens in a speculative block
+_Q_LENS, _KV_LENS = (32, 128, 512, 2048, 8192), (256, 2048, 16384)
+_SEQS = {"prefill": (1, 4, 32), "mixed": (4, 64)}
+_MOST_TOKENS = 16384
 _LONG_CONTEXT = 16384
 _MOST_CACHE_BYTES = 2**30
 
@@ -35,16 +38,42 @@ def classify(shape: dict[str, Any]) -> None:
         raise BadInput(f"these lengths make a {batch} batch, not a {shape['batch']} one")
 
 
-def reconcile(shape: dict[str, Any]) -> Shape:
-    """Make counts that were rounded one by one describe a batch of the same kind again."""
+def bucket(shape: Shape) -> Shape:
+    """Decodes are keyed by powers of two. Other batches hardly ever repeat, so by wider steps."""
+    if shape["batch"] == "decode":
+        counts = {count.name: count.bucket(shape[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
+        return _with_tokens({**shape, **counts})
+    q_len, seqs = _rung(_Q_LENS, shape["q_len"]), _rung(_SEQS[shape["batch"]], shape["seqs"])
+    if shape["batch"] == "prefill":
+        seqs = min(seqs, _MOST_TOKENS // q_len)
+    fresh = max(q_len, _KV_LENS[0])
+    kv_len = fresh if shape["kv_len"] <= fresh else _rung(_KV_LENS, shape["kv_len"])
+    return _with_tokens({**shape, "seqs": seqs, "q_len": q_len, "kv_len": kv_len})
+
+
+def low_end(top: Shape) -> Shape:
+    if top["batch"] == "decode":
+        counts = {count.name: count.low_end(top[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
+        return _with_tokens({**top, **counts})
+    q_len = _above_rung(_Q_LENS, top["q_len"], _LONGEST_DECODE)
+    seqs = _above_rung(_SEQS[top["batch"]], top["seqs"], top["batch"] == "mixed")
+    kv_len = _above_rung((*_KV_LENS, top["q_len"]), top["kv_len"], 0)
+    fresh = top["kv_len"] <= max(top["q_len"], _KV_LENS[0])
+    return _with_tokens({**top, "seqs": seqs, "q_len": q_len, "kv_len": q_len if fresh else kv_len})
+
+
+def _rung(ladder: tuple[int, ...], value: int) -> int:
+    return next((rung for rung in ladder if rung >= value), ladder[-1])
+
+
+def _above_rung(ladder: tuple[int, ...], value: int, floor: int) -> int:
+    return max(floor, *(rung for rung in ladder if rung < value), 0) + 1
+
+
+def _with_tokens(shape: dict[str, Any]) -> Shape:
+    """A mixed batch stands as one prompt among decodes."""
     seqs, q_len = shape["seqs"], shape["q_len"]
-    if shape["batch"] == "mixed":
-        seqs = max(seqs, 2)
-        tokens = max(min(shape["q_tokens"], seqs * (q_len + 1) // 2), q_len)
-    else:
-        seqs = min(seqs, Q_TOKENS.top // q_len)
-        tokens = seqs * q_len
-    return {**shape, "seqs": seqs, "q_tokens": tokens}
+    return {**shape, "q_tokens": q_len + seqs - 1 if shape["batch"] == "mixed" else seqs * q_len}
 
 
 def lengths(shape: Shape) -> Lengths:

@@ -58,10 +58,10 @@ class Attention(PlannedTunable):
         batches.classify(shape)
 
     def bucket(self, shape: Shape) -> Shape:
-        return batches.reconcile(dict(super().bucket(shape)))
+        return batches.bucket(shape)
 
     def low_end(self, bucket: Shape) -> Shape:
-        return batches.reconcile(dict(super().low_end(bucket)))
+        return batches.low_end(bucket)
 
     def default(self, shape: Shape, target: Target) -> Config:
         return space.default(shape, target)
