@@ -27,19 +27,13 @@ target_option = click.option(
 )
 
 
-class _Length(click.ParamType):
+def _length(text: str) -> int:
     """As vLLM reads it: 8k is 8000, and 8K is 8192."""
-
-    name = "length"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(
-            r"([0-9]{1,10}(?:\.[0-9]+)?)([kKmM])|([0-9]{1,10})", str(value).strip()
-        )
-        if not match:
-            self.fail(f"{quoted(value)} is not a length such as 8192, 8K or 1M", param, ctx)
-        factors = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-        return int(match[3] or float(match[1]) * factors[match[2]])
+    match = re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]+)?)([kKmM])|([0-9]{1,10})", text.strip())
+    if not match:
+        raise click.BadParameter(f"{quoted(text)} is not a length such as 8192, 8K or 1M")
+    factors = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return int(match[3] or float(match[1]) * factors[match[2]])
 
 
 _MODEL_OPTIONS = (
@@ -55,11 +49,11 @@ _MODEL_OPTIONS = (
         help="Give each rank whole experts.",
     ),
     click.option(
-        "--max-model-len", type=_Length(), metavar="L", help="By default, the model's limit."
+        "--max-model-len", type=_length, metavar="L", help="By default, the model's limit."
     ),
     click.option("--max-num-seqs", type=int, metavar="N", help="Sequences in a step; 1024."),
     click.option(
-        "--max-num-batched-tokens", type=_Length(), metavar="N", help="Tokens in a step; 16384."
+        "--max-num-batched-tokens", type=_length, metavar="N", help="Tokens in a step; 16384."
     ),
     click.option("--block-size", type=int, metavar="N", help="Tokens in a page of the cache; 16."),
     click.option("--dtype", metavar="D", help="By default, the model's own."),

@@ -14,7 +14,6 @@ from tuner.daemon.crew import Crew
 from tuner.daemon.tuning import trials_for
 from tuner.db import Store
 from tuner.db.queue import Job, State
-from tuner.exchange.hints import adopt_hints
 
 _TICK_SECONDS, _RENEW_SECONDS = 0.1, 2.0
 _SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest
@@ -74,7 +73,6 @@ def tune(
 
     Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
     """
-    adopt_hints(store, keys)
     store.queue.request(keys, anew=True)
     try:
         with Crew(store, settings, devices, only=[key_id(key) for key in keys]) as crew:

@@ -7,6 +7,7 @@ from tuner.core.trial import Trial
 from tuner.daemon.process import Postponed
 from tuner.db import Store
 from tuner.db.queue import Job
+from tuner.exchange.hints import hints_for
 
 
 class Logbook:
@@ -17,7 +18,7 @@ class Logbook:
         return frozenset(self._results.bans(self._job.key))
 
     def hints(self) -> list[Config]:
-        return self._results.hints(self._job.key)
+        return hints_for(self._results, self._job.key)
 
     def trials(self) -> list[Trial]:
         """Those that an interrupted run of this job has made. No time is from another card."""

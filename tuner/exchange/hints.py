@@ -1,12 +1,10 @@
 """Starting points from an engine's file, whose name tells only a part of a shape."""
 
 import json
-from collections.abc import Sequence
 
 from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.space import Config
-from tuner.db import Store
 from tuner.db.results import Results
 
 _NAMED_FIELDS = {"moe": ("m", "experts", "n", "quant"), "linear": ("m", "n", "k", "quant")}
@@ -21,10 +19,3 @@ def partial_key(target: str, kernel: str, bucket: Shape) -> Key:
 def hints_for(results: Results, key: Key) -> list[Config]:
     partial = partial_key(key.target, key.kernel, key.bucket)
     return list(dict.fromkeys(results.hints(key) + results.hints(partial)))
-
-
-def adopt_hints(store: Store, keys: Sequence[Key]) -> None:
-    """Store the hints that suit `keys` under these keys themselves, where their jobs look."""
-    found = [(key, hint, "imported") for key in keys for hint in hints_for(store.results, key)]
-    with store.database.write() as connection:
-        store.results.add_hints(connection, found)

@@ -14,7 +14,6 @@ from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.daemon.foreground import Estimate, Progress
 from tuner.db import Store
-from tuner.exchange.hints import adopt_hints
 from tuner.fleet.actor import Greeting, Order, TunerActor
 from tuner.fleet.desk import Desk, Seat
 
@@ -130,7 +129,6 @@ class Driver:
     def tune(self, keys: Sequence[Key], show: Callable[[Progress], None], seconds: float) -> None:
         """Start `keys` in order, and return once all have ended or `seconds` have passed."""
         store, wanted = self._store, frozenset(keys)
-        adopt_hints(store, keys)
         store.queue.request(keys, anew=True)
         serving = [self._threads.submit(p.serve, store, self._desk, wanted) for p in self._posts]
         waiting, renew_at, estimate = list(keys), 0.0, Estimate(monotonic())
