@@ -34,6 +34,9 @@ def default(shape: Shape, target: Target) -> Config:
         return _tiles(target, "sorted", _block_m(shape, 64), gemm, gemm)
     if target.vendor == "nvidia" and shape["m"] == 1 and _suits_tokenwise(shape):
         return next(_tokenwise_starts(shape, target))
+    on_hopper = not streaming_problem(shape, target)
+    if _block_m(shape, 128) == 128 and shape["quant"] == "none" and on_hopper:
+        return next(_tiled_starts(shape, target))
     return _plain_tiles(shape, target)
 
 

@@ -53,15 +53,15 @@ def stream_experts(
         results, hidden_scale, (w2_bias, w2_bias_expert_stride, w2_bias_stride),
         (w2_scale, w2_scale_expert_stride, w2_scale_row_stride, w2_scale_k_stride),
     )  # fmt: skip
-    # The lists give the warps and registers of each role but the first, which has the rest. A
-    # fourth group of four warps would leave too few registers for a 256-wide instruction.
+    # The lists give the warps and registers of each role but the first, which has the 216 left.
+    # A fourth group of four warps would leave too few registers for a 256-wide instruction.
     if C.WORKERS == 1:
         gl.warp_specialize([
             (multiply_pieces, (stages, notes, up, down, n, k, gl.constexpr(0), C)),
             (load_pieces, (sources, C)),
             (schedule_pieces, (plan, C)),
             (announce_pieces, (notes, progress)),
-        ], [2, 1, 1], [96, 96, 96])  # fmt: skip
+        ], [2, 1, 1], [120, 120, 120])  # fmt: skip
     else:
         gl.warp_specialize([
             (multiply_pieces, (stages, notes, up, down, n, k, gl.constexpr(0), C)),

@@ -133,7 +133,7 @@ def _store_quantized(strips, place, wide: gl.constexpr, C: gl.constexpr):
     left, right = strips[0].to(wide).to(gl.float32), strips[1].to(wide).to(gl.float32)
     scale, factor = scale_for(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), C.LARGEST)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, left.type.layout))[:, None]
-    column = gl.multiple_of(first, STRIP) + gl.arange(0, STRIP, gl.SliceLayout(0, left.type.layout))
+    column = first // STRIP * STRIP + gl.arange(0, STRIP, gl.SliceLayout(0, left.type.layout))
     cells = start + (row * n + column[None, :])
     dtype: gl.constexpr = start.dtype.element_ty
     gl.store(cells, to_fp8(left, factor[:, None], dtype, C.LARGEST), row < count)
@@ -146,7 +146,7 @@ def _store_hidden(buffer, strip, place, OFFSET: gl.constexpr):
     """By ordinary stores, which the release that follows them covers."""
     start, count, first, n = place
     row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(16, 4)))[:, None]
-    column = gl.multiple_of(first, STRIP) + OFFSET
+    column = first // STRIP * STRIP + OFFSET  # which shows Triton that it is aligned
     column += gl.arange(0, STRIP, gl.SliceLayout(0, row_layout(16, 4)))[None, :]
     buffer.store(strip.to(buffer.dtype))
     gl.store(
