@@ -3,8 +3,10 @@
 This file touches Triton's internals, so test_versions.py runs it on the other Triton too.
 """
 
+import inspect
 import json
 import os
+import runpy
 import threading
 from collections import namedtuple
 
@@ -307,6 +309,24 @@ def test_a_damaged_or_later_recording_is_refused_and_then_replaced(home, content
         registry.of(key).cost(key.bucket)
     call(decorate(gather_add))
     assert registry.of(key).cost(key.bucket).bytes == 640
+
+
+def test_moving_a_kernel_keeps_its_key_and_editing_its_helper_does_not(home, tmp_path_factory):
+    file = tmp_path_factory.mktemp("library") / "library.py"
+    parts = ["import triton, triton.language as tl", "FACTOR = tl.constexpr(3.0)"]
+    text = "\n".join([*parts, *(inspect.getsource(each.fn) for each in (scaled, gather_add))])
+
+    def launch(source):
+        file.write_text(source)
+        call(tuner.autotune(configs(0, 0), ["n"])(runpy.run_path(str(file))["gather_add"]))
+        return keys(home)
+
+    (key,) = launch(text)
+    assert launch("# moved\n\n" + text) == [key]
+    assert registry.of(key).cost(key.bucket).bytes
+    assert len(launch(text.replace("values * FACTOR", "FACTOR * values"))) == 2
+    with pytest.raises(tuner.TunerError, match=r"scaled in .* is not what the application ran"):
+        registry.of(key).cost(key.bucket)
 
 
 def test_a_name_alone_imports_nothing(home):

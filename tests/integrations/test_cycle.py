@@ -86,15 +86,15 @@ def recordings(site):
 def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     application = site.spawn("-m", "tuner", "run", "--", sys.executable, script, "crash")
     assert ask(application, 256) == "8 2.0"
+    (first,) = recordings(site)
     assert ask(application, 2**22) == "8 1.0"  # too large for the interpreter
-    assert len(recordings(site)) == 2
     site.run("daemon start")
     site.run("wait --timeout 300")
     (winner,) = site.json("list")
     assert (winner["kernel"], winner["source"]) == ("unguarded:double", "tuned")
     assert winner["config"]["BLOCK"] == 256
     until(lambda: ask(application, 256) == "256 2.0")
-    assert len(recordings(site)) == 1
+    assert not first.exists()
     assert "too large for Triton's interpreter" in site.run("daemon status").stdout
     shape = "unguarded:double n=256 dtypes=fp32"
     banned = {ban["config"]["BLOCK"] for ban in site.json(f"show {shape}")["banned"]}
@@ -124,7 +124,7 @@ def test_kernels_of_fla_and_liger_are_replayed(site):
     served = site.python(LIBRARIES).stdout.split()
     assert served == [str(fla["config"]["num_warps"]), str(liger["config"]["BLOCK_H"])]
     assert not recordings(site)
-    assert not list(site.home.spool.iterdir())
+    assert not list(site.home.glob("spool/*"))
 
 
 def test_the_example_of_an_own_tunable_is_tuned_and_served(site, tmp_path):

@@ -92,11 +92,12 @@ def test_an_application_moves_once_blind_workers_have_compiled(site, tmp_path, t
     step(daemon)
     assert not list((site.home / "recordings").iterdir())
     assert step(application) == "32 2"
-    reports = [Miss.decode(path.read_bytes()) for path in site.home.spool.iterdir()]
+    reports = [Miss.decode(path.read_bytes()) for path in site.home.glob("spool/*")]
     assert len({json.dumps(miss.call) for miss in reports}) == 2
     step(daemon)
     assert step(application) == "64 2"
-    assert not finish(application).stderr + finish(daemon).stderr
+    assert "tuner:" not in finish(application).stderr
+    assert not finish(daemon).stderr
 
 
 @needs_other

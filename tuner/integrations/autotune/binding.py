@@ -167,7 +167,7 @@ class Binding:
             return None
         from tuner.integrations.autotune.offline import cache_folder, ready_marker
 
-        return client.Variant(call, cache_folder(), call and ready_marker(call).name)
+        return client.Variant(call, cache_folder(), ready_marker(call).name if call else None)
 
     def _site(self) -> client.Site:
         return client.current().site_of(self._kernel.tunable, self._key, self._target)

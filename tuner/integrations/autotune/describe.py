@@ -10,11 +10,8 @@ import dataclasses
 import dis
 import enum
 import inspect
-import linecache
 import re
 import sys
-import textwrap
-from collections.abc import Iterator
 from functools import partial, reduce
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -25,6 +22,7 @@ from triton.runtime.jit import ConstexprFunction, JITCallable
 
 from tuner.core.key import digest
 from tuner.integrations.autotune.declaration import Unreplayable
+from tuner.integrations.autotune.files import bytecode_digest, codes_in, source_of, text_digest
 
 _LIBRARIES = {"triton", "torch", "numpy", *sys.stdlib_module_names}  # workers import these
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -37,32 +35,6 @@ def is_interpreted(value: Any) -> bool:
 
 def is_jit(value: Any) -> bool:
     return isinstance(value, JITCallable) or is_interpreted(value)
-
-
-def source_of(code: CodeType) -> str:
-    """As its file has it now."""
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-    text = "".join(inspect.getblock(lines)) if lines else ""
-    start = re.search(r"^[ \t]*def\s+\w+\s*\(", text, re.MULTILINE)
-    return textwrap.dedent(text[start.start() :] if start else text)
-
-
-def text_digest(source: str) -> str:
-    lines = map(str.rstrip, textwrap.dedent(source).splitlines())
-    return digest(*(line for line in lines if line and not line.lstrip().startswith("#")))
-
-
-def bytecode_digest(code: CodeType) -> str:
-    """Tells apart lambdas that share a line."""
-    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
-    return digest(code.co_code, code.co_names, constants)
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 class Describer:
@@ -111,7 +83,7 @@ class Describer:
         if package == "triton" and dataclasses.is_dataclass(kind):
             given = {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
             return ["instance", self.value(kind), self.value(given)]
-        if reference := _by_name(value):
+        if not inspect.ismethod(value) and (reference := _by_name(value)):
             return reference
         raise Unreplayable(f"a {kind.__name__} cannot be recorded")
 

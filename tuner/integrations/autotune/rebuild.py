@@ -1,13 +1,11 @@
 """Makes a kernel and its arguments from their description, in a worker. No script is run again."""
 
-import linecache
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial, reduce
 from importlib import import_module
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import triton
@@ -15,7 +13,7 @@ import triton.language as tl
 
 from tuner.core.space import Config
 from tuner.integrations.autotune.declaration import Unreplayable
-from tuner.integrations.autotune.describe import bytecode_digest, codes_in, source_of, text_digest
+from tuner.integrations.autotune.files import find_code
 from tuner.integrations.autotune.recordings import Recording
 
 
@@ -25,7 +23,6 @@ class Rebuilder:
     def __init__(self, recording: Recording) -> None:
         self._recording, self._descriptions = recording, recording["code"]["functions"]
         self._functions: dict[int, Any] = {}
-        self._files: dict[str, list[CodeType]] = {}
         self.launches = {Config(launch["config"]): launch for launch in recording["launches"]}
         self.kernel = self.value(recording["code"]["kernel"])
 
@@ -76,7 +73,7 @@ class Rebuilder:
         # The interpreter wants to see triton.language from every function.
         scope: dict[str, Any] = {"__name__": description["module"], "__language__": tl}
         cells = tuple(CellType(None) for _ in description["closure"])
-        function = FunctionType(self._code(description), scope, closure=cells)
+        function = FunctionType(find_code(description), scope, closure=cells)
         function.__defaults__, function.__kwdefaults__ = self.value(description["defaults"])
         function.__annotations__ = self.value(description["annotations"])
         made = _decorator(description["kind"])(function, **self.value(description["options"]))
@@ -85,21 +82,6 @@ class Rebuilder:
         for cell, each in zip(cells, description["closure"], strict=True):
             cell.cell_contents = self.value(each)
         return made
-
-    def _code(self, description: Mapping[str, Any]) -> CodeType:
-        file, name = description["file"], description["name"]
-        if file not in self._files:
-            linecache.checkcache(file)
-            module = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-            self._files[file] = list(codes_in(module))
-        found = [
-            code
-            for code in self._files[file]
-            if code.co_qualname == name and text_digest(source_of(code)) == description["source"]
-        ]
-        if not found:
-            raise Unreplayable(f"{name} in {file} is no longer what the application ran")
-        return max(found, key=lambda code: bytecode_digest(code) == description["bytecode"])
 
 
 def _decorator(kind: str) -> Any:

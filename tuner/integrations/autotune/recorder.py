@@ -78,7 +78,7 @@ class Recorder(Describer):
                 raise Unreplayable(f"a {type(layer).__name__} stands between it and its autotuner")
             for name, heuristic in layer.values.items():
                 own[name] = heuristic({**self._named, **own})
-        launch = {"config": option.config, "arguments": self._describe(own)}
+        launch: dict[str, Any] = {"config": option.config, "arguments": self._describe(own)}
         if option.original.pre_hook is not None:
             try:
                 launch["hook"] = self.value(option.original.pre_hook)

@@ -25,6 +25,7 @@ from tuner.integrations.autotune.declaration import (
     Unreplayable,
     declarations_of,
 )
+from tuner.integrations.autotune.files import find_code
 
 Recording = Mapping[str, Any]
 
@@ -97,12 +98,12 @@ def load(home: Home, key: Key) -> Recording:
     if "problem" in recording:
         raise Unreplayable(f"it cannot be replayed: {recording['problem']}")
     try:
-        files = {function["file"] for function in recording["code"]["functions"]}
-        gone = sorted(file for file in files if not Path(file).is_file())
+        for function in recording["code"]["functions"]:
+            find_code(function)
     except (KeyError, TypeError):
         raise TunerError("its recording is damaged") from None
-    if gone:
-        raise Unreplayable(f"it cannot be replayed: {gone[0]} is not there")
+    except Unreplayable as error:
+        raise Unreplayable(f"it cannot be replayed: {error}") from None
     return recording
 
 

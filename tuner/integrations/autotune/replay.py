@@ -74,7 +74,7 @@ class Replay:
         self._rebuilt.kernel.run(grid=grid, warmup=False, **arguments)
 
     def _view(self, facts: dict[str, Any]) -> torch.Tensor:
-        dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
+        dtype: torch.dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
         whole = self._storages[facts["storage"]].view(dtype)
         return whole.as_strided(facts["shape"], facts["strides"], facts["offset"])
 

@@ -50,8 +50,8 @@ def attention(
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
             raise BadInput(f'this model passes {name}, which attn_implementation="tuner" lacks')
-    sinks = others.get("s_aux")
-    options = {"softmax_scale": scaling, "softcap": others.get("softcap") or 0.0, "s_aux": sinks}
+    softcap, sinks = others.get("softcap") or 0.0, others.get("s_aux")
+    options: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap, "s_aux": sinks}
     q, k, v = (tensor.transpose(1, 2) for tensor in _in_one_dtype(query, key, value))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = bool(causal) and attention_mask is None and q.shape[1] > 1
@@ -112,7 +112,7 @@ def _unmasked(q: Tensor, k: Tensor, v: Tensor, causal: bool, options: dict[str, 
     (batch, queries), keys = q.shape[:2], k.shape[1]
     steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     out: Tensor = kernels.flash_attn_varlen_func(
-        *(tensor.flatten(0, 1) for tensor in (q, k, v)),
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
         steps * queries, steps * keys, queries, keys, causal=causal, **options,
     )  # fmt: skip
     return out.unflatten(0, (batch, queries))  # type: ignore[no-any-return]
