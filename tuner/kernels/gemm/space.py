@@ -38,8 +38,8 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
     block_k = min((256 if skinny else 128) // operand_bytes(shape), 128)
-    if block_m == 128 and target.chip.matrix in ("wmma", "none"):
-        block_k //= 2  # RDNA would spill
+    if block_m == 128 and (_is_rdna(target) or target.capability >= 120):
+        block_k //= 2  # or it would spill
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
     config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
@@ -78,7 +78,10 @@ def space(shape: Shape, target: Target) -> Space:
         deeper = [c.but(block_k=128) for c in _starts(shape, target)]
         shorter = [c.but(num_stages=3) for c in deeper if c["num_stages"] > 3 and rows > 256]
         return Space(axes, keep, list(filter(keep, deeper + shorter)))
-    return Space(axes, keep, [BLAS, *filter(keep, _starts(shape, target))])
+    starts = list(_starts(shape, target))
+    if _is_rdna(target):  # its operands stay in registers, and deep tiles spill by the hundred
+        starts = [c.but(block_k=c["block_k"] // 2 if rows <= _SKINNY_ROWS else 32) for c in starts]
+    return Space(axes, keep, [BLAS, *filter(keep, starts)])
 
 
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
@@ -142,6 +145,11 @@ def _interpreter_space(shape: Shape, target: Target) -> Space:
 def _split(shape: Shape, block_m: int, block_n: int, programs: int) -> int:
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     return max(split for split in _SPLITS if split == 1 or split * tiles <= programs)
+
+
+def _is_rdna(target: Target) -> bool:
+    """Or a chip that is not in the table, and gets the same caution."""
+    return target.chip.matrix in ("wmma", "none")
 
 
 def _rows(shape: Shape) -> int:
