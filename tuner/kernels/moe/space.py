@@ -185,9 +185,9 @@ def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
 def _tokenwise_starts(shape: Shape, target: Target) -> Iterator[Config]:
     """Each thread gets the same number of bytes to load, whatever the weights' dtype."""
     up_k = min(max(next_power_of_two(shape["k"]), BLOCK), 2048)
-    down_k = min(next_power_of_two(_down_depth(shape)), 4096)
     for warps, thread_bytes in ((4, 256), (8, 256), (8, 128), (4, 128), (2, 128)):
         weights = warps * target.chip.wave * thread_bytes // operand_bytes(shape)
+        down_k = min(next_power_of_two(_down_depth(shape)), 4096, max(weights // 2, BLOCK))
         up_n, down_n = (min(max(weights // depth, 2), BLOCK) for depth in (up_k, down_k))
         for path in _tokenwise_axes(target)["path"]:
             tiles = {"up_n": up_n, "up_k": up_k, "down_n": down_n, "down_k": down_k}
