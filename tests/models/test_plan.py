@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tuner.core import registry
 from tuner.core.errors import BadInput
 from tuner.core.target import Target
 from tuner.models import plan_model
@@ -89,6 +90,38 @@ def test_every_captured_graph_finds_its_buckets_in_the_plan(model):
                 tunable,
                 tunable.bucket(tunable.shape(fields | {"dtype": "bf16"})),
             ) in plan.shapes
+
+
+def steps(requests, prompt, early, budget=16384):
+    """The batches of a burst under chunked prefill. Only `early` requests make the first step."""
+    done = [0] * requests
+    while min(done) < prompt:
+        left, queries, keys = budget, [], []
+        for request in range(requests if any(done) else early):
+            if taken := min(max(prompt - done[request], 1), left):
+                done[request] += taken
+                left -= taken
+                queries.append(taken)
+                keys.append(done[request])
+        lengths = {"q_len": max(queries), "kv_len": max(keys), "q_tokens": sum(queries)}
+        yield {"seqs": len(queries), **lengths}
+
+
+@pytest.mark.parametrize(
+    ("every_batch", "bursts"),
+    [
+        (False, [(1, 8000), (16, 2048), (64, 512)]),
+        (True, [(40, 100), (7, 3000), (30, 20), (9, 700)]),
+    ],
+)
+def test_bursts_of_prompts_find_their_buckets_whenever_they_arrive(model, every_batch, bursts):
+    planned = plan_model(model(), every_batch=every_batch).shapes
+    attention, heads = registry.find("attention"), {"heads": 32, "kv_heads": 8, "head_dim": 128}
+    for requests, prompt in bursts:
+        for early in range(1, requests + 1):
+            for batch in steps(requests, prompt, early):
+                shape = attention.shape({**batch, **heads, "dtype": "bf16"})
+                assert shape["batch"] == "decode" or (attention, attention.bucket(shape)) in planned
 
 
 def test_the_servers_limits_bound_the_batches(model):

@@ -59,6 +59,7 @@ _MODEL_OPTIONS = (
     click.option("--dtype", metavar="D", help="By default, the model's own."),
     click.option("--kv-cache-dtype", metavar="D", help="auto or fp8."),
     click.option("--quantization", metavar="Q", help="fp8, if the server quantizes as it loads."),
+    click.option("--every-batch", is_flag=True, help="Also attention's rarer batches."),
 )
 
 

@@ -14,6 +14,7 @@ MOST_ROWS = 100_000
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50  # so many may stand above the first row that tells the format
+_NO_DATA = re.compile(r"#.+|(grand |sub)?totals?:?|sum:?", re.DOTALL)
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,.'’\s][0-9]{3})+")
 
 
@@ -43,7 +44,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
             if reader.line_num > MOST_ROWS:
                 raise BadInput(f"it is too large: the limit is {MOST_ROWS} lines")
             cleaned = [cell.strip().lstrip("\ufeff").lower() for cell in cells]
-            if any(cleaned) and not cleaned[0].startswith("#"):
+            if any(cleaned) and not _NO_DATA.fullmatch(cleaned[0]):
                 yield Row(reader.line_num, cleaned)
     except csv.Error as error:
         raise BadInput(f"line {reader.line_num}: {error}") from None

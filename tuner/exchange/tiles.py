@@ -87,6 +87,8 @@ def _fitted(rows: int, gemm: Gemm, shape: Shape, target: Target) -> dict[str, in
     while rows * width * sums > _MOST_ACCUMULATORS * warps * target.chip.wave:
         warps, width = (2 * warps, width) if warps < 8 else (warps, width // 2)
     stage_bytes = (rows + width) * gemm.depth * operand_bytes(shape)
+    if shape["quant"] == "fp8_block":
+        stage_bytes += 4 * (rows + width)  # the scales
     # Only the newest pipelines keep a buffer for the stage that is being multiplied.
     unbuffered = target.chip.matrix not in ("wgmma", "tcgen05")
     stages = min(gemm.stages, (target.chip.shared_bytes - 1024) // stage_bytes + unbuffered)

@@ -94,7 +94,9 @@ def _winner(entry: Any) -> tuple[Winner, list[str]]:
     if not isinstance(entry, dict):
         raise BadInput(f"it must be an object, not {quoted(entry)}")
     target = Target.parse(_text(entry, "target"))
-    kernel, source, build = (_text(entry, name) for name in ("kernel", "source", "build"))
+    kernel, source, build = (_text(entry, name).strip() for name in ("kernel", "source", "build"))
+    if not (kernel and source and build):
+        raise BadInput("its kernel, source and build must not be empty")
     shape, config = _scalars(entry, "shape"), Config(_scalars(entry, "config"))
     time_us, error = _number(entry, "time_us"), _number(entry, "error", least=0)
     default_us = None if entry.get("default_us") is None else _number(entry, "default_us")
@@ -109,7 +111,8 @@ def _winner(entry: Any) -> tuple[Winner, list[str]]:
     else:  # its fields and rules are not known here
         names = [field.name for field in tunable.fields] if tunable else []
         ordered = {name: shape[name] for name in names if name in shape} | shape
-        key = Key(str(target), kernel, json.dumps(ordered, separators=(",", ":")), source, build)
+        spelled = json.dumps(ordered, separators=(",", ":"))
+        key = Key(str(target), tunable.name if tunable else kernel, spelled, source, build)
     return Winner(key._replace(build=build), config, time_us, default_us, error, reason), bucketed
 
 

@@ -60,8 +60,9 @@ def plan_model(
     dtype: str = "auto",
     kv_cache_dtype: str = "auto",
     quantization: str | None = None,
+    every_batch: bool = False,
 ) -> ModelPlan:
-    """`model` is a config.json, a folder or a Hugging Face name. The options are vLLM's."""
+    """`model` is a config.json, a folder or a Hugging Face name. Most options are vLLM's."""
     sizes = {
         "tp": tp,
         "max_num_seqs": max_num_seqs,
@@ -80,6 +81,7 @@ def plan_model(
             **sizes,
             expert_parallel=expert_parallel,
             max_model_len=context or text.size("max_position_embeddings", _UNSTATED_CONTEXT),
+            every_batch=every_batch,
             dtype=dtype,
             kv_dtype=_kv_dtype(kv_cache_dtype, dtype),
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from tuner.core.fields import cdiv
@@ -11,8 +12,7 @@ MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, BLOCK_SIZE = 1024, 16384, 16
 
 _SHORTEST_PROMPT, _SMALLEST_IMAGE = 32, 256
 _COMMON_PROMPTS = (512, 2048)
-_COMMON_LOADS = (16, 64, 256)
-_COMMON_CONTEXT = 4096
+_FEW_SEQS, _BUSY_SEQS, _BUSY_CONTEXT = 4, 64, 4096
 
 
 class Batch(NamedTuple):
@@ -34,6 +34,7 @@ class Serving:
     block_size: int
     dtype: str
     kv_dtype: str
+    every_batch: bool  # of attention; else the common ones, from which the others borrow
 
     def token_counts(self) -> list[int]:
         """One for each bucket. Every size that a graph is captured at falls in one of them."""
@@ -47,47 +48,61 @@ class Serving:
 
     def decodes(self, context: int) -> Iterator[Batch]:
         """Graphs are captured with the longest context that is allowed, whatever they replay."""
-        for seqs in self.sequence_counts():
-            yield Batch(seqs, 1, context, seqs)
+        lengths = doublings(_SHORTEST_PROMPT, context) if self.every_batch else [context]
+        for seqs, length in product(self.sequence_counts(), lengths):
+            yield Batch(seqs, 1, length, seqs)
 
     def prompts(self, context: int) -> Iterator[Batch]:
-        """New prompts: one of each length, and a step's worth of them."""
-        longest = min(context, self.max_num_batched_tokens)
-        for length in doublings(_SHORTEST_PROMPT, longest):
+        """New prompts: one of each length, and several of the common lengths."""
+        for length in self._prompt_lengths(context):
             yield Batch(1, length, length, length)
-        for length, seqs in self._bursts(context):
-            yield Batch(seqs, length, length, seqs * length)
+        for length in self._prompt_lengths(context) if self.every_batch else self._common(context):
+            for seqs in self._prompt_counts(length):
+                yield Batch(seqs, length, length, seqs * length)
 
     def continuations(self, context: int) -> Iterator[Batch]:
-        """Steps that also read the cache: a long prompt's later chunk, or prompts beside decodes.
-
-        Their lengths combine in thousands of ways. The others borrow from the nearest of these.
-        """
-        budget = self.max_num_batched_tokens
+        """Steps that read the cache too: a long prompt's later chunk, or prompts among decodes."""
+        budget, busy = self.max_num_batched_tokens, min(_BUSY_SEQS, self._most_seqs)
         if context > budget:
             yield Batch(1, budget, context, budget)
-        for length, prompts in self._bursts(context):
-            for seqs in (prompts + 1, 2 * prompts):
-                yield self._mixed(seqs, prompts, length, min(length + 1, context))
-            for seqs in _COMMON_LOADS:
-                yield self._mixed(
-                    seqs, 1, length - min(seqs, length // 4), min(_COMMON_CONTEXT, context)
-                )
+        for length in self._common(context):  # a burst, whose first requests are decoding
+            cached = min(length + 1, context)
+            for prompts in self._prompt_counts(length):
+                yield Batch(prompts, length, cached, prompts * length)
+            for seqs in (min(_FEW_SEQS, busy), busy):
+                yield self._among_decodes(seqs, length, cached)
+            yield self._among_decodes(busy, min(_SHORTEST_PROMPT, length), cached)
+        for length in self._prompt_lengths(context):  # a busy server
+            yield self._among_decodes(busy, length, min(max(_BUSY_CONTEXT, length + 1), context))
+        if self.every_batch:
+            yield from self._every_continuation(context)
+
+    def _every_continuation(self, context: int) -> Iterator[Batch]:
+        for length in self._prompt_lengths(context):
+            for cached in doublings(length, context):
+                for prompts in self._prompt_counts(length):
+                    yield Batch(prompts, length, cached, prompts * length)
+                for seqs in self.sequence_counts():
+                    yield self._among_decodes(seqs, length, cached)
 
     @property
     def _most_seqs(self) -> int:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
-    def _bursts(self, context: int) -> Iterator[tuple[int, int]]:
-        """Common prompt lengths, each with how many such prompts fit in a step."""
-        budget = self.max_num_batched_tokens
-        for length in sorted({min(common, context, budget) for common in _COMMON_PROMPTS}):
-            yield length, min(budget // length, self._most_seqs)
+    def _prompt_lengths(self, context: int) -> list[int]:
+        return doublings(_SHORTEST_PROMPT, min(context, self.max_num_batched_tokens))
 
-    def _mixed(self, seqs: int, prompts: int, length: int, context: int) -> Batch:
-        seqs = min(seqs, self._most_seqs)
-        tokens = min(prompts * length + seqs - prompts, self.max_num_batched_tokens)
-        return Batch(seqs, length, context, tokens)
+    def _common(self, context: int) -> list[int]:
+        longest = min(context, self.max_num_batched_tokens)
+        return sorted({min(length, longest) for length in _COMMON_PROMPTS})
+
+    def _prompt_counts(self, length: int) -> list[int]:
+        """A few, and as many as fit in a step."""
+        most = min(self.max_num_batched_tokens // length, self._most_seqs)
+        return doublings(1, most) if self.every_batch else [min(_FEW_SEQS, most), most]
+
+    def _among_decodes(self, seqs: int, length: int, context: int) -> Batch:
+        return Batch(seqs, length, context, length + seqs - 1)
 
 
 def doublings(first: int, last: int) -> list[int]:
