@@ -163,9 +163,11 @@ def _fitted(shape: Shape, target: Target, rows: int) -> Config:
     block_m = min(rows, 128 if columns <= 128 else 64 if columns <= 256 else LEAST_TILE)
     budget = _BLOCK_BYTES if nvidia or target.vendor == "cpu" else _BLOCK_BYTES // 2
     block_n = min(next_power_of_two(budget * 3 // 2 // key_bytes(shape) + 1) // 2, 128)
+    wmma = target.chip.matrix == "wmma"
     if block_m > _SHORT:
-        block_n = min(block_n, 64)
-    warps = 8 if block_m * columns > 64 * 128 and target.chip.wave == 32 else 4
+        block_n = min(block_n, LEAST_TILE if wmma else 64)  # RDNA would spill
+    heavy = block_m * columns > 64 * 128 or (wmma and block_m == 128)
+    warps = 8 if heavy and target.chip.wave == 32 else 4
     config = _config(target, block_m, max(block_n, LEAST_TILE), num_warps=warps)
     for stages in (3, 2) if nvidia else (2,):
         config = config.but(num_stages=stages)
