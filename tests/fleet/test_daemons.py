@@ -48,7 +48,8 @@ def test_three_daemons_tune_sixty_shapes_once_through_a_kill_and_a_restart(serve
 
     def is_caught_in_a_job(daemon):
         daemon.suspend()
-        if count(f"jobs JOIN trials USING (id) WHERE lease LIKE '%:{daemon.pid}:%'"):
+        its = f"jobs JOIN trials USING (id) WHERE lease LIKE '%:{daemon.pid}:%'"
+        if count(its) and not count(f"{its} AND phase = 'audit'"):
             return True
         return daemon.resume()
 
