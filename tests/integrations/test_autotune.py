@@ -236,6 +236,16 @@ def test_the_configs_that_agree_are_the_right_ones(home, faults, right):
                 bench.check(config)
 
 
+def test_an_interrupted_vote_does_not_hand_the_election_to_a_lone_config(home):
+    call(tuner.autotune(configs(0, 2), ["n"])(gather_add))
+    (recording_folder(home, *keys(home)) / "voting-0").touch()
+    with pytest.raises(tuner.TunerError, match="no two of the others agree"):
+        replay(home)
+    bench, candidates = replay(home)
+    assert bench.check(candidates[16]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in log")
 def test_a_replay_has_heuristics_hooks_and_data_that_suits_the_kernel(home):
     candidates = [
         triton.Config({"BLOCK": block}, pre_hook=lambda named: named["out"].zero_())

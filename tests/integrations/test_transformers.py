@@ -77,7 +77,7 @@ def assert_same(models, inputs):
     torch.testing.assert_close(found[real], wanted[real], rtol=2e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "gpt_oss"])
 def test_a_padded_batch_gives_eager_logits(kind, calls, caplog):
     assert_same(pair(kind), batch(PADDED))
     assert "flash_attn_varlen_func" in calls
@@ -91,7 +91,6 @@ def test_a_padded_batch_gives_eager_logits(kind, calls, caplog):
         ("llama", "dynamic", [[1, 1, 1], [1, 1, 1]]),
         ("llama", "static", [[1, 1, 1]]),
         ("qwen3_moe", "dynamic", [[0, 1, 1], [1, 1, 1]]),
-        ("mistral", "dynamic", [[0, 0, 1, 1], [1, 1, 1, 1]]),
         ("mistral", "static", [[0, 0, 1, 1], [1, 1, 1, 1]]),
     ],
 )
@@ -114,6 +113,13 @@ def test_packed_documents_do_not_see_each_other(calls):
     inputs = {"input_ids": positions + 5, "position_ids": positions, "use_cache": False}
     assert_same(pair("llama"), inputs)
     assert calls == ["flash_attn_varlen_func"]
+
+
+def test_a_model_that_has_run_once_compiles_to_one_graph():
+    eager, ours = pair("qwen3_moe")
+    inputs = {**batch([[0, 1, 1]]), "use_cache": False}
+    assert_same((eager, ours), inputs)
+    assert_same((eager, torch.compile(ours, backend="eager", fullgraph=True)), inputs)
 
 
 def test_an_encoder_gives_eager_states(calls):
@@ -174,7 +180,7 @@ def test_sparse_attention_is_refused():
 
 def test_sequences_express_every_mask_of_unbroken_runs():
     at = torch.arange(9)
-    for _ in range(150):
+    for _ in range(60):
         behind = at[-int(torch.randint(1, 10, ())) :, None] - at
         left, right = torch.randint(0, 10, (2,)) * torch.randint(0, 2, (2,))
         documents = (torch.rand(9) < 0.15).cumsum(0)

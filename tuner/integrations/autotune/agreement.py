@@ -5,6 +5,7 @@ A few of them vote, and one of the largest group that agrees stands in for the r
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -107,12 +108,20 @@ class Panel:
         if not votes:
             raise TunerError(f"none of its configs launches in a replay: {self._failure}")
         elected = max(votes, key=lambda config: (bool(groups[config].written), votes[config]))
+        earlier = takewhile(lambda config: config != elected, self._rebuilt.launches)
+        passed_over = [mark for mark in map(self._mark, earlier) if mark.exists()]
+        if passed_over and votes[elected] == 1:  # the daemon may merely have been stopped
+            for mark in passed_over:
+                mark.unlink()
+            raise TunerError("a config has ended a worker, and no two of the others agree")
         return elected, groups[elected]
+
+    def _mark(self, config: Config) -> Path:
+        return self._folder / f"voting-{list(self._rebuilt.launches).index(config)}"
 
     def _attempt(self, replay: Replay, config: Config) -> Consensus | None:
         """A config that ends this worker leaves its mark, and the next worker passes it over."""
-        mark = self._folder / f"voting-{list(self._rebuilt.launches).index(config)}"
-        if mark.exists():
+        if (mark := self._mark(config)).exists():
             return None
         mark.touch()
         try:

@@ -16,6 +16,7 @@ from tuner.integrations.autotune.declaration import Unreplayable
 
 def source_of(code: CodeType) -> str:
     """From `def` on, as its file has it."""
+    linecache.checkcache(code.co_filename)
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     text = "".join(inspect.getblock(lines)) if lines else ""
     start = re.search(r"^[ \t]*def\s+\w+\s*\(", text, re.MULTILINE)
@@ -54,7 +55,6 @@ def find_code(function: Mapping[str, Any]) -> CodeType:
 @lru_cache(maxsize=512)
 def _versions(file: Path, _changed: int, name: str) -> dict[str, list[CodeType]]:
     """The functions of that name, by the digest of their source."""
-    linecache.checkcache(str(file))
     try:
         module = compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):

@@ -1,6 +1,7 @@
 """A recorded call on the worker's own buffers: the integers as recorded, the rest at random."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,9 +37,13 @@ class Replay:
         for name in recording["reset_to_zero"]:
             if isinstance(self._arguments[name], torch.Tensor):
                 self._arguments[name].zero_()
-        self.initial = [storage.clone() for storage in self._storages]
-        self._restored: list[int] = []
+        self._restored: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._launches: dict[Config, tuple[Any, dict[str, Any], tuple[int, ...]]] = {}
+
+    @cached_property
+    def initial(self) -> list[torch.Tensor]:
+        """What checks start from. A replay that is only timed needs no such copy."""
+        return [storage.clone() for storage in self._storages]
 
     def outputs(self, config: Config) -> list[torch.Tensor]:
         """All storages as bytes, after one launch from the start. The next launch changes them."""
@@ -55,11 +60,12 @@ class Replay:
         names = [*self._recording["reset_to_zero"], *self._recording["restore_value"]]
         described = (self._recording["arguments"][name] for name in names)
         asked = {self._recording["tensors"][n]["storage"] for n in _tensor_numbers(list(described))}
-        self._restored = [n for n in written if n in asked or not self.dtypes[n].is_floating_point]
+        numbers = [n for n in written if n in asked or not self.dtypes[n].is_floating_point]
+        self._restored = [(self._storages[n], self._storages[n].clone()) for n in numbers]
 
     def launch_again(self, config: Config) -> None:
-        for number in self._restored:
-            self._storages[number].copy_(self.initial[number])
+        for storage, start in self._restored:
+            storage.copy_(start)
         self._launch(config)
 
     def _launch(self, config: Config) -> None:

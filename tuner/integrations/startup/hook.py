@@ -43,7 +43,8 @@ def _replace_autotuner(module: "Any") -> None:
 
 
 def _register_with_transformers(_module: "Any") -> None:
-    _load("tuner.integrations.transformers")
+    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+        _load("tuner.integrations.transformers")
 
 
 _ADAPTERS: "dict[str, Callable[[Any], None]]" = {

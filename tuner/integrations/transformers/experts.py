@@ -44,23 +44,25 @@ def _obstacle(module: Any, x: Tensor, w1: Tensor) -> str | None:
         return "training"
     if getattr(module, "has_post_expert_norm", False):
         return "a norm after each expert"
-    if w1.dtype not in DTYPES or type(w1.data) is not Tensor:
+    if w1.dtype not in DTYPES or type(w1) not in (Tensor, torch.nn.Parameter):
         return "its weights' type"
     return None if _options(module) else "an activation that fused_moe lacks"
 
 
-@torch.compiler.assume_constant_result
 def _options(module: Any) -> dict[str, Any] | None:
-    """Those under which `fused_moe` computes the module's activation.
-
-    That is a method, and may be anything. So it is tried on a ramp, against each that we have.
-    """
-    if _OPTIONS not in vars(module):
-        vars(module)[_OPTIONS] = None
-        with suppress(RuntimeError, TypeError), torch.autocast("cpu", enabled=False):
-            vars(module)[_OPTIONS] = next((o for o in _guesses(module) if _fits(module, o)), None)
-    found: dict[str, Any] | None = vars(module)[_OPTIONS]
+    """Those under which `fused_moe` computes the module's activation."""
+    if not hasattr(module, _OPTIONS):
+        setattr(module, _OPTIONS, _recognize(module))
+    found: dict[str, Any] | None = getattr(module, _OPTIONS)
     return found
+
+
+@torch.compiler.disable
+def _recognize(module: Any) -> dict[str, Any] | None:
+    """The activation is a method, and may be anything. So it is held against each that we have."""
+    with suppress(RuntimeError, TypeError), torch.autocast("cpu", enabled=False):
+        return next((options for options in _guesses(module) if _fits(module, options)), None)
+    return None
 
 
 def _guesses(module: Any) -> Iterator[dict[str, Any]]:
