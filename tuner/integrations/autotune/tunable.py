@@ -21,6 +21,7 @@ from tuner.integrations.autotune.recordings import Recording
 _ALL_TRIED_UP_TO, _STARTS_OF_MORE = 40, 16
 # Nobody knows a foreign kernel's arithmetic. The interpreter's time goes by the program.
 _FLOPS_PER_PROGRAM = 2**16
+_HELD_FOR_CHECKS = 1.6  # the checked inputs are kept twice more: as they start, and as they end
 # Configs sum in different orders, and float32 products may be rounded to tf32.
 _TOLERANCES = {"torch.bfloat16": 2e-2, "torch.float16": 5e-3}
 _FINEST_TOLERANCE = 2e-3
@@ -95,7 +96,8 @@ class Recorded(Tunable):
     def cost(self, shape: Shape) -> Cost:
         recording = self._recording()
         programs = math.prod(recording["launches"][0]["grid"])
-        return Cost(programs * _FLOPS_PER_PROGRAM, sum(s["bytes"] for s in recording["storages"]))
+        size = sum(storage["bytes"] for storage in recording["storages"])
+        return Cost(programs * _FLOPS_PER_PROGRAM, size, size * _HELD_FOR_CHECKS)
 
     def tolerance(self, shape: Shape) -> float:
         dtypes = [tensor["dtype"] for tensor in self._recording()["tensors"]]
