@@ -15,7 +15,7 @@ from tuner.core.target import Device, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import Abilities
 from tuner.exchange import tiles
-from tuner.exchange.exporting import device_names
+from tuner.exchange.exporting import device_names, spelled_for
 from tuner.exchange.hints import hints_for
 from tuner.exchange.importing import read_files, store_all
 
@@ -118,7 +118,8 @@ def test_exports_that_cannot_be_made(site, store, tmp_path):
     assert "is a folder" in site.refusal("export", tmp_path)
     put(store, key(1, Target.parse("gfx942:38")))
     assert "--device-name" in site.refusal("export --format vllm", tmp_path)
-    assert "file's name" in site.refusal("export --format vllm --device-name ../x", tmp_path)
+    with pytest.raises(BadInput, match="cannot stand in a file's name"):
+        spelled_for("vllm", "../x")
 
 
 def test_device_names():

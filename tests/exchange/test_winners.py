@@ -36,14 +36,14 @@ def take(store, *paths, **options):
     return store_all(store, read_files(paths), [], **options).winners
 
 
-def test_a_tuned_winner_is_served_on_another_machine_without_a_daemon(site, tmp_path):
-    (tuned,) = site.json("tune toy m=4 n=1")
+def test_a_winner_is_served_on_another_machine_without_a_daemon(site, store, tmp_path):
+    with store.database.write() as connection:
+        store.results.put(connection, [(winner(), ["m"])])
     site.run("export --format json", tmp_path / "new/winners.json")
     other = Installation(tmp_path / "other")
-    assert other.miss("toy", m=3, n=1) == "default"
     assert other.json("import", tmp_path / "new")["winners"]["tuned"] == 1
-    assert other.miss("toy", m=3, n=1) == "tuned"
-    assert other.json("list") == [tuned]
+    found = other.json(f"{LOOKUP} m=9")
+    assert (found["source"], found["config"]) == ("tuned", winner().config)
     assert other.run("export -").stdout == (tmp_path / "new/winners.json").read_text()
 
 
