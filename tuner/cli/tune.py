@@ -188,7 +188,9 @@ def shown_progress(
         progress.BarColumn(24),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=1)),
+        progress.TextColumn(
+            "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+        ),
     )
     hidden = not console.is_terminal
     with progress.Progress(
