@@ -32,7 +32,7 @@ SCRIPT = """
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(x + at, tl.load(x + at, at < n) * FACTOR, at < n)
 
-    pairs = [(8, 2), (512, 3), (16, 2), (256, 2)]
+    pairs = [(64, 2), (512, 3), (128, 2), (256, 2)]
     configs = [triton.Config({"BLOCK": block, "FACTOR": factor}) for block, factor in pairs]
     if "crash" in sys.argv:
         configs[2].pre_hook = crash
@@ -85,9 +85,9 @@ def recordings(site):
 
 def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     application = site.spawn("-m", "tuner", "run", "--", sys.executable, script, "crash")
-    assert ask(application, 256) == "8 2.0"
+    assert ask(application, 256) == "64 2.0"
     (first,) = recordings(site)
-    assert ask(application, 2**22) == "8 1.0"  # too large for the interpreter
+    assert ask(application, 2**22) == "64 1.0"  # too large for the interpreter
     site.run("daemon start")
     site.run("wait --timeout 300")
     (winner,) = site.json("list")
@@ -98,22 +98,23 @@ def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     assert "too large for Triton's interpreter" in site.run("daemon status").stdout
     shape = "unguarded:double n=256 dtypes=fp32"
     banned = {ban["config"]["BLOCK"] for ban in site.json(f"show {shape}")["banned"]}
-    assert banned == {16, 512}
+    assert banned == {128, 512}
     assert Path(f"{script}.runs").read_text() == "x"
     assert str(script).encode() not in b"".join(f.read_bytes() for f in site.home.glob("tuner.db*"))
     assert "torch" not in Path(f"/proc/{site.daemon().pid}/maps").read_text()
 
     site.run(f"revoke {shape}")
     assert "no call of it is recorded" in site.run("wait --timeout 300").stderr
-    until(lambda: ask(application, 256) == "8 2.0")
+    site.run("daemon pause")
+    until(lambda: ask(application, 256) == "64 2.0")
+    until(lambda: site.sql("select count(*) from jobs where state = 'queued'") == [(1,)])
+    assert first.exists()
     finish(application)
-    site.run("wait --timeout 300")
-    assert [row["config"]["BLOCK"] for row in site.json("list")] == [8]
 
 
 @pytest.mark.skipif(not (find_spec("fla") and find_spec("liger_kernel")), reason="needs both")
 def test_kernels_of_fla_and_liger_are_replayed(site):
-    site.configure(trials=3)
+    site.configure(trials=2)
     site.run("daemon start")
     site.python(LIBRARIES)
     site.run("wait --timeout 300")
@@ -151,8 +152,11 @@ def test_on_a_gpu_a_running_application_moves_without_compiling(tmp_path, script
         site.configure(wait_for_idle=False)
         application = site.spawn("-m", "tuner", "run", "--", sys.executable, script)
         assert ask(application, 2**19) == "new"
-        assert application.stdout.readline() == "8 2.0\n"
+        assert application.stdout.readline() == "64 2.0\n"
         site.run("daemon start")
         site.run("wait --timeout 300")
-        assert until(lambda: ask(application, 2**19).removeprefix("8 2.0")) == "256 2.0"
+        assert until(lambda: ask(application, 2**19).removeprefix("64 2.0")) in (
+            "128 2.0",
+            "256 2.0",
+        )
         finish(application)

@@ -77,11 +77,11 @@ def assert_same(models, inputs):
     torch.testing.assert_close(found[real], wanted[real], rtol=2e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
 def test_a_padded_batch_gives_eager_logits(kind, calls, caplog):
     assert_same(pair(kind), batch(PADDED))
     assert "flash_attn_varlen_func" in calls
-    assert ("fused_moe" in calls) == (kind in ("qwen3_moe", "gpt_oss"))
+    assert ("fused_moe" in calls) == (kind == "gpt_oss")
     assert "tuner:" not in caplog.text
 
 
@@ -106,6 +106,7 @@ def test_generating_with_a_cache_gives_eager_logits(kind, cache, mask, calls):
         )  # fmt: skip
     torch.testing.assert_close(found, wanted, rtol=2e-4, atol=2e-4)
     assert calls.count("flash_attn_varlen_func") >= 3
+    assert calls.count("fused_moe") == 3 * (kind == "qwen3_moe")
 
 
 def test_packed_documents_do_not_see_each_other(calls):
