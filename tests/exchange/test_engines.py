@@ -87,7 +87,7 @@ def test_a_winner_that_engines_cannot_imitate_gives_way_to_its_best_tiled_rival(
         (16, Outcome.WRONG, 1),
     ):
         store.results.record(job, Trial(TILES.but(up_k=depth), Phase.SEARCH, outcome, time_us))
-    put(store, its_key, Config(path="tokenwise", up_n=8, up_k=512, down_n=8, down_k=256))
+    put(store, its_key, Config(path="tokenwise", warps=2, up_n=8, up_k=512, down_n=8, down_k=256))
     site.run("export --format vllm", tmp_path)
     assert blocks(json.loads((tmp_path / f"{NAME}.json").read_text())["1"]) == (32, 256, 64)
 

@@ -51,7 +51,7 @@ def _settings(theirs: EngineConfig, quant: str, target: Target) -> tuple[int, in
 
 def is_tiled(config: Config) -> bool:
     """Whether it works as the engines' kernel does. The other paths have no counterpart there."""
-    return config.backend == TRITON and Tiles.read(config).path in _TILED_PATHS
+    return config.backend == TRITON and config.get("path", "sorted") in _TILED_PATHS
 
 
 def engine_configs(

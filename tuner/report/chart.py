@@ -18,7 +18,7 @@ class Dot(NamedTuple):
 
 class Chart(NamedTuple):
     series: dict[str, list[Dot]]
-    joined: bool  # not if several shapes have one token count, as attention's may
+    joined: bool  # not if the shapes differ in more than their tokens, as attention's may
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -59,7 +59,9 @@ def lay_out(points: Sequence[Point]) -> Chart | None:
         series[name].append(Dot(across.place(tokens), up.place(time_us), label))
     x_ticks = _spaced([(across.place(count), _count(count)) for count in counts], 30)
     y_ticks = _spaced([(up.place(level), duration(level)) for level in levels], 19)
-    return Chart(series, len(counts) == len(series["tuned"]), x_ticks, y_ticks)
+    contexts = {point.winner.key.bucket.get("kv_len") for point in points}
+    joined = len(counts) == len(series["tuned"]) and len(contexts) == 1
+    return Chart(series, joined, x_ticks, y_ticks)
 
 
 def duration(us: float) -> str:

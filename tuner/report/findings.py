@@ -109,7 +109,7 @@ def gather(
 def _layers(
     winners: Sequence[Winner], peaks: Mapping[str, Peaks | None], names: Mapping[Key, str]
 ) -> list[Layer]:
-    """Those that gained the most come first, after those in a model's own order."""
+    """In a model's own order, or else those with the most winners first."""
     layers: dict[tuple[str, ...], Layer] = {}
     by_key = {winner.key: winner for winner in winners}
     for key in [key for key in names if key in by_key] or by_key:
@@ -122,7 +122,7 @@ def _layers(
         layer.points.sort(key=lambda point: point.tokens or 0)
     if names:
         return list(layers.values())
-    return sorted(layers.values(), key=lambda it: (it.outdated, -(mean_of(it.points, "gain") or 0)))
+    return sorted(layers.values(), key=lambda it: (it.outdated, -len(it.points)))
 
 
 def _point(winner: Winner, peaks: Peaks | None) -> tuple[str, Point]:
