@@ -51,6 +51,14 @@ def test_a_small_space_is_exhausted_though_most_of_it_fails():
     assert explorer.ranking() == [{"a": 3, "b": 3}]
 
 
+def test_a_search_has_stalled_once_its_seeds_are_out_and_8_results_gain_nothing():
+    explorer, stalled = Explorer(Space(AXES), [FIRST], lambda _: True, 40), []
+    for time_us in [10, *[9.95] * 8, 9, 9]:
+        explorer.tell(explorer.ask(), time_us)
+        stalled.append(explorer.has_stalled)
+    assert stalled == [False] * 8 + [True, False, False]
+
+
 OLD, NEW, BLAS = Config(a=1), Config(a=2), Config(backend="blas")
 
 

@@ -2,17 +2,21 @@
 
 import os
 import threading
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
 import psutil
 
+from tuner.core import registry
 from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.settings import Settings
+from tuner.core.snapshot import Place, bucketed_fields
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.trial import Outcome
@@ -40,6 +44,7 @@ class Compilers:
         self._lock = threading.Lock()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
+        self._followers: dict[Hashable, list[Callable[[], None]]] = {}
         self._last_use, self._closed = 0.0, False
 
     def submit(
@@ -53,10 +58,20 @@ class Compilers:
     ) -> Future[Compiled]:
         """By default for the top of the key's bucket, and into the cache that tuning fills."""
         request = {"key": key, "config": config, "shape": shape or key.bucket, "call": call}
-        try:
-            return self._threads.submit(self._compile, key, request, cache or str(self.cache))
-        except RuntimeError:  # closed
-            raise Postponed from None
+        folder, result = cache or str(self.cache), Future[Compiled]()
+        # The buckets of one layer mostly share binaries. So such a request waits for its like
+        # without taking a worker, and then finds the binary in the cache.
+        like = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder)
+        task = partial(self._run, like, result, partial(self._compile, key, request, folder))
+        with self._lock:
+            if self._closed:
+                raise Postponed
+            if like in self._followers:
+                self._followers[like].append(task)
+            else:
+                self._followers[like] = []
+                self._threads.submit(task)
+        return result
 
     def rest(self) -> bool:
         """Stop the workers if none has had work for a while. True if there are none now."""
@@ -73,6 +88,19 @@ class Compilers:
             for worker in [*self._idle, *self._busy]:
                 worker.stop()
         self._threads.shutdown()
+
+    def _run(self, like: Hashable, result: Future[Compiled], work: Callable[[], Compiled]) -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+        with self._lock:
+            followers, closed = self._followers.pop(like, []), self._closed
+            for task in [] if closed else followers:
+                self._threads.submit(task)
+        for task in followers if closed else []:
+            task()  # it ends at once, as postponed
 
     def _compile(self, key: Key, request: dict[str, Any], cache: str) -> Compiled:
         worker = self._take()

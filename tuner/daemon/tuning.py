@@ -22,6 +22,9 @@ from tuner.search import Explorer, finalists, judge
 
 _NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
+_STALLED_SHARE = (
+    0.25  # of a job's time: cheap trials go on though they gain nothing, dear ones do not
+)
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
 
 
@@ -73,11 +76,12 @@ class Tuning:
         for trial in self._logbook.trials():
             self._count(trial)
             explorer.tell(trial.config, self._times.get(trial.config))
-        deadline = monotonic() + self._settings.job_seconds
+        start, allowed = monotonic(), self._settings.job_seconds
         compiling: dict[Future[Compiled], Config] = {}
         try:
             while True:
-                late = monotonic() > deadline and bool(self._times)
+                spent = (monotonic() - start) / allowed
+                late = bool(self._times) and spent > (_STALLED_SHARE if explorer.has_stalled else 1)
                 while not late and len(compiling) < at_once():
                     if (config := explorer.ask()) is None:
                         break

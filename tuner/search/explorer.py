@@ -1,5 +1,6 @@
 """An ask/tell search over one space: the seeds first, then guided steps from the best so far."""
 
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, product
@@ -11,6 +12,7 @@ from tuner.search.surrogate import Surrogate
 _PARENTS = 4
 _RANDOM_DRAWS = 24
 _DRAWS_WHEN_STUCK = 4000
+_PATIENCE, _WORTHWHILE_GAIN = 8, 1.01
 _LEAST_RESULTS = 4  # before these are in, a guided step would be a guess
 
 
@@ -46,6 +48,15 @@ class Explorer:
         """None for a config that failed. It need not have been asked for."""
         self._pending.pop(config, None)
         self._times[config] = time_us
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether every seed has been asked for, and the latest results have gained nothing."""
+        times = [time or math.inf for time in self._times.values()]
+        earlier, latest = times[:-_PATIENCE], times[-_PATIENCE:]
+        if not earlier or any(map(self._is_new, self._seeds)):
+            return False
+        return min(latest) > min(earlier) / _WORTHWHILE_GAIN
 
     def ranking(self) -> list[Config]:
         """The configs that worked, fastest first."""

@@ -25,6 +25,7 @@ _DTYPES = {
     "i64": tl.int64,
 }
 _INT32_END = 2**31
+_pinned: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def describe(descriptor: Descriptor, base: Any) -> Any:
 
 def signature(launch: Launch, arguments: list[Any], target: Target) -> str:
     """Launches with equal signatures share a binary."""
+    key = _pinned_key(launch.kernel)
     traits: list[Any] = []
     for (constant, specialized), value in zip(_kinds(launch.kernel), arguments, strict=True):
         if constant:
@@ -86,7 +88,7 @@ def signature(launch: Launch, arguments: list[Any], target: Target) -> str:
         else:
             traits.append(type(value).__name__)
     options = sorted(launch.options.items())
-    return digest(launch.kernel.cache_key, traits, options, target.arch, triton_build())
+    return digest(key, traits, options, target.arch, triton_build())
 
 
 @cache
@@ -95,8 +97,28 @@ def _kinds(kernel: Any) -> list[tuple[bool, bool]]:
     return [(each.is_constexpr, not each.do_not_specialize) for each in kernel.params]
 
 
+def _pinned_key(kernel: Any) -> str:
+    """Give the kernel a key in Triton's cache that is the same in every process.
+
+    Triton's own depends on which of the functions that it calls have been hashed before. So a
+    process that ran other kernels first would miss the compile workers' binaries.
+    """
+    if id(kernel) not in _pinned:
+        kernel.cache_key  # noqa: B018 - this also notes the globals that it reads
+        kernel.hash = digest(kernel.module, kernel.src, _code_digest())
+        _pinned.add(id(kernel))
+    return str(kernel.hash)
+
+
+@cache
+def _code_digest() -> str:
+    """Of all kernels' files, since device code takes constants from the others."""
+    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+
+
 def build(launch: Launch, arguments: list[Any]) -> Any:
     """Compile the launch for the active driver, or fetch it from Triton's cache."""
+    _pinned_key(launch.kernel)
     return launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
 
 
