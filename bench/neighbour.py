@@ -20,7 +20,7 @@ import torch
 
 import tuner
 
-_TURNS, _TURN_SECONDS, _SHAPES = 3, 2.0, 12
+_TURNS, _TURN_SECONDS, _SHAPES = 2, 2.0, 4
 
 
 def command(*words: str) -> None:
