@@ -30,12 +30,18 @@ APPLICATION = """
     triton.knobs.compilation.listener = lambda cache_hit, **_: cache_hit or compiles.append(1)
     SHIFT = tl.constexpr(len(sys.argv))  # a worker that imported this would see another
 
+    @triton.jit
+    def shifted(at):
+        return at + SHIFT
+
+    shifted.cache_key  # as another kernel would. On Triton 3.6, that changes its callers' hashes
+
     @tuner.autotune([triton.Config({"BLOCK": block}) for block in (32, 64)], ["n"])
     @triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})
     @triton.jit
     def shift(x, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(x + at, SHIFT, EVEN | (at < n))
+        tl.store(x + at, shifted(at), EVEN | (at < n))
 
     run = shift.fn.fn.run
     shift.fn.fn.run = lambda *args, warmup, **kwargs: run(*args, warmup=True, **kwargs)

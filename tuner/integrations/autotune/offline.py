@@ -62,7 +62,7 @@ def compile_call(call: Recording, config: Config, target: Target) -> list[Binary
     offline._build_launcher(compiled, target)
     if "running" in call:
         if rebuilt.kernel.cache_key != call["code"]["hash"]:
-            raise Unreplayable("its file has changed since the application loaded it")
+            raise Unreplayable("a module that it uses differs from the application's")
         marker = ready_marker(call)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()

@@ -24,7 +24,12 @@ class Rebuilder:
         self._recording, self._descriptions = recording, recording["code"]["functions"]
         self._functions: dict[int, Any] = {}
         self.launches = {Config(launch["config"]): launch for launch in recording["launches"]}
+        self._imports_foreign_code = False
         self.kernel = self.value(recording["code"]["kernel"])
+        # Triton's hash of a kernel depends on what the process has hashed before. This one has
+        # the application's source and constants, so under its hash all processes share binaries.
+        if (known := recording["code"]["hash"]) and not self._imports_foreign_code:
+            self.kernel.hash = known
 
     def arguments(self, tensor: Callable[[int], Any]) -> dict[str, Any]:
         """Those that all configs share. `tensor` gives the recording's tensor of that number."""
@@ -62,6 +67,7 @@ class Rebuilder:
                 vars(module).update({n: inner(each) for n, each in attributes.items()})
                 return module
             case ["import", module_name, name, *roots]:
+                self._imports_foreign_code |= bool(roots)
                 sys.path.extend(root for _, root in roots if root not in sys.path)
                 return reduce(getattr, filter(None, name.split(".")), import_module(module_name))
             case ["function", number]:
