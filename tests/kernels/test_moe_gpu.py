@@ -34,13 +34,12 @@ def large_tiles():
     [
         ("silu", torch.bfloat16, False, streamed()),
         ("swigluoai", torch.bfloat16, True, streamed(mixed=True, span=3)),
-        ("relu2_no_mul", torch.float16, True, streamed(block_m=64)),
         ("gelu", torch.float16, False, streamed(block_m=64, width=128, depth=128, span=2)),
     ],
 )
 def test_streamed_on_seeded_layers(activation, dtype, biased, config):
     needs_hopper()
-    for m, experts, n, k in ((1, 4, 16, 16), (70, 9, 352, 2880), (9000, 60, 80, 272)):
+    for m, experts, n, k in ((1, 4, 16, 1024), (70, 9, 352, 2880), (9000, 60, 80, 528)):
         call = layer(m, experts, n, k, 2, dtype, activation, biased)
         call["topk_ids"][1::5, 0] = -1
         assert_right(call | {"apply_router_weight_on_input": biased}, config)

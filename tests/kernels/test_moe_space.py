@@ -43,6 +43,7 @@ def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
         (tiles(up_k=256), {"quant": "fp8_block"}, "sm_90", "up_k must be a power of two from 32"),
         (streamed(), {"quant": "fp8_block"}, "sm_90", "depth must be a power of two from 128"),
         (streamed(depth=128), {"quant": "fp8_block", "n": 192}, "sm_90", "whole blocks"),
+        (streamed(), {"activation": "relu2"}, "sm_90", "needs a gated activation"),
         (streamed(stages=5), {}, "sm_90", "overflow shared memory"),
         (streamed(), {}, "gfx942", "is for Hopper"),
         (tiles(up_tma=True), {}, "sm_80", "no tensor descriptors"),

@@ -138,7 +138,6 @@ class Stream(TritonConfig):
     stages: int
     span: int = 1
     mixed: bool = False
-    overlap: bool = True
 
     def most_stages(self, shape: Shape, target: Target) -> int:
         """Beside the stages lie 256 bytes of results for each row, and the barriers and notes."""
@@ -165,7 +164,9 @@ def streaming_problem(shape: Shape, target: Target) -> str | None:
     if shape["dtype"] == "fp32" or shape["n"] % 16 or shape["k"] % 16:
         return "the streamed path needs bf16 or fp16, and n and k that are multiples of 16"
     activation = ACTIVATIONS[shape["activation"]]
-    whole = activation.gated and not activation.interleaved and shape["n"] % BLOCK == 0
+    if not activation.gated:
+        return "the streamed path needs a gated activation"
+    whole = not activation.interleaved and shape["n"] % BLOCK == 0
     if shape["quant"] != "none" and not (shape["quant"] == "fp8_block" and whole):
         return "the streamed path takes fp8 only in whole blocks of gate rows and of up rows"
     return None

@@ -26,7 +26,6 @@ class Constants(NamedTuple):
     COLUMNS: int  # of hidden values in a tile
     DEPTH: int
     STAGES: int
-    OVERLAP: bool
     GATED: bool
     ROW_STEP: int
     FUNCTION: str
@@ -54,7 +53,7 @@ class StreamedPass(Pass[Stream]):
             self._scratch["hidden_scale"] = Operand.dense("fp32", self._pairs, layer.n // BLOCK)
         constants = Constants(
             WORKERS=self.tiles.block_m // ROWS.value, WIDTH=tiles.width, COLUMNS=columns,
-            DEPTH=tiles.depth, STAGES=tiles.stages, OVERLAP=self.tiles.overlap,
+            DEPTH=tiles.depth, STAGES=tiles.stages,
             **activation_constants(layer),
             LARGEST=LARGEST.get(dtype, 0.0),
         )  # fmt: skip
@@ -70,7 +69,7 @@ class StreamedPass(Pass[Stream]):
             x_scale=x.scales, hidden_scale=Pointer("hidden_scale") if x.scales else None,
             n=layer.n, k=layer.k, lag=self._lag(ups), span=self.tiles.span,
             part_rows=layer.part_rows, x_stride=x.matrix.strides[0], C=constant(constants),
-            **self._matrix("w1", activation.gated), **self._matrix("w2", False),
+            **self._matrix("w1", gated=True), **self._matrix("w2", gated=False),
         )  # fmt: skip
         return results
 

@@ -58,11 +58,11 @@ def space(shape: Shape, target: Target) -> Space:
             lambda config: _promising_tokenwise(config, shape, target),
             [*_tokenwise_starts(shape, target), *tiled[:2]],
         )
-    if streamed and _rows(shape) > _SKINNY_ROWS:
+    if streamed and _block_m(shape, 128) == 128:
         return Space(
             _stream_axes(),
             lambda config: _promising_stream(config, shape, target),
-            [*streamed, *tiled],
+            [*tiled, *streamed],
         )
     return Space(
         _tiled_axes(shape, target),
@@ -78,7 +78,7 @@ def _rows(shape: Shape) -> float:
 
 def _block_m(shape: Shape, most: int) -> int:
     """Enough for most experts, of which the popular ones have well over the average."""
-    rows = min(int(2 * _rows(shape)), shape["m"])
+    rows = min(int(2.5 * _rows(shape)), shape["m"])
     return min(max(next_power_of_two(rows), 16), most)
 
 
@@ -121,22 +121,30 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
         stages = stages if target.vendor == "nvidia" else 2
         return Gemm(width, depth, warps, stages, tma and target.has_tma, resident)
 
-    block_m = _block_m(shape, 128)
-    if block_m <= 64:
-        for path in _tiled_paths(shape):
-            for up, down in (
-                (gemm(64, 128, 4, 5, True), gemm(128, 128, 4, 3, True)),
-                (gemm(128, 128, 4, 3, True), gemm(128, 64, 4, 4, False)),
-                (gemm(32, 256, 2, 3, False), gemm(64, 64, 4, 3, False)),
-                (gemm(64, 128, 4, 4, False), gemm(64, 128, 4, 3, False)),
-            ):
-                yield _tiles(target, path, block_m, up, down, swap=True)
-    if block_m > _SKINNY_ROWS:
-        wide, narrow = gemm(256, 64, 8, 4, True), gemm(128, 64, 4, 3, True)
-        yield _tiles(target, "sorted", 128, wide, wide._replace(resident=1))
-        yield _tiles(target, "sorted", 128, wide, narrow, short_tiles=True)
-        yield _tiles(target, "sorted", 128, narrow, narrow, short_tiles=True)
+    block_m, paths = _block_m(shape, 128), _tiled_paths(shape)
+    skinny = [
+        (gemm(32, 256, 2, 3, False), gemm(64, 64, 4, 3, False)),
+        (gemm(64, 128, 4, 5, True), gemm(128, 128, 4, 3, True)),
+        (gemm(64, 256, 4, 3, True), gemm(128, 64, 4, 4, True)),
+        (gemm(128, 128, 4, 3, True), gemm(128, 64, 4, 4, False)),
+    ]
+    if block_m <= _SKINNY_ROWS:
+        yield from (_tiles(target, paths[0], block_m, *gemms) for gemms in skinny)
+        yield from (_tiles(target, path, block_m, *skinny[1]) for path in paths[1:])
+        return
+    wide, narrow = gemm(256, 64, 8, 4, True), gemm(128, 64, 4, 3, True)
+    if block_m == 128:
+        for gemms in (
+            (wide, wide._replace(resident=1)),
+            (narrow, narrow),
+            (wide, gemm(128, 64, 4, 5, True)),
+        ):
+            yield _tiles(target, "sorted", 128, *gemms, short_tiles=True)
+    if block_m == 64 or _rows(shape) < 128 or shape["quant"] != "none":
         yield _tiles(target, "sorted", 64, gemm(128, 64, 4, 4, True), gemm(128, 64, 4, 4, True, 2))
+    if block_m == 64:
+        yield _tiles(target, "sorted", 64, *skinny[3], swap=True)
+    if not target.has_tma:
         yield _tiles(target, "sorted", 128, *[gemm(128, 64, 8, 3, False)] * 2)
 
 
@@ -185,7 +193,7 @@ def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
 def _tokenwise_starts(shape: Shape, target: Target) -> Iterator[Config]:
     """Each thread gets the same number of bytes to load, whatever the weights' dtype."""
     up_k = min(max(next_power_of_two(shape["k"]), BLOCK), 2048)
-    for warps, thread_bytes in ((4, 256), (8, 256), (8, 128), (4, 128), (2, 128)):
+    for warps, thread_bytes in ((4, 256), (8, 256), (2, 128), (8, 128)):
         weights = warps * target.chip.wave * thread_bytes // operand_bytes(shape)
         down_k = min(next_power_of_two(_down_depth(shape)), 4096, max(weights // 2, BLOCK))
         up_n, down_n = (min(max(weights // depth, 2), BLOCK) for depth in (up_k, down_k))
@@ -226,16 +234,19 @@ def _stream_starts(shape: Shape, target: Target) -> Iterator[Config]:
     """A piece of the second GEMM spans enough tiles to hide the time that claiming it takes."""
     line = 128 // operand_bytes(shape)
     span = min(next_power_of_two(cdiv(6 * line, shape["n"])), 4)
-    tiles = [(128, 256, line)] if _block_m(shape, 128) >= 64 else []
-    if _rows(shape) <= 2 * _SKINNY_ROWS:
-        tiles += [(64, 256, line)] + [(64, 128, 2 * line)] * (shape["quant"] == "none")
-    for block_m, width, depth in tiles:
+    height = _block_m(shape, 128)
+    tiles = [(128, 256, line)] * (height >= 64) + [(64, 256, line)] * (_rows(shape) <= 64)
+    if height <= _SKINNY_ROWS and shape["quant"] == "none":
+        tiles.append((64, 128, 2 * line))
+    for index, (block_m, width, depth) in enumerate(tiles):
         config = Config(
             path="streamed", block_m=block_m, width=width, depth=depth, stages=2,
-            span=span, mixed=False, overlap=True,
+            span=span, mixed=False,
         )  # fmt: skip
         config = config.but(stages=Stream.read(config).most_stages(shape, target))
-        yield from (config, config.but(mixed=True), config.but(span=2 * span))
+        yield config
+        if index == 0:  # these share its binary
+            yield from (config.but(mixed=True), config.but(span=2 * span))
 
 
 def _stream_axes() -> dict[str, tuple[Any, ...]]:
@@ -247,11 +258,9 @@ def _stream_axes() -> dict[str, tuple[Any, ...]]:
         "stages": (3, 4, 5, 6, 8),
         "span": (1, 2, 4, 8),
         "mixed": (False, True),
-        "overlap": (False, True),
     }
 
 
 def _promising_stream(config: Config, shape: Shape, target: Target) -> bool:
     stream = Stream.read(config)
-    same_as_another = shape["quant"] != "none" and not stream.overlap
-    return stream.stages == stream.most_stages(shape, target) and not same_as_another
+    return stream.stages == stream.most_stages(shape, target)

@@ -134,10 +134,7 @@ def _send_up(stages, notes, stage, phase, source, w1, expert, column, k, C: gl.c
         mbarrier.wait(emptied.index(stage), phase)
         barrier, tile = filled.index(stage), weights.index(stage).reshape(w1.block_shape)
         mbarrier.expect(barrier, C.WIDTH * C.DEPTH * BITS // 8)
-        if C.GATED:
-            load_tile(w1, [expert, 0, column, step * C.DEPTH], barrier, tile)
-        else:
-            load_tile(w1, [expert, column, step * C.DEPTH], barrier, tile)
+        load_tile(w1, [expert, 0, column, step * C.DEPTH], barrier, tile)
         ks = step * C.DEPTH + lane
         height = gl.where(ks < k, count, 0)
         for worker in gl.static_range(C.WORKERS):

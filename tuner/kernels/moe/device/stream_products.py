@@ -61,16 +61,11 @@ def multiply(ring, depth, WORKER: gl.constexpr, C: gl.constexpr):
         mbarrier.wait(filled.index(stage), phase)
         own, tile = rows.index(stage * C.WORKERS + WORKER), weights.index(stage).permute((1, 0))
         started = warpgroup_mma(own, tile, total, is_async=True)
-        if C.OVERLAP:
-            total = warpgroup_mma_wait(1, deps=[started])
-            _release(emptied, _before(stage, C), step > 0)
-        else:
-            total = warpgroup_mma_wait(0, deps=[started])
-            _release(emptied, stage, True)
+        total = warpgroup_mma_wait(1, deps=[started])
+        _release(emptied, _before(stage, C), step > 0)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[total])
-    if C.OVERLAP:
-        _release(emptied, _before(stage, C), True)
+    _release(emptied, _before(stage, C), True)
     return _strips(product), stage, phase
 
 

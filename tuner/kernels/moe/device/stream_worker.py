@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tuner.kernels.fp8.device import BLOCK, scale_for, to_fp8
-from tuner.kernels.moe.device.activation import activate, activate_gated
+from tuner.kernels.moe.device.activation import activate_gated
 from tuner.kernels.moe.device.stream_products import (
     STRIP,
     multiply,
@@ -111,18 +111,17 @@ def _bias(bias, expert, first, end, skipped, ROW_STEP: gl.constexpr):
 
 @gluon.jit
 def _activated(strips, factor, bias, expert, first, n, part_rows, C: gl.constexpr):
-    """The strips of hidden values. In a gated tile the strips of gates come first."""
+    """The strips of hidden values. The strips of gates come first."""
     COUNT: gl.constexpr = C.COLUMNS // STRIP
     values = ()
     for index in gl.static_range(COUNT):
-        gate, up = strips[index], strips[len(strips) - COUNT + index]
+        gate, up = strips[index], strips[COUNT + index]
         if factor is not None:
             gate, up = gate * factor, up * factor
         if bias[0] is not None:
             gate += _bias(bias, expert, first + index * STRIP, n, 0, C.ROW_STEP)
-            if C.GATED:
-                up += _bias(bias, expert, first + index * STRIP, n, part_rows, C.ROW_STEP)
-        values += (activate_gated(gate, up, C) if C.GATED else activate(gate, C),)
+            up += _bias(bias, expert, first + index * STRIP, n, part_rows, C.ROW_STEP)
+        values += (activate_gated(gate, up, C),)
     return values
 
 
