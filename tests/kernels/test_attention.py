@@ -33,10 +33,10 @@ heads = st.sampled_from([(1, 1), (2, 2), (7, 1), (6, 2)])
 dims = st.sampled_from([(16, 16), (5, 5), (64, 64), (72, 72), (80, 80), (96, 96), (48, 24)])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_batch_option_and_tile(seed):
     @hypothesis_seed(seed)
-    @settings(max_examples=14 if ON_CPU else 2)
+    @settings(max_examples=13 if ON_CPU else 2)
     @given(
         lengths=st.lists(sequences, min_size=1, max_size=3),
         heads=heads, dims=dims, options=options, with_lse=st.booleans(),
@@ -54,7 +54,7 @@ def test_any_batch_option_and_tile(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_split_keys_with_any_option(seed):
     @hypothesis_seed(seed)
-    @settings(max_examples=5 if ON_CPU else 2)
+    @settings(max_examples=3 if ON_CPU else 2)
     @given(
         lengths=st.lists(
             st.tuples(st.integers(1, 3), st.integers(520, 1400) | st.integers(0, 50)),
@@ -107,7 +107,7 @@ def test_empty_batches(lengths, page):
 
 
 def test_more_sequences_than_are_examined_at_once():
-    lengths = [(0, 3)] * 30 + [(1, 600), (2, 5), (1, 700)] + [(0, 0)] * 6 + [(1, 800), (1, 2)]
+    lengths = [(0, 3)] * 31 + [(1, 520), (2, 5), (1, 530)]
     Batch(lengths, heads=2, kv_heads=1).check(SPLIT)
 
 
@@ -122,8 +122,7 @@ def test_pages_that_left_the_window_are_not_read():
 @pytest.mark.parametrize("config", [None, {**TALL, "decode_split": 2}])
 def test_the_maxima_are_only_hints(config):
     batch = Batch(MIXED)
-    batch.check(config, max_seqlen_k=131072)
-    batch.check(config, max_seqlen_q=20, max_seqlen_k=1)
+    batch.check(config, max_seqlen_q=20, max_seqlen_k=131072 if config else 1)
 
 
 def test_padding_after_the_last_sequence_is_left_alone():

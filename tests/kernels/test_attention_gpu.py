@@ -131,6 +131,29 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
         assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize(
+    "config", [None, {**SHARED, "block_n": 32, "num_stages": 2, "split": 2}], ids=["default", "two"]
+)
+def test_every_call_of_many_replays_gives_the_same_bits(config):
+    """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""
+    need_hopper()
+    batches = [Batch([(1, 8192)], heads=32, kv_heads=8, dim=128) for _ in range(6)]
+    expected = torch.cat([batch.check(config) for batch in batches])
+    outs, graph = torch.empty_like(expected), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for batch, out in zip(batches, outs.split(1), strict=True):
+            batch.run(config, out=out)
+    wrong, unwritten = (torch.zeros(6, 32, dtype=torch.int32, device="cuda") for _ in range(2))
+    for replay in range(2000):
+        outs.fill_(math.nan)
+        graph.replay()
+        wrong += (outs != expected).any(2)
+        unwritten += outs.isnan().all(2)
+        if replay % 2:
+            torch.cuda.synchronize()  # every other replay starts on an idle card
+    assert not wrong.any(), f"by call and head: {wrong.tolist()}; unwritten: {unwritten.tolist()}"
+
+
 @pytest.mark.parametrize("config", [SPLIT, SHARED, SPECIALIZED], ids=["split", "shared", "queued"])
 def test_memory_safety_of_attention(config):
     """Short, for compute-sanitizer."""

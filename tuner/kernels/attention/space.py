@@ -42,16 +42,25 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 def space(shape: Shape, target: Target) -> Space:
     if target.vendor == "cpu":
         return _interpreter_space(shape, target)
-    if specialized := list(_specialized_starts(shape, target)):
-        # The portable kernel seldom wins here, so only its best guesses are tried.
-        axes, starts = _specialized_axes(shape), [*specialized, *_starts(shape, target)[:2]]
-    else:
-        axes, starts = _portable_axes(shape, target), _starts(shape, target)
+    others = other_configs(shape, target)
 
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    return Space(axes, keep, [*other_configs(shape, target), *filter(keep, starts)])
+    portable = list(filter(keep, _starts(shape, target)))
+    specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
+    if not specialized:
+        return Space(_portable_axes(shape, target), keep, [*others, *portable])
+
+    def keep_few(config: Config) -> bool:
+        """These take long to compile, and rings of other depths have not been seen to win."""
+        depth = config["block_n"] * config["num_stages"]
+        usual = depth >= 256 if config["block_m"] > WORKER_ROWS else config["block_n"] == 64
+        return config["schedule"] == SPECIALIZED and usual and keep(config)
+
+    # The portable kernel wins only some decodes here, and then with one program on each unit.
+    rivals = [c for c in portable if c["split"] == 1 and shape["batch"] == "decode"][:1]
+    return Space(_specialized_axes(shape), keep_few, [*others, *specialized, *rivals])
 
 
 def _portable_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
@@ -74,12 +83,12 @@ def _specialized_axes(shape: Shape) -> dict[str, tuple[Any, ...]]:
     return {
         "backend": (TRITON,),
         "block_m": (64,) if rows <= 64 else (64, 128) if rows <= 256 else (128, 192),
-        "block_n": (32, 64, 128) if rows <= 64 else (64, 128),
-        "split": (0, 1, 2),
-        "decode_split": (0, 2) if shape["batch"] == "mixed" else (0,),
+        "block_n": (64, 128),
+        "split": (0, 1),
+        "decode_split": (0,),
         "schedule": (SPECIALIZED,),
         "num_warps": (4,),
-        "num_stages": (2, 3, 4, 6),
+        "num_stages": (3, 4) if rows <= 64 else (2, 4),
     }
 
 
@@ -93,9 +102,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     elif tiles.split and _tiles(shape, tiles.block_m) >= 2 * target.units:
         return False
     if tiles.schedule == SPECIALIZED:
-        registers, average = tiles.registers(shape, target)
-        two_fit = tiles.block_m == WORKER_ROWS and average <= 128
-        return tiles.busy_registers(shape) + 36 <= registers and (tiles.split < 2 or two_fit)
+        return tiles.busy_registers(shape) + 36 <= tiles.registers(shape, target)[0]
     threads = tiles.num_warps * target.chip.wave
     held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
     copied = tiles.block_n * key_bytes(shape) // threads
@@ -107,10 +114,17 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
     if not can_specialize(shape, target):
         return
     if _rows(shape) <= WORKER_ROWS:
-        narrow = key_bytes(shape) <= 256
-        tiles = [(64, 128, 3)] * narrow + [(64, 64, 3), (64, 64, 4), (64, 128, 3), (64, 64, 2)]
+        tiles = [(64, 64, 3), (64, 64, 4)]
+        if key_bytes(shape) <= 256:
+            tiles.insert(0, (64, 128, 3))
+        elif _rows(shape) > _SHORT:
+            tiles.insert(0, (64, 64, 4))
     else:
-        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 3), (128, 64, 2)]
+        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
+        if shape["causal"] and shape["kv_len"] <= 512:  # where much of a wide block is masked
+            tiles.insert(0, (128, 64, 4))
+        if key_bytes(shape) > 640:
+            tiles.append((128, 64, 2))
     for block_m, block_n, stages in tiles:
         config = _config(
             target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages,

@@ -41,7 +41,7 @@ class Attention(PlannedTunable):
     def sources(self) -> Sequence[Path]:
         here = Path(__file__).parent
         shared = here.parent / "runtime" / "device.py"
-        return [*sorted(here.glob("device/*.py")), here / "planner.py", shared]
+        return [*sorted(here.glob("device/*.py")), here / "planner.py", here / "config.py", shared]
 
     def complete(self, shape: dict[str, Any]) -> None:
         if shape["heads"] % shape["kv_heads"]:
