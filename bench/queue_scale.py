@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -103,45 +102,54 @@ def claimer(home: Home, whole_jobs: bool, gate: Any, results: Any) -> None:
         results.put((start, time.monotonic(), claimed))
 
 
-def jobs_a_second(store: Store, *, whole_jobs: bool) -> float:
+def crowd(store: Store, *, whole_jobs: bool) -> tuple[int, float]:
+    """How many jobs the claimers took, and in how many seconds."""
     with store.database.write() as connection:
         connection.execute(text("UPDATE jobs SET state = 'queued' WHERE state = 'running'"))
     store.database.close()  # no connection may cross a fork
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     arguments = store.home, whole_jobs, context.Barrier(CLAIMERS), results
-    for _ in range(CLAIMERS):
-        context.Process(target=claimer, args=arguments, daemon=True).start()
+    claimers = [context.Process(target=claimer, args=arguments) for _ in range(CLAIMERS)]
+    for process in claimers:
+        process.start()
     starts, ends, shares = zip(*(results.get(timeout=120) for _ in range(CLAIMERS)), strict=True)
+    for process in claimers:
+        process.join()
     claimed = [job for share in shares for job in share]
     if len(set(claimed)) != len(claimed):
         sys.exit("a job was claimed twice")
-    return len(claimed) / (max(ends) - min(starts))
+    return len(claimed), max(ends) - min(starts)
 
 
-def measure(url: str, rows: int) -> dict[str, float]:
+def measure(url: str, rows: int, server: Any = None) -> dict[str, float]:
     os.environ["TUNER_DATABASE_URL"] = url
     with tempfile.TemporaryDirectory() as folder, Store(Home(Path(folder))) as store:
         fill(store, rows)
         figures = latencies(store, Path(folder))
-        figures[f"claims a second, {CLAIMERS} claimers"] = jobs_a_second(store, whole_jobs=False)
-        figures[f"jobs of {TRIALS} trials a second"] = jobs_a_second(store, whole_jobs=True)
+        for unit, whole_jobs in (("claims", False), (f"jobs of {TRIALS} trials", True)):
+            spent = server and server.cpu_seconds()
+            jobs, seconds = crowd(store, whole_jobs=whole_jobs)
+            figures[f"{unit} a second"] = jobs / seconds
+            if server:
+                figures[f"{unit} a second of server CPU"] = jobs / (server.cpu_seconds() - spent)
         return figures
 
 
+def report(name: str, new_url: Callable[[], str], server: Any = None) -> None:
+    for rows in (10_000, 100_000):
+        print(f"{name}, {rows:,} rows, {CLAIMERS} claimers")
+        for figure, value in measure(new_url(), rows, server).items():
+            print(f"  {figure:44}{value:10.1f}", flush=True)
+
+
 def main() -> None:
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        urls: dict[str, Callable[[], str]] = {
-            "SQLite": lambda: f"sqlite:///{tempfile.mkdtemp(dir=folder)}/tuner.db"
-        }
-        if postgres.is_available():
-            urls["PostgreSQL"] = stack.enter_context(postgres.Postgres(durable=True)).new_database
-        for name, new_url in urls.items():
-            for rows in (10_000, 100_000):
-                print(f"{name}, {rows:,} rows (load average {os.getloadavg()[0]:.1f})")
-                for figure, value in measure(new_url(), rows).items():
-                    print(f"  {figure:32}{value:10.1f}", flush=True)
+    print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
+    if postgres.is_available():
+        with postgres.Postgres(durable=True) as server:
+            report("PostgreSQL", server.new_database, server)
+    with tempfile.TemporaryDirectory() as folder:
+        report("SQLite", lambda: f"sqlite:///{tempfile.mkdtemp(dir=folder)}/tuner.db")
 
 
 if __name__ == "__main__":

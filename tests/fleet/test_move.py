@@ -6,8 +6,10 @@ from contextlib import closing
 import pytest
 from db.rows import ABLE, A, B, C, claimed, job_of, key, published, sql, trial, tuned, winner
 
+from tuner.core.errors import BadInput
 from tuner.core.home import Home
 from tuner.core.trial import Outcome
+from tuner.daemon.presence import Presence
 from tuner.db import Store
 from tuner.db.engine import DatabaseError
 from tuner.db.merge import merge
@@ -128,7 +130,7 @@ def test_a_move_that_fails_leaves_nothing(local, fleet):
     assert not any(contents(fleet).values())
 
 
-def test_what_cannot_be_moved_is_named_and_left_alone(site, local, url, tmp_path):
+def test_what_cannot_be_moved_is_named_and_left_alone(site, fleet, url, tmp_path):
     assert "set TUNER_DATABASE_URL" in site.refusal("fleet move")
     (tmp_path / "notes.txt").write_text("not a database at all, but long enough to look at" * 9)
     with closing(sqlite3.connect(tmp_path / "other.db")) as other:
@@ -136,7 +138,8 @@ def test_what_cannot_be_moved_is_named_and_left_alone(site, local, url, tmp_path
     before = (tmp_path / "other.db").read_bytes()
     causes = {"none.db": "no database at", "notes.txt": "damaged", "other.db": "not a database of"}
     for name, cause in causes.items():
-        assert cause in site.refusal("fleet move", tmp_path / name, TUNER_DATABASE_URL=url)
+        with pytest.raises(BadInput, match=cause):
+            merge(tmp_path / name, fleet)
     assert (tmp_path / "other.db").read_bytes() == before
-    site.run("daemon start")
-    assert "daemon stop" in site.refusal("fleet move", status=1, TUNER_DATABASE_URL=url)
+    Presence(Home(tmp_path))  # as a daemon announces itself
+    assert "daemon stop" in site.refusal("fleet move", tmp_path, status=1, TUNER_DATABASE_URL=url)

@@ -8,8 +8,11 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
+
+import psutil
 
 PASSWORD = "open sesame/@:%"
 
@@ -72,6 +75,14 @@ class Postgres:
         """As `pg_ctl stop` does: open transactions are cut off."""
         self._process.send_signal(signal.SIGINT)
         self._process.wait()
+
+    def cpu_seconds(self):
+        """Of the server and all its processes so far, those that have ended included."""
+        server, seconds = psutil.Process(self._process.pid), 0.0
+        for process in [*server.children(), server]:
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
 
     def url(self, database, *, by_file=False):
         """`by_file` goes through the socket file, which other network namespaces can reach."""
