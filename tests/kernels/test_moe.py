@@ -31,7 +31,7 @@ if local_target().vendor != "amd":
     PATHS["joined"] = tokenwise("joined")
 on_every_path = pytest.mark.parametrize("config", PATHS.values(), ids=PATHS)
 
-sizes = st.sampled_from([32, 64, 128])
+sizes = st.sampled_from([32, 64, 128] if ON_CPU else [16, 32])
 tiled_configs = st.fixed_dictionaries({
     "path": st.sampled_from(["sorted", "unsorted"]), "block_m": st.sampled_from([16, 32]),
     "swap": st.booleans(), "up_n": sizes, "up_k": sizes, "down_n": sizes, "down_k": sizes,
@@ -64,7 +64,8 @@ def test_any_layer_in_tiles(part, data):
 @settings(max_examples=6 if ON_CPU else 3)
 @given(call=calls(most_tokens=2), depth=st.sampled_from([128, 512]))
 def test_any_layer_token_by_token(path, call, depth):
-    assert_right(call, tokenwise(path, up_n=64, down_n=64, up_k=depth, down_k=depth))
+    rows = 64 if ON_CPU else 4  # the interpreter wants few programs, and the compiler small ones
+    assert_right(call, tokenwise(path, up_n=rows, down_n=rows, up_k=depth, down_k=depth))
 
 
 @settings(max_examples=30)

@@ -85,7 +85,8 @@ def _block_m(shape: Shape, most: int) -> int:
 def _suits_tokenwise(shape: Shape) -> bool:
     """Whether tokens seldom share an expert, whose weights that path reads once for each."""
     alone = shape["m"] == 1 or (shape["m"] <= 8 and _rows(shape) <= 0.25)
-    return alone and shape["quant"] in ("none", "fp8_block")
+    vectorized = shape["n"] % 16 == shape["k"] % 16 == 0  # else its tiles would spill
+    return alone and vectorized and shape["quant"] in ("none", "fp8_block")
 
 
 def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **others: Any) -> Config:
