@@ -80,8 +80,8 @@ class Replay:
         self._rebuilt.kernel.run(grid=grid, warmup=False, **arguments)
 
     def _view(self, facts: dict[str, Any]) -> torch.Tensor:
-        dtype: torch.dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
-        whole = self._storages[facts["storage"]].view(dtype)
+        dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
+        whole: torch.Tensor = self._storages[facts["storage"]].view(dtype)
         return whole.as_strided(facts["shape"], facts["strides"], facts["offset"])
 
     def _fill(self, integers: bytes, fill: Filler) -> list[torch.dtype]:
