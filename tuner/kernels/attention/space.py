@@ -47,10 +47,9 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    portable = list(filter(keep, _starts(shape, target)))
     specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
     if not specialized:
-        return Space(_portable_axes(shape, target), keep, [*others, *portable])
+        return Space(_portable_axes(shape, target), keep, [*others, *filter(keep, _starts(shape, target))])
 
     def keep_few(config: Config) -> bool:
         """These take long to compile, and rings of other depths have not been seen to win."""
@@ -58,9 +57,7 @@ def space(shape: Shape, target: Target) -> Space:
         usual = depth >= 256 if config["block_m"] > WORKER_ROWS else config["block_n"] == 64
         return config["schedule"] == SPECIALIZED and usual and keep(config)
 
-    # The portable kernel wins only some decodes here, and then with one program on each unit.
-    rivals = [c for c in portable if c["split"] == 1 and shape["batch"] == "decode"][:1]
-    return Space(_specialized_axes(shape), keep_few, [*others, *specialized, *rivals])
+    return Space(_specialized_axes(shape), keep_few, [*others, *specialized])
 
 
 def _portable_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
@@ -84,7 +81,7 @@ def _specialized_axes(shape: Shape) -> dict[str, tuple[Any, ...]]:
         "backend": (TRITON,),
         "block_m": (64,) if rows <= 64 else (64, 128) if rows <= 256 else (128, 192),
         "block_n": (64, 128),
-        "split": (0, 1),
+        "split": (0,),
         "decode_split": (0,),
         "schedule": (SPECIALIZED,),
         "num_warps": (4,),
@@ -110,26 +107,21 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
 
 
 def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    """The first is the default."""
-    if not can_specialize(shape, target):
+    """The first is the default. There are none for a batch whose keys must be split."""
+    if not can_specialize(shape, target) or shape["batch"] == "decode":
         return
     if _rows(shape) <= WORKER_ROWS:
-        tiles = [(64, 64, 3), (64, 64, 4)]
-        if key_bytes(shape) <= 256:
-            tiles.insert(0, (64, 128, 3))
-        elif _rows(shape) > _SHORT:
-            tiles.insert(0, (64, 64, 4))
+        tiles = [(64, 64, 4), (64, 64, 3), (64, 128, 3)]
     else:
         tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
         if shape["causal"] and shape["kv_len"] <= 512:  # where much of a wide block is masked
             tiles.insert(0, (128, 64, 4))
         if key_bytes(shape) > 640:
             tiles.append((128, 64, 2))
+    if 2 * _tiles(shape, tiles[0][0]) <= target.units and shape["kv_len"] > 512:
+        return
     for block_m, block_n, stages in tiles:
-        config = _config(
-            target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages,
-            split=int(shape["batch"] == "decode" or 2 * _tiles(shape, block_m) <= target.units),
-        )  # fmt: skip
+        config = _config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages)
         if _promising(Tiles.read(config), shape, target):
             yield config
 
