@@ -74,7 +74,7 @@ def test_three_daemons_tune_sixty_shapes_once_through_a_kill_and_a_restart(serve
     finally:
         server.start()
     # The test need not sit out the dead daemon's lease.
-    server.sql(url, f"UPDATE jobs SET lease_until = lease_until - 30 WHERE id = '{orphan}'")
+    server.sql(url, f"UPDATE jobs SET lease_until = 0 WHERE lease LIKE '%:{victim.pid}:%'")
 
     for each in (second, first):
         each.run("wait --timeout 300")
