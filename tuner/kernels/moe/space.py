@@ -237,8 +237,8 @@ def _stream_starts(shape: Shape, target: Target) -> Iterator[Config]:
     span = min(next_power_of_two(cdiv(6 * line, shape["n"])), 4)
     height = _block_m(shape, 128)
     tiles = [(128, 256, line)] * (height >= 64) + [(64, 256, line)] * (_rows(shape) <= 64)
-    if _rows(shape) <= _SKINNY_ROWS and shape["quant"] == "none":
-        tiles.insert(0 if height <= _SKINNY_ROWS else 1, (64, 128, 2 * line))
+    if height <= _SKINNY_ROWS and shape["quant"] == "none":
+        tiles.append((64, 128, 2 * line))
     for index, (block_m, width, depth) in enumerate(tiles):
         config = Config(
             path="streamed", block_m=block_m, width=width, depth=depth, stages=2,
