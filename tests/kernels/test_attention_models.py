@@ -4,7 +4,8 @@ import torch
 from support.attention import Batch
 from support.kernels import cross_compile
 
-from tuner import Target
+from tuner import Config, Target
+from tuner.kernels.attention.tunable import TUNABLE
 
 AMD = ["gfx90a", "gfx942", "gfx1100", "gfx1151", "gfx1201"]
 DECODE = {"seqs": 8, "q_len": 1, "kv_len": 4096, "dtype": "bf16"}
@@ -57,3 +58,12 @@ def test_out_is_filled_and_returned():
 
 def test_hopper_compiles_its_own_schedule():
     assert_fits({**PREFILL, "heads": 32, "kv_heads": 8, "head_dim": 128}, ["sm_90:132"])
+
+
+def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():
+    wide, hopper = Config(block_m=16, block_n=256, split=1, num_stages=3), Target("sm_90", 132)
+    small, large = (
+        TUNABLE.shape({**DECODE, "heads": 8, "kv_heads": 2, "head_dim": dim}) for dim in (64, 128)
+    )
+    assert TUNABLE.problem(wide, small, hopper) is None
+    assert "shared memory" in TUNABLE.problem(wide, large, hopper)

@@ -73,6 +73,9 @@ class Tiles(TritonConfig):
         widest = max(slices(shape["head_dim"])) * DTYPE_BYTES[shape["kv_dtype"]]
         if self.block_n * widest > target.chip.shared_bytes and target.vendor != "cpu":
             raise BadInput(f"one block of keys overflows shared memory on {target.arch}")
+        pipelined = target.vendor == "nvidia" and self.num_stages > 1
+        if pipelined and self.shared_bytes(shape, target) > target.chip.shared_bytes:
+            raise BadInput(f"these stages overflow shared memory on {target.arch}")
 
     def _check_specialized(self, shape: Shape, target: Target) -> None:
         if not can_specialize(shape, target):

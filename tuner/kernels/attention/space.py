@@ -49,7 +49,9 @@ def space(shape: Shape, target: Target) -> Space:
 
     specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
     if not specialized:
-        return Space(_portable_axes(shape, target), keep, [*others, *filter(keep, _starts(shape, target))])
+        return Space(
+            _portable_axes(shape, target), keep, [*others, *filter(keep, _starts(shape, target))]
+        )
 
     def keep_few(config: Config) -> bool:
         """These take long to compile, and rings of other depths have not been seen to win."""

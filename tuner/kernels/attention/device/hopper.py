@@ -48,8 +48,11 @@ def attend_specialized(
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     notes = gl.allocate_shared_memory(gl.int32, [Q_STAGES * WORKERS, NOTE_SIZE], plain)
     turns = gl.allocate_shared_memory(gl.int64, [WORKERS, 1], mbarrier.MBarrierLayout())
-    for worker in gl.static_range(WORKERS):
-        mbarrier.init(turns.index(worker), count=1)
+    # Only two workers take turns. Triton reuses the memory of a barrier that nobody waits on,
+    # which is undefined once it has been set up.
+    if WORKERS == 2:
+        for worker in gl.static_range(WORKERS):
+            mbarrier.init(turns.index(worker), count=1)
 
     shared = (queries, keys, values, notes, turns)
     sources = (q, q_token_units, q_head_units, k, k_head_units, v, v_head_units)
