@@ -11,7 +11,12 @@ from support.kernels import (
     sample_configs,
 )
 
-from tuner import BadInput, Target, kernels
+from tuner import BadInput, Config, Target, kernels
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.trial import Winner
+from tuner.db import Store
+from tuner.kernels.gemm import api
 from tuner.kernels.gemm.tunable import TUNABLE
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -113,6 +118,28 @@ def test_autocast_changes_no_backend_s_dtype():
         results = [kernels.linear(x, w, config=config) for config in (None, {"backend": "blas"})]
     for result in results:
         assert_right(result, x, w)
+
+
+def test_a_blas_winner_is_served_by_the_short_key(site, monkeypatch):
+    monkeypatch.setenv("TUNER_HOME", str(site.home))
+    monkeypatch.setattr(api, "_on_blas", {})
+    x, w, bias = rand(3, 56), rand(24, 56), rand(24)
+    key = Key.of(
+        TUNABLE, TUNABLE.shape({"m": 3, "n": 24, "k": 56, "dtype": "bf16"}), local_target()
+    )
+    with Store(Home(site.home)) as store:
+        with store.database.write() as connection:
+            store.results.put(
+                connection, [(Winner(key, Config(backend="blas"), 1, 1, 0, ""), ["m"])]
+            )
+        store.publisher.publish()
+    for _ in range(2):
+        assert_right(kernels.linear(x, w), x, w)
+        assert_right(kernels.linear(x, w, bias), x, w, bias)
+    assert len(api._on_blas) == 2
+    assert kernels.linear(x, w.clone().requires_grad_()).requires_grad
+    with pytest.raises(BadInput, match="bias must be"):
+        kernels.linear(x, w, bias[:1])
 
 
 def test_gradients():

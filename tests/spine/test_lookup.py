@@ -177,3 +177,26 @@ def test_distinct_shapes_leave_memory_and_spool_bounded(site):
     early, late = map(int, done.stdout.split())
     assert late < 1.1 * early
     assert len(list(site.home.glob("spool/*"))) == MOST_SPOOL_FILES
+
+
+def test_a_launch_s_reports_are_written_while_it_runs_at_exit_and_after_a_fork(site):
+    done = site.python("""
+        import os, threading
+        from tuner.client.later import later
+
+        def report(word):
+            later(lambda: print(word, threading.current_thread().name, flush=True))
+
+        def in_the_background(word):
+            done = threading.Event()
+            report(word), later(lambda: 1 / 0), later(done.set), done.wait()
+
+        report("first"), in_the_background("second")
+        if os.fork() == 0:
+            report("forked"), in_the_background("child")
+            os._exit(0)
+        os.wait()
+        report("last")
+    """)
+    assert done.stdout.split()[::2] == ["first", "second", "forked", "child", "last"]
+    assert done.stdout.split()[1:8:2] == ["MainThread", "tuner-misses"] * 2

@@ -22,6 +22,7 @@ from tuner.kernels.runtime.tensors import (
 
 _MOST_SIZES = 8192
 _on_blas: dict[Any, Binding] = {}
+_is_compiling, _torch_linear = torch.compiler.is_compiling, functional.linear
 _autocasts = torch._C._is_any_autocast_enabled
 
 
@@ -42,11 +43,23 @@ def linear(
     An fp8 `w` needs `w_scale`. Then x is quantized on the way, unless it is fp8 already, with
     its `x_scale` and an `out_dtype` (bf16 by default).
     """
+    plain = out is None and config is None and w_scale is None and x_scale is None and not out_dtype
+    if plain and not _is_compiling():
+        # BLAS takes any layout, and torch checks the rest, so its calls need only a short key.
+        try:
+            of_bias = bias is None or (bias.shape, bias.dtype)
+            sizes = x.shape, w.shape, x.dtype, w.dtype, x.get_device(), of_bias
+        except AttributeError:  # refused by name further on
+            sizes = None
+        binding = _on_blas.get(sizes)
+        if binding and binding.run is _blas and monotonic() < binding.expires and not _autocasts():
+            binding.uses += 1
+            return _torch_linear(x, w, bias)
+        if not needs_operator(x, w, bias):
+            return _plain(x, w, bias, sizes)
     if needs_operator(x, w, bias):
         dtype = out_dtype or (None if out is None else out.dtype)
         return _fill(out, _operator(x, w, bias, x_scale, w_scale, dtype, config_to_text(config)))
-    if out is None and config is None and w_scale is None and x_scale is None and not out_dtype:
-        return _plain(x, w, bias)
     if out is not None and not _has_rows(out):
         dense = torch.empty_like(out, memory_format=torch.contiguous_format)
         scales = {"w_scale": w_scale, "x_scale": x_scale}
@@ -58,18 +71,7 @@ def linear(
     return result
 
 
-def _plain(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    """BLAS takes any strides and alignment, so the calls that it serves need only a short key."""
-    try:
-        sizes: Any = x.shape, w.shape, x.dtype, w.dtype, x.get_device(), w.get_device()
-        if bias is not None:
-            sizes += bias.shape, bias.dtype, bias.get_device()
-    except AttributeError:  # refused by name further on
-        sizes = None
-    binding = _on_blas.get(sizes)
-    if binding and binding.run is _blas and monotonic() < binding.expires and not _autocasts():
-        binding.uses += 1
-        return functional.linear(x, w, bias)
+def _plain(x: Tensor, w: Tensor, bias: Tensor | None, sizes: Any) -> Tensor:
     tensors = (x if _has_rows(x) else x.contiguous(), w, bias, None, None, None)
     binding = _dispatch.binding(tensors, (None,), None)
     result: Tensor = binding(tensors, (None,))

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from tuner import client
+from tuner.client.later import later
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
@@ -87,7 +88,7 @@ class Binding:
             waiting = not self._try(choice.config, only_if_ready=True)
         site.running = self.config
         if choice.source != "tuned" or (waiting and choice.config not in self._unusable):
-            site.report(self.uses, self._variant(exact=waiting))
+            self._report(site, self.uses, exact=waiting)
         self.uses, self.expires = 0, monotonic() + client.RECHECK_SECONDS
 
     def _adopt_first(self, site: client.Site) -> None:
@@ -172,10 +173,14 @@ class Binding:
         self._passed = [(slot_of(n), size) for n, size in extents.items() if n in outputs]
         self._inputs = [(slot_of(n), size) for n, size in extents.items() if n not in outputs]
 
-    def _variant(self, exact: bool) -> client.Variant | None:
-        """What the daemon needs in order to compile a winner for this process."""
+    def _report(self, site: client.Site, uses: int, exact: bool) -> None:
         if self._target == CPU:
-            return None
+            site.report(uses)
+        else:
+            later(lambda: site.report(uses, self._variant(exact)))
+
+    def _variant(self, exact: bool) -> client.Variant:
+        """What the daemon needs in order to compile a winner for this process."""
         from tuner.kernels.runtime.binaries import cache_folder
 
         # Layouts that share binaries now will most likely share the winner's too.

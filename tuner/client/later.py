@@ -1,0 +1,62 @@
+"""Reports a launch's miss a moment later, on a thread of its own, so that it waits for no file."""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from tuner.client.log import warn_once
+from tuner.core.errors import summary
+
+_DELAY_SECONDS = 0.02  # the caller's launch is over by then, so the two do not vie for the GIL
+
+
+class _Clerk:
+    def __init__(self) -> None:
+        self.tasks: deque[Callable[[], object]] = deque()
+        self.wake, self.working = threading.Event(), threading.Lock()
+        self.started = False
+
+    def run(self) -> None:
+        while self.wake.wait():
+            time.sleep(_DELAY_SECONDS)
+            self.wake.clear()
+            self.flush()
+
+    def flush(self) -> None:
+        with self.working:
+            while self.tasks:
+                try:
+                    self.tasks.popleft()()
+                except Exception as error:
+                    warn_once(f"a miss could not be reported: {summary(error)}", "home")
+
+
+_clerk = _Clerk()
+
+
+def later(task: Callable[[], object]) -> None:
+    """At the latest when the process exits in the ordinary way."""
+    clerk = _clerk
+    clerk.tasks.append(task)
+    if not clerk.started:
+        # The first is done at once, so that even a process that is killed leaves a trace.
+        clerk.flush()
+        try:
+            threading.Thread(target=clerk.run, name="tuner-misses", daemon=True).start()
+        except RuntimeError:  # the interpreter is shutting down
+            return
+        clerk.started = True
+    elif not clerk.wake.is_set():
+        clerk.wake.set()
+
+
+def _renew() -> None:
+    global _clerk
+    _clerk = _Clerk()
+
+
+atexit.register(lambda: _clerk.flush())
+os.register_at_fork(after_in_child=_renew)
