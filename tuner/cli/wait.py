@@ -35,5 +35,7 @@ def wait(timeout: str | None) -> None:
         return
     for job in store.queue.in_state(State.UNSERVABLE, limit=_LISTED):
         say(f"not tuned: {job.key}: {job.reason}", aside=True)
-    if failed := [job for job in store.queue.in_state(State.FAILED) if job.changed_at >= began]:
+    ours = {device["target"] for device in presence.last_report(home).get("devices", [])}
+    failed = store.queue.in_state(State.FAILED)
+    if failed := [job for job in failed if job.changed_at >= began and job.key.target in ours]:
         raise TunerError(f"{len(failed)} failed; the last is {failed[0].key}: {failed[0].reason}")
