@@ -45,6 +45,9 @@ class Interpreter:
 def _resolve(value: Any, buffers: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, Descriptor):
         return describe(value, _resolve(value.base, buffers))
+    if isinstance(value, tuple) and isinstance(value[0], triton.language.constexpr):
+        # In Triton 3.9's interpreter, constexpr * tensor gives a constexpr.
+        return type(value)(*(field.value for field in value))
     if not isinstance(value, Pointer):
         return value
     tensor = buffers[value.name]
@@ -64,8 +67,23 @@ def _allow_runtime_loop_bounds() -> None:
     triton.runtime.interpreter._patch_lang_tensor = patch_with_index
 
 
+def _keep_masks_boolean() -> None:
+    """A comparison of scalars spreads into integers, which Triton 3.9 refuses as a mask."""
+    builder = triton.runtime.interpreter.InterpreterBuilder
+    splat = builder.create_splat
+
+    def splat_as_is(self: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = type(scalar)(scalar.data, triton.language.int1)
+        return splat(self, kind, scalar)
+
+    builder.create_splat = splat_as_is
+
+
 if triton.__version__.startswith("3.6."):
     _allow_runtime_loop_bounds()
+else:
+    _keep_masks_boolean()
 # A third of its time would go into overflow checks whose asserts are switched off anyway.
 _builder = triton.runtime.interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
