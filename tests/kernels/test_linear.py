@@ -142,6 +142,25 @@ def test_a_blas_winner_is_served_by_the_short_key(site, monkeypatch):
         kernels.linear(x, w, bias[:1])
 
 
+def test_bad_input_is_named_under_autograd_too():
+    x, w = rand(4, 32), rand(8, 32).requires_grad_()
+    for arguments in ({"config": "fast"}, {"out": 3}):
+        with pytest.raises(BadInput, match=next(iter(arguments))):
+            kernels.linear(x, w, **arguments)
+
+
+def test_cpu_tensors_get_the_reference_whatever_autocast_says(site):
+    code = """
+        import torch
+        from tuner import kernels
+        x, w = torch.randn(4, 64), torch.randn(8, 64)
+        with torch.autocast("cpu"):
+            result = kernels.linear(x, w)
+        assert (result - x @ w.T).abs().max() < 1e-4
+    """
+    site.python(code, TRITON_INTERPRET="0")
+
+
 def test_gradients():
     x, w, bias = (
         rand(*s, dtype=torch.float32).requires_grad_() for s in ((2, 3, 32), (8, 32), (8,))

@@ -8,12 +8,13 @@ import time
 from contextlib import suppress
 
 import psutil
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from support.installation import Installation, finish, is_alive, until
 
 from tuner import BadInput
-from tuner.core.key import Key
+from tuner.core.key import Key, digest
 from tuner.core.miss import Miss
 from tuner.daemon.housekeeping import trim_cache
 
@@ -23,12 +24,13 @@ OUTCOMES = {
     "raise": "unfit",
     "memory": "out of memory",
     "small_wrong": "wrong",
+    "killed": "out of memory",
 }
 
 
 def test_a_bad_candidate_costs_itself_alone_and_a_bad_job_backs_off(site):
     site.configure(trial_seconds=3)
-    troubles = ["always_wrong", "no_inputs", *OUTCOMES]
+    troubles = ["always_wrong", "no_inputs", "slow", *OUTCOMES]
     site.python(f"import tuner\nfor t in {troubles}: tuner.lookup('toy', m=8, n=1, trouble=t)")
     site.run("daemon start")
     assert "2 failed" in site.refusal("wait --timeout 300", status=1)
@@ -39,6 +41,9 @@ def test_a_bad_candidate_costs_itself_alone_and_a_bad_job_backs_off(site):
     assert (
         r"[bold]no such[/bold] \x1b[31mlaunch" in site.run("show toy m=8 n=1 trouble=raise").stdout
     )
+
+    assert site.json("show toy m=8 n=1 trouble=slow")["banned"] == []
+    assert site.run("wait").stderr.count("not tuned") == 2
 
     failures = site.json("daemon status")["failures"]
     assert [(job["state"], job["attempts"]) for job in failures] == [("failed", 3)] * 2
@@ -174,6 +179,17 @@ def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_set_aside(sit
     site.run("daemon start")
     assert b"junk" * 4096 in [path.read_bytes() for path in site.home.glob("tuner.db.damaged-*")]
     assert site.json("list") == []
+
+
+def test_a_suspended_process_that_holds_the_device_shows_in_status(site):
+    site.configure(kept_trials=2)
+    site.run("tune toy m=1 n=1")
+    assert site.sql("SELECT count(*) FROM trials") == [(2,)]
+    site.miss("toy", m=1, n=2)
+    with FileLock(site.home / "locks" / f"device-{digest('cpu')}"):
+        site.run("daemon start")
+        until(lambda: site.sql("SELECT 1 FROM jobs WHERE reason LIKE 'another tuner process%'"))
+    site.run("wait --timeout 100")
 
 
 def test_the_daemon_ends_when_its_home_is_deleted(site):

@@ -15,6 +15,7 @@ from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import CPU, Target
 from tuner.daemon.compilers import Compilers
+from tuner.daemon.housekeeping import trim_cache
 from tuner.diagnosis.fit import check_fit
 
 
@@ -40,8 +41,10 @@ def check(
         raise BadInput("--config goes with one kernel, not with --model")
     given = None if config is None else _read_config(config)
     shapes, home = read_shapes(kernel, fields, **model), Home.from_environment()
-    with closing(Compilers(Settings.load(home), home.folder("cache"))) as compilers:
+    settings = Settings.load(home)
+    with closing(Compilers(settings, home.folder("cache"))) as compilers:
         fits = check_fit(shapes, chip, compilers, given)
+    trim_cache(compilers.cache, settings.cache_mib * 2**20)
     if as_json:
         print_json([fit._asdict() for fit in fits])
     else:

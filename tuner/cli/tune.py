@@ -25,7 +25,8 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
-from tuner.daemon import foreground
+from tuner.daemon import foreground, presence
+from tuner.daemon.intake import unread
 from tuner.daemon.reach import Reach, chosen_devices
 from tuner.db import Store
 from tuner.db.queue import Job, State
@@ -67,10 +68,18 @@ def tune(
     elif queued:
         refuse_model_options(model_options)
         layers = {key: key.kernel for key in _waiting(home, targets)}
+        if unread(home) and not presence.is_running(home):
+            say(
+                "applications' misses are in the spool; `tuner daemon start` tunes those",
+                aside=True,
+            )
     else:
         ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
         layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
     keys = _within_reach(list(layers), devices)
+    theirs = presence.last_report(home).get("backends", settings.backends)
+    if theirs != settings.backends:
+        say(f"the daemon may take these jobs, and it has backends = {theirs}", aside=True)
     if CPU in targets and keys:
         say("no GPU was found, so this is tuned on Triton's interpreter", aside=True)
 

@@ -33,9 +33,12 @@ def wait(timeout: str | None) -> None:
         time.sleep(_POLL_SECONDS)
     if store is None:
         return
-    for job in store.queue.in_state(State.UNSERVABLE, limit=_LISTED):
-        say(f"not tuned: {job.key}: {job.reason}", aside=True)
     ours = {device["target"] for device in presence.last_report(home).get("devices", [])}
-    failed = store.queue.in_state(State.FAILED)
-    if failed := [job for job in failed if job.changed_at >= began and job.key.target in ours]:
-        raise TunerError(f"{len(failed)} failed; the last is {failed[0].key}: {failed[0].reason}")
+    failed = [
+        job for job in store.queue.in_state(State.FAILED) if not ours or job.key.target in ours
+    ]
+    earlier = [job for job in failed if job.changed_at < began]
+    for job in [*store.queue.in_state(State.UNSERVABLE, limit=_LISTED), *earlier[:_LISTED]]:
+        say(f"not tuned: {job.key}: {job.reason}", aside=True)
+    if count := len(failed) - len(earlier):
+        raise TunerError(f"{count} failed; the last is {failed[0].key}: {failed[0].reason}")

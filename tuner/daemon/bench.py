@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
@@ -21,7 +21,7 @@ from tuner.daemon.process import Postponed, Worker, WorkerLost
 
 Reply = dict[str, Any]
 
-_LINGER_SECONDS = 2.0
+_LINGER_SECONDS, _LOCK_SECONDS = 2.0, 10.0
 _PREPARE_SECONDS = 120.0
 _ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are a neighbour
 
@@ -91,7 +91,7 @@ class Bench:
         self._stop_worker()
 
     def _ask(self, method: str, key: Key, seconds: float, **arguments: Any) -> Reply:
-        with self._turn, self._device_lock:
+        with self._turn, self._device_to_ourselves():
             if self._courtesy.objection():
                 raise Postponed
             try:
@@ -105,6 +105,16 @@ class Bench:
                 return reply
             finally:
                 self._courtesy.note_own_work()
+
+    @contextmanager
+    def _device_to_ourselves(self) -> Iterator[None]:
+        """The other process may be suspended, so the wait has a limit."""
+        try:
+            held = self._device_lock.acquire(_LOCK_SECONDS, poll_interval=0.005)
+        except Timeout:
+            raise Postponed("another tuner process is timing on this device", 1) from None
+        with held:
+            yield
 
     def _attempt(self, method: str, key: Key, seconds: float, arguments: Reply) -> Reply:
         worker = self._live_worker()

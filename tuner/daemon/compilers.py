@@ -107,7 +107,9 @@ class Compilers:
         try:
             reply = worker.call("compile", self._seconds, **request, cache=cache)
         except WorkerLost as lost:
-            return Compiled([], f"in the compiler: {lost}", lost.outcome)
+            # At its low priority, a compiler may only have been starved: that earns no ban.
+            outcome = Outcome.UNFIT if lost.outcome is Outcome.HUNG else lost.outcome
+            return Compiled([], f"in the compiler: {lost}", outcome)
         finally:
             self._give_back(worker)
         if "failure" in reply:

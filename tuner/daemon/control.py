@@ -42,7 +42,7 @@ def stop(home: Home) -> bool:
     if not _await_ready(home):
         return False
     facts = presence.last_report(home)
-    with suppress(psutil.NoSuchProcess, KeyError):
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, KeyError):
         daemon = psutil.Process(facts["pid"])
         # In another container, that id is some other process's.
         if any(

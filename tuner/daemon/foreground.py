@@ -10,6 +10,7 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.snapshot import key_id
 from tuner.core.target import Device
+from tuner.daemon import housekeeping
 from tuner.daemon.crew import Crew
 from tuner.daemon.tuning import trials_for
 from tuner.db import Store
@@ -83,6 +84,7 @@ def tune(
             crew.shared.delivery.precompile(winners.values())
     finally:
         store.publisher.publish()
+    housekeeping.tidy(store, settings)
     return store.queue.find(keys)
 
 

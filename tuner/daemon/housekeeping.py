@@ -10,7 +10,8 @@ from tuner.db import Store
 _KEPT_DEAD_JOBS = 10_000
 
 
-def tidy_database(store: Store, settings: Settings) -> None:
+def tidy(store: Store, settings: Settings) -> None:
+    trim_cache(store.home.folder("cache"), settings.cache_mib * 2**20)
     store.results.prune_trials(settings.kept_trials)
     store.queue.prune(_KEPT_DEAD_JOBS)
     store.publisher.publish(verify=True)

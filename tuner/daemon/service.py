@@ -119,13 +119,13 @@ class Service:
             self._store.queue.judge(changes)
 
     def _tidy(self) -> None:
-        housekeeping.tidy_database(self._store, self._settings)
-        housekeeping.trim_cache(self._shared.compilers.cache, self._settings.cache_mib * 2**20)
+        housekeeping.tidy(self._store, self._settings)
 
     def _report(self) -> None:
         self._presence.report(
             {
                 "triton": triton_build(),
+                "backends": self._settings.backends,
                 "devices": [supervisor.describe() for supervisor in self._crew.supervisors],
                 "abilities": self._shared.abilities(),
             }

@@ -18,6 +18,7 @@ from tuner.core.errors import TunerError, summary
 from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.snapshot import bucketed_fields, key_id
+from tuner.core.space import Config
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
 from tuner.daemon.bench import Bench
@@ -35,6 +36,7 @@ from tuner.db.queue import Abilities, Job
 log = logging.getLogger(__name__)
 
 _MOST_LANES = 4
+_MOST_KILLS = 12  # of one job's workers, before that counts as its failure
 _COMPILERS_PER_LANE = 3
 _MOST_COMPILES_PER_JOB = 10  # any more would be chosen knowing too little of the others
 
@@ -78,6 +80,7 @@ class Supervisor:
         self._lock, self._closed = threading.Lock(), False
         self._objection: str | None = None
         self._kills: Counter[Key] = Counter()
+        self._kills_by_config: dict[Key, Counter[Config]] = {}
 
     @property
     def jobs(self) -> list[Job]:
@@ -125,6 +128,9 @@ class Supervisor:
             finally:
                 del self._running[job]
             self._shared.endings[ending] += 1
+            if ending != "postponed":
+                self._kills.pop(job.key, None)
+                self._kills_by_config.pop(job.key, None)
             if ending == "done":
                 self.dispatch()
         except DatabaseError as error:
@@ -146,9 +152,7 @@ class Supervisor:
         try:
             self._publish(job, self._tune(job))
         except Killed as killed:
-            self._kills[job.key] += 1
-            self._store.queue.put_back(job, killed.reason, min(self._kills[job.key] ** 2 / 8, 600))
-            return "postponed"
+            return self._after_kill(job, str(killed.reason))
         except Postponed as postponed:
             self._store.queue.put_back(job, postponed.reason, postponed.seconds)
             return "postponed"
@@ -163,6 +167,14 @@ class Supervisor:
             return "failed"
         return "done"
 
+    def _after_kill(self, job: Job, reason: str) -> str:
+        self._kills[job.key] += 1
+        if self._kills[job.key] < _MOST_KILLS:
+            self._store.queue.put_back(job, reason, self._kills[job.key] ** 2 / 8)
+            return "postponed"
+        self._store.queue.fail(job, reason)
+        return "failed"
+
     def _tune(self, job: Job) -> Winner:
         shared, key = self._shared, job.key
         if obstacle := shared.reach.obstacle(key):
@@ -172,8 +184,9 @@ class Supervisor:
         logbook = Logbook(self._store, job, shared.outcomes)
         tuning = Tuning(key, logbook, self._bench, shared.compilers, shared.settings)
         self._running[job] = tuning
+        kills = self._kills_by_config.setdefault(key, Counter())
         with self._bench.holding(key):
-            return tuning.run(self._snapshot(), self._compiles_per_job)
+            return tuning.run(self._snapshot(), self._compiles_per_job, kills)
 
     def _publish(self, job: Job, winner: Winner) -> None:
         """Binaries go first, so that applications can move to the winner as soon as they see it."""

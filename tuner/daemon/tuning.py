@@ -1,5 +1,6 @@
 """Tunes one key: a search, a race between the finalists, and an audit of the one that wins it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
@@ -18,10 +19,13 @@ from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.daemon.bench import Bench
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.logbook import Logbook
+from tuner.daemon.process import Killed
 from tuner.search import Explorer, finalists, judge
 
 _NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
+_GRACE_SECONDS = 60.0
+_MOST_KILLS = 3  # then it is this config that makes the host run out of memory
 _STALLED_SHARE = (
     0.25  # of a job's time: cheap trials go on though they gain nothing, dear ones do not
 )
@@ -48,15 +52,21 @@ class Tuning:
         self._last_failure = "none is allowed"
         self.trials = 0
 
-    def run(self, snapshot: Snapshot, compiles_at_once: Callable[[], int]) -> Winner:
-        """Raises TunerError if no config is right, and Postponed if the device is wanted."""
+    def run(
+        self, snapshot: Snapshot, compiles_at_once: Callable[[], int], kills: Counter[Config]
+    ) -> Winner:
+        """Raises TunerError if no config is right, and Postponed if the device is wanted.
+
+        `kills` counts, over all runs of this job, the workers that were killed under each config.
+        """
         self._banned = self._logbook.bans()
         served = [snapshot.winner(self.key), *snapshot.neighbours(self._tunable, self.key)]
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
+        self._in_use, self._kills = (incumbent, self._default), kills
         seeds = [incumbent, self._default, *borrowed, *self._logbook.hints()[:_HINTS]]
-        self._search(seeds, [incumbent, self._default], compiles_at_once)
+        self._search(seeds, self._in_use, compiles_at_once)
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
         while True:
             while self._times:
@@ -117,17 +127,28 @@ class Tuning:
         return Winner(self.key, config, medians[config], default_us, audit.error or 0.0, reason)
 
     def _try(self, config: Config, compiled: Compiled) -> None:
-        self._record(
-            _refusal(config, Phase.SEARCH, compiled)
-            or self._bench.trial(self.key, config, self._time_limit(config))
-        )
+        self._record(_refusal(config, Phase.SEARCH, compiled) or self._on_bench(config))
 
     def _audit(self, config: Config) -> Trial:
         compiled = self._compile(config, self._tunable.low_end(self._shape)).result()
         return self._record(
-            _refusal(config, Phase.AUDIT, compiled)
-            or self._bench.audit(self.key, config, self._time_limit(config))
+            _refusal(config, Phase.AUDIT, compiled) or self._on_bench(config, Phase.AUDIT)
         )
+
+    def _on_bench(self, config: Config, phase: Phase = Phase.SEARCH) -> Trial:
+        run = self._bench.audit if phase is Phase.AUDIT else self._bench.trial
+        try:
+            trial = run(self.key, config, self._time_limit(config))
+            if trial.outcome is Outcome.HUNG and config in self._in_use:
+                # A ban is for good, and what applications run is more likely slow than stuck.
+                trial = run(self.key, config, self._time_limit(config) + _GRACE_SECONDS)
+        except Killed as killed:
+            self._kills[config] += 1
+            if self._kills[config] < _MOST_KILLS:
+                raise
+            detail = f"{killed.reason}, {_MOST_KILLS} times"
+            return Trial(config, phase, Outcome.NO_MEMORY, detail=detail)
+        return trial
 
     def _compile(self, config: Config, shape: Shape | None = None) -> Future[Compiled]:
         if self._compiles_ahead(config):

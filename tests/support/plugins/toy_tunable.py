@@ -7,11 +7,23 @@ import time
 from tuner import Config, Cost, Count, OneOf, Size, Space, Tunable
 
 BEST = 2
-TROUBLES = ("none", "crash", "hang", "raise", "memory", "always_wrong", "no_inputs", "small_wrong")
+_warmed = set()
+TROUBLES = (
+    "none",
+    "crash",
+    "hang",
+    "raise",
+    "memory",
+    "always_wrong",
+    "no_inputs",
+    "small_wrong",
+    "killed",
+    "slow",
+)
 
 
 class Toy(Tunable):
-    """With a `trouble`, the config that would win has it."""
+    """With a `trouble`, the config that would win has it. Only `slow` is the default's."""
 
     name = "toy"
     fields = (Count("m"), Size("n"), OneOf("trouble", words=TROUBLES, default="none"))
@@ -43,10 +55,15 @@ class Toy(Tunable):
         time.sleep(0.004 * (BEST - config["step"]))
         if trouble == "always_wrong":
             return x
-        if config["step"] != BEST or trouble == "none":
+        if trouble == "slow" and config["step"] == 0 and len(x) not in _warmed:
+            _warmed.add(len(x))
+            time.sleep(4 * (len(x) == 8))
+        if config["step"] != BEST or trouble in ("none", "slow"):
             return x + x
         if trouble == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
+        if trouble == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         if trouble == "hang":
             time.sleep(3600)
         if trouble == "raise":

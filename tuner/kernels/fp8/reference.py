@@ -49,7 +49,8 @@ def round_trip(
         scale = fixed_scale.reshape(())
         factor = torch.ones_like(scale) / scale
     narrowed = (groups * factor).clamp(-largest, largest).to(dtype)
-    return (narrowed.float() * scale).flatten(-2)[..., :k]
+    restored: torch.Tensor = narrowed.float() * scale
+    return restored.flatten(-2)[..., :k]
 
 
 def random_weights(quant: str, *shape: int, device: str) -> tuple[Tensor, Tensor]:

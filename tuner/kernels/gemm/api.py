@@ -57,7 +57,8 @@ def linear(
             return _torch_linear(x, w, bias)
         if not needs_operator(x, w, bias):
             return _plain(x, w, bias, sizes)
-    if needs_operator(x, w, bias):
+    well_formed = isinstance(x, Tensor) and isinstance(w, Tensor)  # else it is refused further on
+    if well_formed and (out is None or isinstance(out, Tensor)) and needs_operator(x, w, bias):
         dtype = out_dtype or (None if out is None else out.dtype)
         return _fill(out, _operator(x, w, bias, x_scale, w_scale, dtype, config_to_text(config)))
     if out is not None and not _has_rows(out):

@@ -59,7 +59,7 @@ class Binding:
         if config is not None and (problem := tunable.problem(config, self._shape, self._target)):
             raise BadInput(f"{tunable.name} cannot use this config: {problem}")
         if self._target == CPU and not _interpreting():
-            self.run = backends["reference"]
+            self.run = self._run_reference
             return
         tunable.check_call(self._call, self._target)
         if config is not None:
@@ -144,6 +144,10 @@ class Binding:
             self._runner, run = runner, self._launch
         self._unguarded = run
         self.config, self.run = config, self._run_unless_aliased if self._passed else run
+
+    def _run_reference(self, given: Tensors, options: tuple[Any, ...]) -> Any:
+        with torch._C._DisableAutocast():
+            return self._backends["reference"](given, options)
 
     def _launch(self, given: Tensors, _options: tuple[Any, ...]) -> Any:
         tensors = list(given)

@@ -71,6 +71,8 @@ def config_to_text(config: Mapping[str, Any] | None) -> str:
     """Custom operators take no mappings. This is written so that torch.compile can trace it."""
     if config is None:
         return ""
+    if not hasattr(config, "items"):
+        raise BadInput(f"config must map names to numbers or words, not {quoted(config)}")
     return "{" + ",".join([f"{name!r}:{value!r}" for name, value in config.items()]) + "}"
 
 
