@@ -102,7 +102,9 @@ def ask(n): return tuner.lookup("linear", m=16, n=n, k=4096, dtype="bf16", devic
 def churn():
     for n in range(5000, 5600): ask(n)
 threading.Thread(target=churn).start()
+while "tuner.kernels.gemm" not in sys.modules: time.sleep(0.0001)  # its first lookup is under way
 if os.fork() == 0:
+    import signal; signal.alarm(60)
     print(ask(4096), ask(64), flush=True)
     sys.stdin.readline()
     time.sleep(1)

@@ -49,9 +49,11 @@ def lookup(kernel: str, /, *, device: Any = None, **fields: Any) -> Choice:
 
 
 def _ask(kernel: str, device: Any, fields: dict[str, Any], uses: int) -> _Answer:
-    tunable, current = registry.find(kernel), session.current()
-    shape = tunable.shape(fields)
-    return _Answer(current.site(tunable, shape, target_of(device, current.home)), uses)
+    # A first lookup imports modules, and a child forked meanwhile would wait for them for ever.
+    with session.fork_guard():
+        tunable, current = registry.find(kernel), session.current()
+        shape = tunable.shape(fields)
+        return _Answer(current.site(tunable, shape, target_of(device, current.home)), uses)
 
 
 def target_of(device: Any, home: Home) -> Target:

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, NamedTuple
@@ -173,6 +174,11 @@ def current() -> Session:
 
 _current: tuple[tuple[str | None, ...], Session] | None = None
 _lock = threading.RLock()
+
+
+def fork_guard() -> AbstractContextManager[Any]:
+    """No fork happens while a thread holds this."""
+    return _lock
 
 
 def _renew_lock() -> None:

@@ -25,7 +25,9 @@ class Timer:
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)
         torch.seed()
-        if target != CPU:
+        if target == CPU:
+            import tuner.kernels.runtime.interpreter  # noqa: F401 - it mends Triton's, for all kernels
+        else:
             if not torch.cuda.is_available():
                 raise TunerError(f"torch {torch.__version__} sees no GPU; try `tuner doctor`")
             if (found := target_of(0)) != target:
