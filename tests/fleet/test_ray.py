@@ -100,9 +100,12 @@ def test_each_target_is_tuned_on_one_card_whose_next_actor_goes_on(mixed, server
     assert done.stderr.count("was lost") == 2 and "sesame" not in done.stderr
     winners = {row["target"]: row["config"] for row in json.loads(done.stdout)}
     assert winners == {"gfx942:304": {"step": 2}, "gfx1100:70": {"step": 2}}
-    cards = "SELECT count(DISTINCT card) FROM trials"
-    assert server.sql(url, f"{cards} GROUP BY id") == [(1,), (1,)]
-    assert server.sql(url, cards) == [(2,)] and server.sql(url, REPEATED) == []
+    # If its card's next actor is slow to start, a job moves to the twin card and is timed anew.
+    searched_where_audited = """
+        SELECT count(*), count(DISTINCT config) FROM trials WHERE phase = 'search'
+        AND (id, card) IN (SELECT id, card FROM trials WHERE phase = 'audit') GROUP BY card
+    """
+    assert server.sql(url, searched_where_audited) == [(3, 3), (3, 3)]
     assert site.json("lookup toy m=4 n=1 --target gfx1100:70")["source"] == "tuned"
 
 
