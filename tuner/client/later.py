@@ -53,10 +53,15 @@ def later(task: Callable[[], object]) -> None:
         clerk.wake.set()
 
 
+def flush() -> None:
+    """Do now what is waiting. A child of multiprocessing needs this: it exits without atexit."""
+    _clerk.flush()
+
+
 def _renew() -> None:
     global _clerk
     _clerk = _Clerk()
 
 
-atexit.register(lambda: _clerk.flush())
+atexit.register(flush)
 os.register_at_fork(after_in_child=_renew)

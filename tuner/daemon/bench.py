@@ -1,14 +1,16 @@
 """One device's timing worker, which the jobs on that device take turns to use."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tuner.client.hold import admit_worker, is_held
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
@@ -23,6 +25,7 @@ Reply = dict[str, Any]
 
 _LINGER_SECONDS, _LOCK_SECONDS = 2.0, 10.0
 _PREPARE_SECONDS = 120.0
+_WATCH_SECONDS = 0.05
 _ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are a neighbour
 
 
@@ -31,6 +34,7 @@ class Bench:
         self, device: Device, home: Home, settings: Settings, courtesy: Courtesy, cache: Path
     ) -> None:
         self._device, self._settings, self._courtesy = device, settings, courtesy
+        self._home = home
         self._environment = {
             **device.select,
             "TRITON_CACHE_DIR": str(cache),
@@ -46,7 +50,8 @@ class Bench:
     @property
     def held_bytes(self) -> int | None:
         """None while there is no worker, and so no GPU context."""
-        return None if self._worker is None else self._held_bytes
+        worker = self._worker
+        return self._held_bytes if worker is not None and worker.is_alive else None
 
     @contextmanager
     def holding(self, key: Key) -> Iterator[None]:
@@ -92,7 +97,7 @@ class Bench:
 
     def _ask(self, method: str, key: Key, seconds: float, **arguments: Any) -> Reply:
         with self._turn, self._device_to_ourselves():
-            if self._courtesy.objection():
+            if key not in self._wanted or self._courtesy.objection():
                 raise Postponed
             try:
                 for _ in range(_ATTEMPTS):
@@ -143,13 +148,36 @@ class Bench:
     def _live_worker(self) -> Worker:
         worker = self._worker
         if not self._closed and (worker is None or not worker.is_alive):
-            arguments = str(self._device.target), str(self._settings.memory_fraction)
-            worker = Worker("tuner.worker.timer", *arguments, environment=self._environment)
+            worker = self._start_worker()
             self._worker, self._held_bytes = worker, 0
         if self._closed or worker is None:
             self._stop_worker()
             raise Postponed
         return worker
+
+    def _start_worker(self) -> Worker:
+        if (admission := admit_worker(self._home)) is None:
+            raise Postponed
+        try:
+            # The worker has the descriptor too, in case this process is killed.
+            worker = Worker(
+                "tuner.worker.timer", str(self._device.target), str(self._settings.memory_fraction),
+                environment=self._environment, descriptors=[admission],
+            )  # fmt: skip
+        except BaseException:
+            os.close(admission)
+            raise
+        threading.Thread(target=self._watch, args=(worker, admission), daemon=True).start()
+        return worker
+
+    def _watch(self, worker: Worker, admission: int) -> None:
+        """On a thread of its own: a hold must not wait for a trial, or for the database."""
+        while not worker.has_ended:
+            if is_held(self._home):
+                self._wanted.clear()  # so every job goes back, and asks for room anew
+                worker.stop()
+            sleep(_WATCH_SECONDS)
+        os.close(admission)
 
     def _stop_worker(self) -> None:
         if (worker := self._worker) is not None:

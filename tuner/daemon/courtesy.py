@@ -4,6 +4,7 @@ import threading
 from datetime import datetime
 from time import monotonic
 
+from tuner.client.hold import is_held
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.settings import Settings
@@ -11,6 +12,8 @@ from tuner.core.target import CPU, Device
 from tuner.core.tunable import Cost
 from tuner.daemon.process import Postponed
 from tuner.devices.activity import Activity, Monitor
+
+HELD = "a server is starting, and needs the GPU's memory to stay as it is"
 
 _OWN_WORK_SECONDS = 1.5  # for so long, a utilization reading still shows our own last trial
 _STUCK_SECONDS = 30.0
@@ -38,6 +41,8 @@ class Courtesy:
 
     def objection(self) -> str | None:
         """Why the device must be left alone now, if it must."""
+        if is_held(self._home):  # even from a terminal: the server would fail to start
+            return HELD
         if not self._patient:
             return None
         if self._home.paused.exists():

@@ -1,20 +1,25 @@
 """Tunes given keys now, in this process. A daemon on the same home may take some of them."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from tuner.client.hold import is_held
 from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.snapshot import key_id
 from tuner.core.target import Device
 from tuner.daemon import housekeeping
+from tuner.daemon.courtesy import HELD
 from tuner.daemon.crew import Crew
 from tuner.daemon.tuning import trials_for
 from tuner.db import Store
 from tuner.db.queue import Job, State
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS, _RENEW_SECONDS = 0.1, 2.0
 _SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest
@@ -92,10 +97,14 @@ def _drive(
     crew: Crew, keys: Sequence[Key], show: Callable[[Progress], None], deadline: float
 ) -> None:
     waiting, renew_at, estimate = list(keys), 0.0, Estimate(time.monotonic())
+    held = False
     while waiting and (now := time.monotonic()) < deadline:
         if now > renew_at:
             crew.renew()
             renew_at = now + _RENEW_SECONDS
+        was_held, held = held, is_held(crew.shared.store.home)
+        if held and not was_held:
+            log.warning("waiting: %s", HELD)
         crew.dispatch()
         jobs = crew.shared.store.queue.find(waiting).values()
         for job in jobs:

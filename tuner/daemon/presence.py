@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError
+from tuner.core.files import try_lock
 from tuner.core.home import Home, write_atomically
 
 READY = "ready"  # a detached daemon's last word to the process that started it
@@ -24,7 +25,7 @@ class Presence:
         self._home = home
         self._lock = os.open(lock_file(home), os.O_RDWR | os.O_CREAT, 0o644)
         deadline = time.monotonic() + _LOOK_SECONDS
-        while not _try_lock(self._lock, fcntl.LOCK_EX):
+        while not try_lock(self._lock, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise TunerError(f"a daemon is already running in {home.root}")
             time.sleep(0.02)
@@ -52,7 +53,7 @@ def lock_file(home: Home) -> Path:
 def is_running(home: Home) -> bool:
     try:
         with lock_file(home).open("rb") as lock:
-            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
     except (FileNotFoundError, NotADirectoryError):
         return False
 
@@ -64,11 +65,3 @@ def last_report(home: Home) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return facts if isinstance(facts, dict) else {}
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

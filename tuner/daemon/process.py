@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -57,7 +57,13 @@ def python_command(module: str, *arguments: str) -> list[str]:
 class Worker:
     """One thread at a time may call it. Any thread may stop it."""
 
-    def __init__(self, module: str, *arguments: str, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        module: str,
+        *arguments: str,
+        environment: Mapping[str, str],
+        descriptors: Sequence[int] = (),
+    ) -> None:
         self.calls = 0
         self._module, self._ready, self._stopped = module, False, False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -68,13 +74,18 @@ class Worker:
                 python_command(module, *arguments),
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors,
                 env={**inherited, **one_thread, "TUNER_MODE": "off", **environment},
-                start_new_session=True,
+                start_new_session=True, pass_fds=descriptors,
             )
         ).result()  # fmt: skip
 
     @property
     def is_alive(self) -> bool:
-        return not self._stopped and self._process.poll() is None
+        return not self._stopped and not self.has_ended
+
+    @property
+    def has_ended(self) -> bool:
+        """One that has been stopped may take a while yet, in the GPU's driver."""
+        return self._process.poll() is not None
 
     def call(self, method: str, seconds: float, **arguments: Any) -> dict[str, Any]:
         assert self._process.stdin is not None
