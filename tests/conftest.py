@@ -20,6 +20,7 @@ for name in [name for name in os.environ if re.match("TUNER_(?!TEST_)", name)]:
     del os.environ[name]
 _unused_home = tempfile.TemporaryDirectory(prefix="tuner-tests-")
 os.environ["TUNER_HOME"] = _unused_home.name
+os.environ["TUNER_SHIPPED"] = "0"  # or what tests expect would depend on what has been measured
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from tuner.client.log import warn_once
+from tuner.client.shipped import configs_to_borrow
 from tuner.client.snapshot import Snapshot
 from tuner.client.spool import SpoolWriter
 from tuner.core.errors import BadInput, TunerError, quoted, summary
@@ -94,7 +95,8 @@ class Site:
     def _choose(self, snapshot: Snapshot) -> Choice:
         if (winner := snapshot.winner(self.key)) is not None and self._is_allowed(winner):
             return Choice(winner, "tuned")
-        for config in snapshot.neighbours(self._tunable, self.key):
+        is_off = self._session.mode == "off"
+        for config in () if is_off else configs_to_borrow(snapshot, self._tunable, self.key):
             if self._is_allowed(config):
                 return Choice(config, "nearest")
         default = Config(self._tunable.default(self.bucket, self._target))

@@ -7,6 +7,7 @@ from itertools import islice
 from statistics import median
 from time import monotonic
 
+from tuner.client.shipped import configs_to_borrow
 from tuner.client.snapshot import Snapshot
 from tuner.core import registry
 from tuner.core.errors import TunerError
@@ -60,7 +61,7 @@ class Tuning:
         `kills` counts, over all runs of this job, the workers that were killed under each config.
         """
         self._banned = self._logbook.bans()
-        served = [snapshot.winner(self.key), *snapshot.neighbours(self._tunable, self.key)]
+        served = [snapshot.winner(self.key), *configs_to_borrow(snapshot, self._tunable, self.key)]
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
