@@ -1,0 +1,334 @@
+"""Times every config on a grid, for shapes of real models. tests/search replays the search on them.
+
+    python bench/sweep.py --out tests/search/sweeps --seconds 150
+    python bench/sweep.py --count sm_90:132      # configs and binaries; needs no GPU
+
+Each config is checked and timed once, as the daemon does it, in a shuffled order. Then the leaders
+race in turns. A shape is written when it ends, and is skipped if its file exists.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tuner.core import registry
+from tuner.core.errors import TunerError
+from tuner.core.key import Key
+from tuner.core.settings import Settings
+from tuner.core.space import TRITON, Config
+from tuner.core.target import CPU, Device, Target
+from tuner.core.trial import Outcome
+from tuner.daemon.compilers import Compiled, Compilers
+from tuner.daemon.process import Postponed, Worker, WorkerLost
+from tuner.devices import detect
+
+FORMAT, VERSION = "tuner-sweep", 1
+
+_LEADERS = 16
+_TRIAL_SECONDS, _RACE_SECONDS, _PREPARE_SECONDS = 10.0, 60.0, 60.0
+_MOST_RESTARTS = 3  # of the timing worker, for one shape
+
+Grid = Mapping[str, tuple[Any, ...]]
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: str
+    fields: Mapping[str, Any]
+    grid: Grid  # the axes that are narrowed; the others stay whole
+    held_out: bool = False  # never to be looked at while the search is changed
+
+
+def _linear(name: str, m: int, n: int, k: int, grid: Grid, held_out: bool = False) -> Case:
+    return Case(name, "linear", {"m": m, "n": n, "k": k, "dtype": "bf16"}, grid, held_out)
+
+
+def _moe(name: str, sizes: tuple[int, ...], grid: Grid, held_out: bool = False) -> Case:
+    fields = dict(zip(("m", "experts", "n", "k", "top_k"), sizes, strict=True))
+    return Case(name, "moe", {**fields, "dtype": "bf16"}, grid, held_out)
+
+
+def _attention(name: str, sizes: tuple[int, ...], grid: Grid, held_out: bool = False) -> Case:
+    fields = dict(zip(("seqs", "q_len", "kv_len", "heads", "kv_heads"), sizes, strict=True))
+    return Case(name, "attention", {**fields, "head_dim": 128, "dtype": "bf16"}, grid, held_out)
+
+
+# Shapes on one grid share their binaries, which is what makes a sweep affordable.
+_FEW_ROWS = {
+    "block_n": (32, 64, 128), "block_k": (64, 128, 256), "split_k": (1, 2, 4),
+    "num_warps": (2, 4), "num_stages": (3, 5),
+}  # fmt: skip
+_MANY_ROWS = {
+    "block_n": (64, 128, 256), "block_k": (32, 64, 128), "split_k": (1,), "swap": (False,),
+    "num_warps": (4, 8), "num_stages": (2, 3, 4, 5),
+}  # fmt: skip
+_FEW_TOKENS = {
+    "path": ("sorted",), "block_m": (16,), "swap": (True,),
+    "up_n": (32, 64, 128), "up_k": (64, 256), "up_warps": (4,), "up_stages": (3, 5),
+    "down_n": (64, 128), "down_k": (64, 128), "down_warps": (4,), "down_stages": (3,),
+    "down_resident": (0, 2),
+}  # fmt: skip
+_MANY_TOKENS = {
+    "path": ("sorted",), "block_m": (64,), "swap": (False,),
+    "up_n": (64, 128, 256), "up_k": (64, 128), "up_warps": (4,), "up_stages": (3, 5),
+    "down_n": (128, 256), "down_k": (64,), "down_warps": (4,), "down_stages": (2, 3, 4),
+    "down_resident": (0, 2),
+}  # fmt: skip
+_DRAFTS = {"block_n": (32, 64, 128)}
+
+# In the order in which they compile. Those with few binaries go first, to keep the GPU busy.
+CASES = (
+    _moe("qwen3-30b-a3b-experts-32", (32, 128, 768, 2048, 8), _FEW_TOKENS),
+    _moe("qwen3-235b-tp8-experts-16", (16, 128, 192, 4096, 8), _FEW_TOKENS, held_out=True),
+    _moe("qwen3-next-tp2-experts-64", (64, 512, 256, 2048, 10), _FEW_TOKENS),
+    _moe("deepseek-v2-lite-tp2-experts-256", (256, 64, 704, 2048, 6), _MANY_TOKENS),
+    _moe("mixtral-8x7b-tp8-experts-64", (64, 8, 1792, 4096, 2), _MANY_TOKENS, held_out=True),
+    _linear("llama-8b-qkv-1", 1, 6144, 4096, _FEW_ROWS),
+    _linear("qwen3-30b-a3b-out-8", 8, 2048, 4096, _FEW_ROWS),
+    _linear("deepseek-v3-q-down-16", 16, 1536, 7168, _FEW_ROWS, held_out=True),
+    _linear("qwen2.5-1.5b-down-4", 4, 1536, 8960, _FEW_ROWS),
+    _linear("llama-8b-out-512", 512, 4096, 4096, _MANY_ROWS),
+    _linear("qwen3-30b-a3b-qkv-1024", 1024, 5120, 2048, _MANY_ROWS, held_out=True),
+    _linear("bert-base-up-4096", 4096, 3072, 768, _MANY_ROWS),
+    _linear("qwen2.5-1.5b-gate-up-256", 256, 17920, 1536, _MANY_ROWS),
+    _attention("qwen3-30b-a3b-drafts-8", (8, 4, 4096, 32, 4), _DRAFTS),
+    _attention("qwen3-30b-a3b-drafts-32", (32, 4, 1024, 32, 4), _DRAFTS, held_out=True),
+)
+
+
+class Sweep:
+    """One case on one target: what is to be timed, and the times so far."""
+
+    def __init__(self, case: Case, target: Target) -> None:
+        self.case, self._target = case, target
+        self._tunable: Any = registry.find(case.kernel)
+        self.key = Key.of(self._tunable, self._tunable.shape(case.fields), target)
+        self._shape = shape = self.key.bucket
+        space = self._tunable.space(shape, target)
+        self.axes = {
+            name: [value for value in values if value in case.grid.get(name, values)]
+            for name, values in space.axes.items()
+        }
+        self.points = [Config(zip(self.axes, p, strict=True)) for p in product(*self.axes.values())]
+        self.default = Config(self._tunable.default(shape, target))
+        self.starts = list(filter(self._is_allowed, map(Config, space.starts)))
+        kept = (config for config in self.points if self._is_allowed(config) and space.keep(config))
+        self.configs = list(dict.fromkeys([self.default, *self.starts, *kept]))
+        random.Random(0).shuffle(self.configs)
+        self.results: dict[Config, float | str] = {}  # microseconds, or how it failed
+
+    def binaries(self, config: Config) -> frozenset[str]:
+        if self._target == CPU or config.backend != TRITON:
+            return frozenset()
+        from tuner.kernels.runtime.binaries import signature, stand_ins
+        from tuner.kernels.runtime.plan import Unfit
+
+        target = self._target
+        call = self._tunable.with_outputs(self._tunable.example(self._shape, target))
+        try:
+            plan = self._tunable.plan(call, config, target)
+        except Unfit:
+            return frozenset()
+        buffers = plan.buffers(call)
+        return frozenset(signature(x, stand_ins(x, buffers, target), target) for x in plan.needed)
+
+    def working(self) -> list[Config]:
+        """Fastest first."""
+        times = {config: t for config, t in self.results.items() if isinstance(t, float)}
+        return sorted(times, key=times.__getitem__)
+
+    def document(self, card: str, race: Mapping[Config, Sequence[float]]) -> dict[str, Any]:
+        """`grid` follows the product of `axes`, with null for what the space leaves out."""
+        return {
+            "format": FORMAT, "version": VERSION, "held_out": self.case.held_out,
+            "card": card, "torch": version("torch"), **self.key._asdict(), "shape": self._shape,
+            "axes": self.axes,
+            "default": [self.default, self.results[self.default]],
+            "starts": [[config, self.results[config]] for config in self.starts],
+            "grid": [self.results.get(config) for config in self.points],
+            "race": [[config, list(map(_rounded, times))] for config, times in race.items()],
+        }  # fmt: skip
+
+    def _is_allowed(self, config: Config) -> bool:
+        return bool(self._tunable.allows(config, self._shape, self._target))
+
+
+def covering(needs: Mapping[Config, frozenset[str]], known: set[str]) -> list[Config]:
+    """Few configs that together hold every binary that is not `known`."""
+    chosen, known = [], set(known)
+    for least in range(max(map(len, needs.values())), 0, -1):
+        for config, binaries in needs.items():
+            if len(binaries - known) >= least:
+                chosen.append(config)
+                known |= binaries
+    return chosen
+
+
+def compile_all(
+    sweep: Sweep, compilers: Compilers, futures: dict[str, Future[Compiled]]
+) -> dict[Config, list[Future[Compiled]]]:
+    """What each config waits for. `futures` has those of earlier sweeps, by binary."""
+    needs = {config: sweep.binaries(config) for config in sweep.configs}
+    for config in covering(needs, set(futures)):
+        future = compilers.submit(sweep.key, config)
+        futures.update(dict.fromkeys(needs[config] - futures.keys(), future))
+    return {config: [futures[each] for each in binaries] for config, binaries in needs.items()}
+
+
+class Timing:
+    """The timing worker, started again whenever a config has crashed or hung it."""
+
+    def __init__(self, device: Device, cache: Path) -> None:
+        self._device, self._cache, self.restarts = device, cache, 0
+        self._start()
+
+    def ask(self, method: str, key: Key, seconds: float, **arguments: Any) -> dict[str, Any]:
+        try:
+            if self._prepared != key:
+                reply = self._worker.call("prepare", _PREPARE_SECONDS, key=key, wanted=[key])
+                if "failure" in reply:
+                    raise TunerError(f"its inputs could not be made: {reply['failure']}")
+            reply = self._worker.call(method, seconds, key=key, **arguments)
+        except (WorkerLost, Postponed) as lost:
+            reply = {"outcome": getattr(lost, "outcome", Outcome.CRASHED), "detail": str(lost)}
+        outcome = reply.setdefault("outcome", Outcome.CRASHED)
+        self._prepared = key if outcome == Outcome.OK else None
+        if outcome in (Outcome.CRASHED, Outcome.HUNG):
+            print(f"{key}: {reply}", flush=True)
+            self.stop()
+            self._start()
+            self.restarts += 1
+        return reply
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _start(self) -> None:
+        target = self._device.target
+        variables = {"TRITON_CACHE_DIR": str(self._cache), "TRITON_INTERPRET": f"{target == CPU:d}"}
+        environment = {**self._device.select, **variables}
+        self._worker = Worker("bench.sweep", "--serve", str(target), environment=environment)
+        self._prepared: Key | None = None
+
+
+def measure(
+    sweep: Sweep, waits: dict[Config, list[Future[Compiled]]], timing: Timing, deadline: float
+) -> dict[Config, list[float]]:
+    """Fills the sweep's results, and returns the race's rounds."""
+    most_restarts = timing.restarts + _MOST_RESTARTS
+    while waits:
+        if monotonic() > deadline or timing.restarts > most_restarts:
+            cause = "time is up" if monotonic() > deadline else "too many configs crash or hang"
+            raise TunerError(f"{cause}, with {len(waits)} configs left")
+        config = next((c for c, its in waits.items() if all(f.done() for f in its)), None)
+        if config is None:
+            sleep(0.05)
+        elif any(f.exception() or not f.result().binaries for f in waits.pop(config)):
+            sweep.results[config] = Outcome.UNFIT
+        else:
+            reply = timing.ask("trial", sweep.key, _TRIAL_SECONDS, config=config)
+            worked = reply["outcome"] == Outcome.OK
+            sweep.results[config] = _rounded(reply["time_us"]) if worked else reply["outcome"]
+    working = sweep.working()
+    racers = [c for rank, c in enumerate(working) if rank < _LEADERS or c == sweep.default]
+    reply = timing.ask("race", sweep.key, _RACE_SECONDS, configs=racers, patient=False)
+    if "rounds" not in reply:
+        raise TunerError(f"the race failed: {reply}")
+    return dict(zip(racers, reply["rounds"], strict=True))
+
+
+def record(cases: Sequence[Case], device: Device, out: Path, cache: Path, seconds: float) -> bool:
+    """Whether every case now has its file."""
+    start, futures, complete = monotonic(), {}, True
+    out.mkdir(parents=True, exist_ok=True)
+    compilers, timing = Compilers(Settings(compile_seconds=30), cache), Timing(device, cache)
+    try:
+        sweeps = (Sweep(c, device.target) for c in cases if not (out / f"{c.name}.json").exists())
+        for sweep, waits in [(each, compile_all(each, compilers, futures)) for each in sweeps]:
+            name, began = sweep.case.name, monotonic()
+            try:
+                race = measure(sweep, waits, timing, start + seconds)
+            except TunerError as error:
+                print(f"{name}: not recorded: {error}", flush=True)
+                complete = False
+                continue
+            _write(out / f"{name}.json", sweep.document(device.name, race))
+            print(
+                f"{name}: {len(sweep.working())} of {len(sweep.configs)} configs work; "
+                f"{monotonic() - began:.1f} s, at {monotonic() - start:.0f} s, with "
+                f"{len(wait(futures.values(), 0).not_done)} compiles to go",
+                flush=True,
+            )
+    finally:
+        timing.stop()
+        compilers.close()
+    return complete
+
+
+def count(cases: Sequence[Case], target: Target) -> None:
+    known: set[str] = set()
+    for case in cases:
+        sweep = Sweep(case, target)
+        new = set().union(*map(sweep.binaries, sweep.configs)) - known
+        known |= new
+        print(f"{case.name}: {len(sweep.configs)} configs, {len(new)} new binaries")
+
+
+def _write(path: Path, document: Mapping[str, Any]) -> None:
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    lines = ",\n".join(f'"{name}":{compact(value)}' for name, value in document.items())
+    partial = path.with_suffix(".partial")
+    partial.write_text(f"{{\n{lines}\n}}\n")
+    partial.replace(path)
+
+
+def _rounded(time_us: float) -> float:
+    return float(f"{time_us:.5g}")
+
+
+def _serve(target: Target) -> None:
+    from tuner.worker.serve import Reply, serve
+    from tuner.worker.timer import Timer
+
+    class AloneTimer(Timer):
+        def probe(self) -> Reply:
+            """A sweep has the GPU to itself, and the probe takes as long as a timing."""
+            return {}
+
+    serve(lambda: AloneTimer(target, Settings.memory_fraction))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--out", type=Path, default=Path("sweeps"), help="a folder")
+    parser.add_argument("--seconds", type=float, default=600, help="start no trial after this")
+    parser.add_argument("--only", default="", help="the shapes whose names hold this text")
+    parser.add_argument("--count", type=Target.parse, metavar="TARGET")
+    parser.add_argument("--serve", type=Target.parse, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return _serve(options.serve)
+    os.environ["TRITON_INTERPRET"] = "0"  # an interpreted kernel has no binary to name
+    cases = [case for case in CASES if options.only in case.name]
+    if options.count:
+        return count(cases, options.count)
+    if (device := detect()[0]).target == CPU:
+        sys.exit("these shapes need a GPU")
+    with tempfile.TemporaryDirectory(prefix="sweep-", ignore_cleanup_errors=True) as cache:
+        sys.exit(not record(cases, device, options.out, Path(cache), options.seconds))
+
+
+if __name__ == "__main__":
+    main()
