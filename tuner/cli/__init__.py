@@ -11,6 +11,7 @@ import tuner
 from tuner.core.errors import BadInput, TunerError, summary
 
 _COMMANDS = {
+    "bench": "bench:bench",
     "check": "check:check",
     "daemon": "daemon:daemon",
     "devices": "devices:devices",

@@ -1,0 +1,99 @@
+"""Results as the tables and sentences of docs/benchmarks.md."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tuner.benchmark.peers import PEERS
+from tuner.benchmark.results import Results, Row
+from tuner.core.target import CPU, Target
+
+_CASE_HEADERS = {
+    "linear": ("Layer (n × k)", "Rows"),
+    "attention": ("Model (heads / KV heads × size)", "Batch"),
+    "moe": ("Model (experts, n, k, top-k)", "Tokens"),
+}
+_BLAS_LABELS = {"nvidia": "cuBLAS", "amd": "hipBLAS"}
+_WORD_COLUMNS = {"Batch", "Shape", "Source", "Backend", "Peer"}
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: list[Sequence[str]]
+
+    def markdown(self) -> str:
+        words = {self.headers[0], *_WORD_COLUMNS}
+        rule = "|".join("---" if header in words else "--:" for header in self.headers)
+        head, *body = (f"| {' | '.join(cells)} |" for cells in (self.headers, *self.rows))
+        return "\n".join((head, f"|{rule}|", *body))
+
+
+def tables(results: Results) -> list[Table]:
+    """One for each kernel, and then the groups."""
+    kernels = dict.fromkeys(row.kernel for row in results.rows)
+    return [*(_cases(results, kernel) for kernel in kernels), _groups(results)]
+
+
+def notes(results: Results) -> Iterator[str]:
+    """What the tables leave out, and where their figures are from."""
+    for peer, reason in results.absent.items():
+        yield f"Left out: {_label(results, peer)}: {reason}."
+    for row in results.rows:
+        for peer, reason in row.left_out.items():
+            yield f"Left out of {row.name}, {row.size}: {_label(results, peer)}: {reason}."
+        if row.failure:
+            yield f"Failed: {row.name}, {row.size}: {row.failure}."
+    yield "Times are microseconds. A ratio is the peer's time over tuner's."
+    if results.tuning:
+        yield "Tuned {tuned} of {shapes} untuned shapes in {seconds:.0f} s.".format(
+            **results.tuning
+        )
+    rates = "; {tb_per_s:.2f} TB/s copying, {tflops:.0f} TFLOP/s in bf16"
+    card = results.target + (rates.format(**results.limits) if results.limits else "")
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    yield f"Measured in {results.seconds:.0f} s on {results.device} ({card}) with {versions}."
+    if results.target == str(CPU):
+        yield "There is no GPU here, so tuner ran on Triton's interpreter: the times mean nothing."
+
+
+def progress_line(row: Row) -> str:
+    times = [f"tuner {_us(row.time_us)} us ({row.source}, {row.backend})"]
+    times += [f"{peer} {_us(row.peer_us(peer))} us" for peer in row.peers]
+    return f"{row.name}, {row.size}: {row.failure or ', '.join(times)}"
+
+
+def _cases(results: Results, kernel: str) -> Table:
+    rows = [row for row in results.rows if row.kernel == kernel]
+    peers = [peer for peer in PEERS if any(peer in row.peers for row in rows)]
+    against = {summary.group: summary.peer for summary in results.summaries()}
+    headers = (
+        *(("Kernel", "Shape") if rows[0].group == kernel else _CASE_HEADERS[kernel]),
+        "Floor", *(_label(results, peer) for peer in peers), "tuner", "Ratio", "Source", "Backend",
+    )  # fmt: skip
+
+    def cells(row: Row) -> Sequence[str]:
+        times = map(_us, (row.floor_us, *map(row.peer_us, peers), row.time_us))
+        ratio = _ratio(row.ratio(against[row.group]))
+        return row.name, row.size, *times, ratio, row.source or "-", row.backend or "-"
+
+    return Table(headers, [cells(row) for row in rows])
+
+
+def _groups(results: Results) -> Table:
+    rows: list[Sequence[str]] = [
+        (group, _label(results, peer) if peer else "none", str(cases), _ratio(mean), _ratio(least))
+        for group, peer, cases, mean, least in results.summaries()
+    ]
+    return Table(("Group", "Peer", "Cases", "Geometric mean", "Least case"), rows)
+
+
+def _label(results: Results, peer: str) -> str:
+    vendors = _BLAS_LABELS if peer == "blas" else {}
+    return vendors.get(Target.parse(results.target).vendor, PEERS[peer].label)
+
+
+def _us(time_us: float | None) -> str:
+    return "-" if time_us is None else f"{time_us:.1f}"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}"

@@ -1,0 +1,77 @@
+"""A case's inputs, as keywords of tuner's public kernels, and the least work that they take."""
+
+import math
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from tuner.benchmark.suite import Case
+from tuner.core import registry
+from tuner.core.tunable import Cost
+from tuner.kernels.attention.batches import page_counts
+from tuner.kernels.attention.examples import options_of
+from tuner.kernels.runtime.tensors import random_tensor
+
+Inputs = dict[str, Any]
+
+_COLD_BYTES = 600e6 if torch.version.hip else 200e6  # AMD's Infinity Cache holds 256 MiB
+_MOST_SETS = 64
+
+
+def input_sets(case: Case, device: str) -> list[Inputs]:
+    """Enough of them to overflow the last-level cache."""
+    # Under skewed routing, the sets have many of their experts in common.
+    touched = _expected_cost(case).bytes / (2 if case.kernel == "moe" else 1)
+    count = 1 if device == "cpu" else min(max(math.ceil(_COLD_BYTES / touched), 2), _MOST_SETS)
+    if case.batch:
+        return [_paged_batch(case, device) for _ in range(count)]
+    return registry.find(case.kernel).input_sets(case.shape, device, count)
+
+
+def cost(case: Case, sets: list[Inputs]) -> Cost:
+    expected = _expected_cost(case)
+    if case.kernel != "moe":
+        return expected
+    routed = (inputs["topk_ids"] for inputs in sets)
+    used = fmean(ids[ids >= 0].unique().numel() for ids in routed)
+    all_used = registry.find("moe").cost({**case.shape, "experts": used, "top_k": used})
+    return Cost(expected.flops, all_used.bytes)
+
+
+def _expected_cost(case: Case) -> Cost:
+    tunable = registry.find(case.kernel)
+    if not case.batch:
+        return tunable.cost(case.shape)
+    flops = touched = 0.0
+    for count, q_len, kv_len in case.batch:
+        alone = {"seqs": 1, "q_len": q_len, "kv_len": kv_len, "q_tokens": None, "batch": None}
+        one = tunable.cost(tunable.shape({**case.shape, **alone}))
+        flops, touched = flops + count * one.flops, touched + count * one.bytes
+    return Cost(flops, touched)
+
+
+def _paged_batch(case: Case, device: str) -> Inputs:
+    shape, options = case.shape, options_of(case.shape)
+    queries = [q_len for count, q_len, _ in case.batch for _ in range(count)]
+    keys = [kv_len for count, _, kv_len in case.batch for _ in range(count)]
+    pages = page_counts(shape, keys)
+    shuffled = torch.randperm(sum(pages), dtype=torch.int32).split(pages)
+
+    def heads(*sizes: int) -> torch.Tensor:
+        return random_tensor(shape["dtype"], *sizes, shape["head_dim"], device=device)
+
+    return {
+        "q": heads(sum(queries), shape["heads"]),
+        "k": heads(sum(pages), shape["page"], shape["kv_heads"]),
+        "v": heads(sum(pages), shape["page"], shape["kv_heads"]),
+        "block_table": pad_sequence(list(shuffled), batch_first=True).to(device),
+        "cu_seqlens_q": torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
+        "seqused_k": torch.tensor(keys, dtype=torch.int32, device=device),
+        "max_seqlen_q": options.max_seqlen_q,
+        "max_seqlen_k": options.max_seqlen_k,
+        "causal": options.causal,
+        "window_size": (options.left, options.right),
+    }

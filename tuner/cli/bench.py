@@ -1,0 +1,186 @@
+"""`tuner bench`."""
+
+import json
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from time import monotonic
+
+import click
+
+import tuner
+from tuner.benchmark import suite, tables
+from tuner.benchmark.peers import PEERS
+from tuner.benchmark.referee import Referee
+from tuner.benchmark.results import Results
+from tuner.benchmark.suite import Case
+from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write_output
+from tuner.cli.output import json_option, print_json, print_table, say
+from tuner.cli.tune import shown_progress, unsupported
+from tuner.core.errors import BadInput, TunerError
+from tuner.core.home import Home
+from tuner.core.key import triton_build
+from tuner.core.settings import Settings
+from tuner.core.target import CPU, Device
+from tuner.daemon import foreground, presence
+from tuner.daemon.reach import Reach, chosen_devices
+from tuner.db import Store
+from tuner.db.queue import State
+from tuner.devices import detect
+from tuner.diagnosis.software import version_of
+
+
+@click.command()
+@shape_arguments(required=False)
+@click.option("--only", multiple=True, metavar="KERNEL|GROUP", help="Such as moe or moe-decode.")
+@click.option(
+    "--peer", "peers", multiple=True, type=click.Choice(list(PEERS), case_sensitive=False),
+    help="Only beside this peer. By default, beside all that are installed.",
+)  # fmt: skip
+@click.option("--tune", is_flag=True, help="First tune the shapes that have no winner.")
+@click.option("--tune-budget", metavar="TIME", help="Stop tuning after this long, such as 5m.")
+@click.option("--budget", metavar="TIME", help="Stop measuring after this long.")
+@click.option(
+    "--output", type=click.Path(path_type=Path), metavar="FILE", help="Save JSON after each case."
+)
+@click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
+@json_option
+def bench(
+    kernel: str | None,
+    fields: tuple[str, ...],
+    only: tuple[str, ...],
+    peers: tuple[str, ...],
+    tune: bool,
+    tune_budget: str | None,
+    budget: str | None,
+    output: Path | None,
+    markdown: bool,
+    as_json: bool,
+) -> None:
+    """Time tuner's kernels beside the peers that are installed, on the suite or on one shape.
+
+    --only and --peer may be repeated. The first GPU is used.
+    """
+    if markdown and as_json:
+        raise BadInput("give either --json or --markdown; --output saves JSON beside either")
+    if tune_budget is not None and not tune:
+        raise BadInput("--tune-budget goes with --tune")
+    tuning_seconds = read_seconds("--tune-budget", tune_budget)
+    seconds = read_seconds("--budget", budget)
+    if output is not None:
+        _require_writable(output)
+    home = Home.from_environment()
+    settings = Settings.load(home)
+    devices = chosen_devices(detect(), settings)
+    device = devices[0]
+    cases = _cases(kernel, fields, only, device)
+    kernels = {case.kernel for case in cases}
+    wanted = [name for name in PEERS if name in (peers or PEERS) and PEERS[name].kernel in kernels]
+    if presence.is_running(home) and not home.paused.exists():
+        say("the daemon may disturb the timing; `tuner daemon pause` holds it off", aside=True)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results, ending = Results(device.name, str(device.target), _versions()), "the budget ran out"
+    with closing(Referee(device, wanted, chosen=bool(peers))) as referee:
+        if tune:
+            twins = [other for other in devices if other.target == device.target]
+            results.tuning = _tune(cases, home, settings, twins, tuning_seconds)
+        try:
+            _measure(referee, cases, results, seconds, output)
+        except KeyboardInterrupt:
+            ending = "interrupted"
+        except TunerError as error:  # no worker starts any more
+            ending = str(error)
+    if as_json:
+        print_json(results.to_json())
+    elif results.rows:
+        _print(results, markdown)
+    _conclude(results, len(cases), ending)
+
+
+def _require_writable(path: Path) -> None:
+    """Before the run, and without touching what an earlier run left there."""
+    if str(path) == "-" or (path.exists() and not path.is_file()):
+        raise BadInput(f"--output takes the name of an ordinary file, not {path}")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise BadInput(f"--output cannot be written: {folder} is not a writable folder")
+
+
+def _cases(
+    kernel: str | None, fields: Sequence[str], only: Sequence[str], device: Device
+) -> list[Case]:
+    if kernel is None:
+        return suite.select(
+            suite.tiny_suite() if device.target == CPU else suite.full_suite(), only
+        )
+    if only:
+        raise BadInput("--only chooses from the suite, so it does not go with a shape")
+    tunable, shape = read_shape(kernel, fields)
+    case = suite.own_case(tunable.name, shape)
+    key = case.key(device.target)
+    if obstacle := Reach([device]).obstacle(key) or unsupported(key):
+        raise TunerError(f"{key} cannot be timed: {obstacle}")
+    return [case]
+
+
+def _versions() -> dict[str, str]:
+    found = {name: version_of(name) for name in ("torch", "vllm", "flash_attn")}
+    triton = triton_build().partition("-")[2]
+    return {"tuner": tuner.__version__, "triton": triton} | {n: v for n, v in found.items() if v}
+
+
+def _tune(
+    cases: Sequence[Case], home: Home, settings: Settings, devices: Sequence[Device], seconds: float
+) -> dict[str, float]:
+    """The worker has made no lookup yet, so it starts on these winners, and finds them compiled."""
+    keys, began = list(dict.fromkeys(case.key(devices[0].target) for case in cases)), monotonic()
+    with Store(home) as store:
+        needed = foreground.unfinished(store, keys)
+        say(f"{len(needed)} shapes to tune, {len(keys) - len(needed)} tuned before", aside=True)
+        with shown_progress(store, len(needed), logged=True) as show:
+            jobs = foreground.tune(
+                store, settings, devices, needed, show, seconds=seconds, also_compile=keys
+            )
+    tuned = sum(job.state is State.DONE for job in jobs.values())
+    return {"shapes": len(needed), "tuned": tuned, "seconds": monotonic() - began}
+
+
+def _measure(
+    referee: Referee, cases: Sequence[Case], results: Results, seconds: float, output: Path | None
+) -> None:
+    referee.begin(seconds)
+    results.limits, results.absent, began = referee.limits, referee.absent, monotonic()
+    for count, case in enumerate(cases, 1):
+        if not referee.has_time:
+            return
+        row = referee.measure(case)
+        if row.failure and not referee.has_time:
+            return
+        results.rows.append(row)
+        results.seconds = monotonic() - began
+        say(f"[{count}/{len(cases)}] {tables.progress_line(row)}", aside=True)
+        if output is not None:
+            write_output(output, json.dumps(results.to_json(), indent=2) + "\n")
+
+
+def _print(results: Results, markdown: bool) -> None:
+    for table in tables.tables(results):
+        if markdown:
+            click.echo(table.markdown())
+        else:
+            print_table(*table)
+        click.echo()
+    for note in tables.notes(results):
+        say(f"- {note}" if markdown else note)
+
+
+def _conclude(results: Results, cases: int, ending: str) -> None:
+    if len(results.rows) < cases:
+        raise TunerError(f"{ending}, after {len(results.rows)} of {cases} cases")
+    if failed := [row for row in results.rows if row.failure]:
+        raise TunerError(
+            f"{len(failed)} of {cases} cases failed; {tables.progress_line(failed[0])}"
+        )
