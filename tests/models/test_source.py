@@ -98,7 +98,7 @@ def test_paths_that_hold_no_config(tmp_path):
     weights.touch()
     os.truncate(weights, LARGEST_CONFIG + 1)
     for path, cause in (
-        (weights, "is over 16 MiB"),
+        (weights, "too large: the limit is 16 MiB"),
         (tmp_path, "holds no config.json"),
         (tmp_path / "absent", "there is no file or folder"),
         ("absent.json", "there is no file or folder"),

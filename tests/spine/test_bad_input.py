@@ -86,7 +86,7 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
         (b"job_seconds = nan", "job_seconds must be"),
         (b'hours = ["night"]', "hours must be"),
         (b"trials = ", "unreadable"),
-        (b"#" * 70_000, "larger than"),
+        (b"#" * 70_000, "too large: the limit is 65536 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

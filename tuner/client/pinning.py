@@ -5,12 +5,11 @@ import os
 import shutil
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from tuner.client.log import warn_once
 from tuner.core.errors import summary
 from tuner.core.home import Home
-from tuner.core.snapshot import POINTER
+from tuner.core.snapshot import newest_snapshot
 
 _KEPT_SECONDS = 7 * 86_400  # for commands that leave children behind, and so lose their lock
 
@@ -18,7 +17,7 @@ _KEPT_SECONDS = 7 * 86_400  # for commands that leave children behind, and so lo
 def pin_snapshot(home: Home) -> str:
     """The value for TUNER_SNAPSHOT. This process, and what it execs, holds a lock on the file."""
     try:
-        name = Path((home.snapshots / POINTER).read_text(encoding="ascii").strip()).name
+        name = newest_snapshot(home).name
     except (OSError, ValueError):
         return os.devnull
     try:

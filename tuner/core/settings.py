@@ -8,6 +8,7 @@ from datetime import time
 from typing import Any
 
 from tuner.core.errors import BadInput, quoted, summary
+from tuner.core.files import read_at_most
 from tuner.core.home import Home
 from tuner.core.space import TRITON
 
@@ -41,8 +42,7 @@ class Settings:
     def load(cls, home: Home) -> "Settings":
         """The file's settings, with TUNER_BACKENDS above them."""
         try:
-            with home.settings.open("rb") as file:
-                settings = cls._parse(file.read(_LARGEST_FILE + 1))
+            settings = cls._parse(read_at_most(home.settings, _LARGEST_FILE))
         except (FileNotFoundError, NotADirectoryError):
             settings = cls()
         except BadInput as error:
@@ -55,8 +55,6 @@ class Settings:
 
     @classmethod
     def _parse(cls, content: bytes) -> "Settings":
-        if len(content) > _LARGEST_FILE:
-            raise BadInput(f"larger than {_LARGEST_FILE} bytes")
         known, values = {setting.name: setting for setting in fields(cls)}, {}
         for spelled, value in tomllib.loads(_decode(content)).items():
             name = spelled.lower().replace("-", "_")

@@ -6,14 +6,18 @@ it holds the name of the newest.
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from tuner.core.fields import Count, Shape
+from tuner.core.files import read_at_most
+from tuner.core.home import Home
 from tuner.core.key import Key, digest
 from tuner.core.tunable import Tunable
 
 SNAPSHOT_FORMAT = 1
 POINTER = "current"
+_LARGEST_POINTER = 256
 
 SCHEMA = f"""
 PRAGMA user_version = {SNAPSHOT_FORMAT};
@@ -48,6 +52,12 @@ class Place(NamedTuple):
             kind=_number(kind),
             size=sum(map(octave, sizes.values())),
         )
+
+
+def newest_snapshot(home: Home) -> Path:
+    """Raises OSError if there is no pointer, and ValueError if it holds junk."""
+    name = read_at_most(home.snapshots / POINTER, _LARGEST_POINTER).decode("ascii").strip()
+    return home.snapshots / Path(name).name
 
 
 def key_id(key: Key) -> str:

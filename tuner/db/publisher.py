@@ -14,7 +14,7 @@ from filelock import FileLock
 from sqlalchemy import Connection, select, union_all
 
 from tuner.core.home import Home, write_atomically
-from tuner.core.snapshot import POINTER, SCHEMA, SNAPSHOT_FORMAT, Place
+from tuner.core.snapshot import POINTER, SCHEMA, SNAPSHOT_FORMAT, Place, newest_snapshot
 from tuner.db.engine import Database
 from tuner.db.tables import bans, origin, winners
 
@@ -64,10 +64,9 @@ class Publisher:
 
     def current(self) -> Path | None:
         try:
-            name = (self._home.snapshots / POINTER).read_text(encoding="ascii").strip()
+            return newest_snapshot(self._home)
         except (OSError, ValueError):
             return None
-        return self._home.snapshots / Path(name).name
 
     def is_current(self) -> bool:
         return _stamp_of(self.current()) == self._feed.stamp()

@@ -10,6 +10,7 @@ from typing import Any
 
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape
+from tuner.core.files import read_at_most
 from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.core.trial import Winner
@@ -66,12 +67,9 @@ def _below(folder: Path) -> Iterable[Path]:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
+        content = read_at_most(path, LARGEST_FILE)
     except OSError as error:
         raise BadInput(f"it cannot be read: {error.strerror}") from None
-    if len(content) > LARGEST_FILE:
-        raise BadInput(f"it is too large: the limit is {LARGEST_FILE // 2**20} MiB")
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
     try:
         text = content.decode(encoding)

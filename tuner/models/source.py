@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import BadInput, TunerError, quoted, summary
+from tuner.core.files import read_at_most
 
 LARGEST_CONFIG = 16 * 2**20
 
@@ -17,12 +18,11 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?", re.ASCII)
 def load_config(model: str) -> dict[str, Any]:
     path = _locate(model)
     try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_CONFIG + 1)
+        content = read_at_most(path, LARGEST_CONFIG)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}") from None
-    if len(content) > LARGEST_CONFIG:
-        raise BadInput(f"{path} is over {LARGEST_CONFIG // 2**20} MiB, so it is no {_FILE_NAME}")
+    except BadInput as error:
+        raise BadInput(f"{path} is no {_FILE_NAME}: {error}") from None
     try:
         config = json.loads(content)
     except (ValueError, RecursionError) as error:
