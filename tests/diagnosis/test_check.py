@@ -22,6 +22,12 @@ def test_a_config_that_overflows_shared_memory_fails(site):
     assert "shared memory" in done.stderr
 
 
+def test_a_config_that_the_chip_rules_out_is_no_bad_input(site):
+    config = {"block_m": 64, "block_n": 64, "block_k": 64, "schedule": "persistent"}
+    words = f"check --target gfx942 {GEMM} --config"
+    assert "no tensor descriptors" in site.refusal(words, json.dumps(config), status=1)
+
+
 def test_fp8_on_a_chip_without_it_is_named(site):
     words = "check --target gfx1100 linear m=16 n=128 k=128 dtype=bf16 quant=fp8_block"
     assert "fp8" in site.refusal(words, status=1)
@@ -33,6 +39,7 @@ def test_fp8_on_a_chip_without_it_is_named(site):
         (f"--target cpu {GEMM}", "name a GPU"),
         ("--target gfx942", "either KERNEL"),
         (f"--target gfx942 {GEMM} --config [1]", "JSON object"),
+        (f'--target gfx942 {GEMM} --config {{"blok_m":16}}', "no field 'blok_m'"),
         ("--target gfx942 toy m=1 n=1", "cannot be compiled"),
     ],
 )

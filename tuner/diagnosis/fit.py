@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from tuner.core.errors import BadInput
+from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.space import Config
@@ -36,14 +36,22 @@ def check_fit(
         if not tunable.compiles_ahead:
             raise BadInput(f"{tunable.name} cannot be compiled without its GPU")
         key = Key.of(tunable, shape, target)
-        chosen = Config(tunable.default(key.bucket, target)) if config is None else config
+        default = Config(tunable.default(key.bucket, target))
+        chosen = default if config is None else config
         problem = tunable.problem(chosen, key.bucket, target)
+        if problem and config is not None and _names_unknown_field(problem, config, default):
+            raise BadInput(problem)
         work = Compiled([], problem) if problem else compilers.submit(key, chosen)
         started.append((key, chosen, work))
     return [
         _fit(key, chosen, work if isinstance(work, Compiled) else work.result())
         for key, chosen, work in started
     ]
+
+
+def _names_unknown_field(problem: str, config: Config, default: Config) -> bool:
+    """A Tunable does not list its configs' fields, but quotes one that it does not have."""
+    return any(quoted(name) in problem for name in config.keys() - default.keys())
 
 
 def _fit(key: Key, config: Config, compiled: Compiled) -> Fit:
