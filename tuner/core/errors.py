@@ -10,10 +10,11 @@ class BadInput(TunerError, ValueError):
 
 
 def summary(error: BaseException, limit: int = 300) -> str:
-    """Any error on one line. Compilers put the cause last, so a long message keeps its end."""
+    """Any error on one line. A long one loses its middle: drivers put the cause first, and
+    compilers last."""
     text = " ".join(str(error).split())
     if len(text) > limit:
-        text = "..." + text[-limit:]
+        text = f"{text[: limit // 5]} ... {text[limit // 5 - limit :]}"
     return text if isinstance(error, TunerError) else f"{type(error).__name__}: {text}"
 
 

@@ -19,7 +19,7 @@ from tuner.core.space import Config
 from tuner.core.target import CPU, Device
 from tuner.core.trial import Outcome, Phase, Trial
 from tuner.daemon.courtesy import Courtesy
-from tuner.daemon.process import Postponed, Worker, WorkerLost
+from tuner.daemon.process import OUT_OF_MEMORY, Postponed, Worker, WorkerLost
 
 Reply = dict[str, Any]
 
@@ -101,7 +101,7 @@ class Bench:
                 raise Postponed
             try:
                 for _ in range(_ATTEMPTS):
-                    reply = self._attempt(method, key, seconds, arguments)
+                    reply = self._attempt_if_room(method, key, seconds, arguments)
                     if not reply.get("disturbed"):
                         self._courtesy.note_steady_timing()
                         return reply
@@ -120,6 +120,27 @@ class Bench:
             raise Postponed("another tuner process is timing on this device", 1) from None
         with held:
             yield
+
+    def _attempt_if_room(self, method: str, key: Key, seconds: float, arguments: Reply) -> Reply:
+        """Memory that others have taken is the fault of neither the job nor the candidate."""
+        try:
+            reply = self._attempt(method, key, seconds, arguments)
+        except TunerError as error:
+            if OUT_OF_MEMORY.search(str(error)):
+                self._blame_others(key, of_candidate=False)
+            raise
+        if reply.get("outcome") == Outcome.NO_MEMORY or (
+            reply.get("outcome") in (Outcome.UNFIT, Outcome.CRASHED)
+            and OUT_OF_MEMORY.search(reply["detail"])
+        ):
+            self._blame_others(key, of_candidate=method == "trial")
+            return {**reply, "outcome": Outcome.NO_MEMORY}
+        return reply
+
+    def _blame_others(self, key: Key, *, of_candidate: bool) -> None:
+        self._stop_worker()
+        self._courtesy.note_worker_gone()
+        self._courtesy.room.excuse(key, of_candidate=of_candidate)
 
     def _attempt(self, method: str, key: Key, seconds: float, arguments: Reply) -> Reply:
         worker = self._live_worker()

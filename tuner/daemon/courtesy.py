@@ -5,12 +5,11 @@ from datetime import datetime
 from time import monotonic
 
 from tuner.client.hold import is_held
-from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device
-from tuner.core.tunable import Cost
 from tuner.daemon.process import Postponed
+from tuner.daemon.room import Room
 from tuner.devices.activity import Activity, Monitor
 
 HELD = "a server is starting, and needs the GPU's memory to stay as it is"
@@ -19,9 +18,6 @@ _OWN_WORK_SECONDS = 1.5  # for so long, a utilization reading still shows our ow
 _STUCK_SECONDS = 30.0
 _SHORTEST_RETREAT, _LONGEST_RETREAT = 1.0, 30.0
 _READING_SECONDS = 0.25
-_CONTEXT_BYTES = 2**30
-_ROOM_FACTOR = 2.5  # two sets of inputs, and the reference's working memory
-_ROOM_RETRY_SECONDS = 5.0
 
 
 class Courtesy:
@@ -34,6 +30,7 @@ class Courtesy:
         self._reading: tuple[float, Activity] | None = None
         self._own_work_at, self._retreat_until, self._retreat = -_OWN_WORK_SECONDS, 0.0, 0.0
         self._pegged_since: float | None = None
+        self.room = Room(self._activity, home, settings, patient)
 
     @property
     def has_been_quiet(self) -> bool:
@@ -53,21 +50,10 @@ class Courtesy:
             return "another process is using the GPU"
         return None
 
-    def require_room(self, cost: Cost, held_bytes: int | None) -> None:
-        """`held_bytes` is what the timing worker has and can reuse; None if there is no worker."""
-        if self._device.target == CPU:
-            return
-        activity = self._activity()
-        if activity.free_bytes is None or activity.total_bytes is None:
-            return
-        inputs = int(_ROOM_FACTOR * max(cost.bytes, cost.memory))
-        if inputs > (cap := self._settings.memory_fraction * activity.total_bytes):
-            raise TunerError(f"it needs {_gib(inputs)}, and tuning may use {_gib(cap)}")
-        needed = inputs + (_CONTEXT_BYTES if held_bytes is None else -held_bytes)
-        if needed <= activity.free_bytes:
-            return
-        reason = f"it needs {_gib(needed)} of GPU memory, and {_gib(activity.free_bytes)} is free"
-        raise Postponed(reason, _ROOM_RETRY_SECONDS) if self._patient else TunerError(reason)
+    def note_worker_gone(self) -> None:
+        """The last reading counts its memory as taken."""
+        with self._lock:
+            self._reading = None
 
     def note_own_work(self) -> None:
         self._own_work_at = monotonic()
@@ -97,7 +83,3 @@ class Courtesy:
             if self._reading is None or monotonic() > self._reading[0] + _READING_SECONDS:
                 self._reading = monotonic(), self._monitor.read()
             return self._reading[1]
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB"

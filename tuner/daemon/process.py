@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -19,6 +20,9 @@ from tuner.core.errors import TunerError
 from tuner.core.trial import Outcome
 
 _START_SECONDS = 180.0
+_LAST_WORDS_BYTES = 2048
+# As torch, the drivers and the BLAS libraries say it.
+OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC_FAILED", re.IGNORECASE)
 
 # Linux kills a worker when the thread that started it ends, so one lasting thread starts all.
 _starter = ThreadPoolExecutor(1, thread_name_prefix="starter")
@@ -130,9 +134,12 @@ class Worker:
         if -status in (signal.SIGKILL, signal.SIGTERM):
             return Killed(f"{self._module} was killed from outside")
         size = os.fstat(self._errors.fileno()).st_size
-        tail = os.pread(self._errors.fileno(), 300, max(size - 300, 0)).decode(errors="replace")
+        tail = os.pread(self._errors.fileno(), _LAST_WORDS_BYTES, max(size - _LAST_WORDS_BYTES, 0))
+        lines = tail.decode(errors="replace").replace("\0", "").strip().split("\n")
+        # Lines of advice follow the error of a GPU context that found no room.
+        causes = [] if self._ready else list(filter(OUT_OF_MEMORY.search, lines))
+        last_words = causes[-1][:300] if causes else lines[-1][-300:]
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        last_words = tail.strip().rpartition("\n")[2].replace("\0", "")
         return WorkerLost(Outcome.CRASHED, f"{how}: {last_words}".rstrip(": "))
 
     def _kill(self) -> None:

@@ -180,7 +180,7 @@ class Supervisor:
         if obstacle := shared.reach.obstacle(key):
             raise TunerError(obstacle)
         cost = registry.of(key).cost(key.bucket)
-        self._courtesy.require_room(cost, self._bench.held_bytes)
+        self._courtesy.room.require(key, cost, self._bench.held_bytes)
         logbook = Logbook(self._store, job, shared.outcomes)
         tuning = Tuning(key, logbook, self._bench, shared.compilers, shared.settings)
         self._running[job] = tuning
