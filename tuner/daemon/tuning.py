@@ -27,9 +27,6 @@ _NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
 _GRACE_SECONDS = 60.0
 _MOST_KILLS = 3  # then it is this config that makes the host run out of memory
-_STALLED_SHARE = (
-    0.25  # of a job's time: cheap trials go on though they gain nothing, dear ones do not
-)
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
 
 
@@ -92,7 +89,7 @@ class Tuning:
         try:
             while True:
                 spent = (monotonic() - start) / allowed
-                late = bool(self._times) and spent > (_STALLED_SHARE if explorer.has_stalled else 1)
+                late = bool(self._times) and explorer.is_late(spent)
                 while not late and len(compiling) < at_once():
                     if (config := explorer.ask()) is None:
                         break

@@ -3,16 +3,19 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations, product
+from itertools import chain, combinations, product
 from typing import Any
 
+import numpy as np
+
 from tuner.core.space import Config, Space
-from tuner.search.surrogate import Surrogate
+from tuner.search.surrogate import Array, Point, Surrogate
 
 _PARENTS = 4
 _RANDOM_DRAWS = 24
 _DRAWS_WHEN_STUCK = 4000
 _PATIENCE, _WORTHWHILE_GAIN = 8, 1.01
+_STALLED_SHARE = 0.25
 _LEAST_RESULTS = 4  # before these are in, a guided step would be a guess
 
 
@@ -31,7 +34,8 @@ class Explorer:
         self._seeds[1:] = sorted(self._seeds[1:], key=self._on_axes)
         self._times: dict[Config, float | None] = {}
         self._pending: dict[Config, None] = {}
-        self._admitted: dict[tuple[Any, ...], Config | None] = {}
+        self._admitted: dict[Point, Config | None] = {}
+        self._neighbourhoods: dict[tuple[Point, bool], tuple[list[Point], Array]] = {}
         self._random = random.Random(0)
         self._surrogate = Surrogate(space.axes)
 
@@ -58,54 +62,73 @@ class Explorer:
             return False
         return min(latest) > min(earlier) / _WORTHWHILE_GAIN
 
+    def is_late(self, share_of_time: float) -> bool:
+        """Whether to stop. Cheap trials go on though they gain nothing; dear ones do not."""
+        return share_of_time > (_STALLED_SHARE if self.has_stalled else 1)
+
     def ranking(self) -> list[Config]:
         """The configs that worked, fastest first."""
         timed = {config: time for config, time in self._times.items() if time is not None}
         return sorted(timed, key=timed.__getitem__)
 
     def _step(self) -> Config | None:
-        parents = list(filter(self._on_axes, self.ranking()))
+        parents = [self._point(config) for config in self.ranking() if self._on_axes(config)]
         if len(parents) < _LEAST_RESULTS and self._pending:
             return None
-        points = [*self._near(parents[:_PARENTS]), *self._draws(_RANDOM_DRAWS)]
-        candidates = self._admit(points) or self._admit(self._draws(_DRAWS_WHEN_STUCK))
-        if not candidates or not parents:
-            return next(iter(candidates), None)
-        times = {config: time for config, time in self._times.items() if self._on_axes(config)}
-        pending = list(filter(self._on_axes, self._pending))
-        return self._surrogate.most_promising(candidates, times, pending)
+        # Checking a config costs more than rating it, so only the best rated are checked.
+        points = chain(self._by_promise(parents) if parents else (), self._anywhere())
+        admitted = (config for config in map(self._admit, points) if config is not None)
+        return next(filter(self._is_new, admitted), None)
 
-    def _near(self, parents: list[Config]) -> Iterator[tuple[Any, ...]]:
-        """Any change of one axis; for the best two, also one step along each of two axes.
+    def _by_promise(self, parents: list[Point]) -> Iterator[Point]:
+        points = list(self._draws(_RANDOM_DRAWS))
+        features = [self._surrogate.features(points)]
+        for rank, parent in enumerate(parents[:_PARENTS]):
+            near, their_features = self._near(parent, widely=rank < 2)
+            points += near
+            features.append(their_features)
+        times = {self._point(c): time for c, time in self._times.items() if self._on_axes(c)}
+        pending = [self._point(config) for config in self._pending if self._on_axes(config)]
+        promise = self._surrogate.promise(np.vstack(features), times, pending)
+        return (points[index] for index in np.argsort(-promise, kind="stable"))
+
+    def _near(self, parent: Point, widely: bool) -> tuple[list[Point], Array]:
+        """Any change of one axis; `widely`, also one step along each of two axes.
 
         Limits such as shared memory tie axes together, so that neither can move alone.
         """
-        axes = list(self._space.axes.values())
-        for rank, parent in enumerate(parents):
-            point = [parent[name] for name in self._space.axes]
+        if (parent, widely) not in self._neighbourhoods:
+            axes = list(self._space.axes.values())
+            points = [parent]  # so that there is always one
             for axis, values in enumerate(axes):
-                yield from (_moved(point, {axis: value}) for value in values)
-            if rank >= 2:
-                continue
-            steps = [_adjacent(values, value) for values, value in zip(axes, point, strict=True)]
-            for first, second in combinations(range(len(axes)), 2):
+                points += (_moved(parent, axis, value) for value in values if value != parent[axis])
+            steps = list(map(_adjacent, axes, parent))
+            for first, second in combinations(range(len(axes)), 2) if widely else ():
                 for one, other in product(steps[first], steps[second]):
-                    yield _moved(point, {first: one, second: other})
+                    points.append(_moved(_moved(parent, first, one), second, other))
+            self._neighbourhoods[parent, widely] = points, self._surrogate.features(points)
+        return self._neighbourhoods[parent, widely]
 
-    def _draws(self, count: int) -> Iterator[tuple[Any, ...]]:
+    def _anywhere(self) -> Iterator[Point]:
+        axes = self._space.axes.values()
+        if (size := math.prod(map(len, axes))) > _DRAWS_WHEN_STUCK:
+            yield from self._draws(_DRAWS_WHEN_STUCK)
+        else:
+            yield from self._random.sample(list(product(*axes)), size)
+
+    def _draws(self, count: int) -> Iterator[Point]:
         for _ in range(count):
-            yield tuple(self._random.choice(values) for values in self._space.axes.values())
+            yield tuple(map(self._random.choice, self._space.axes.values()))
 
-    def _admit(self, points: Iterable[tuple[Any, ...]]) -> list[Config]:
-        configs = []
-        for point in dict.fromkeys(points):
-            if point not in self._admitted:
-                config = Config(zip(self._space.axes, point, strict=True))
-                good = self._allowed(config) and self._space.keep(config)
-                self._admitted[point] = config if good else None
-            if (admitted := self._admitted[point]) is not None and self._is_new(admitted):
-                configs.append(admitted)
-        return configs
+    def _admit(self, point: Point) -> Config | None:
+        if point not in self._admitted:
+            config = Config(zip(self._space.axes, point, strict=True))
+            good = self._allowed(config) and self._space.keep(config)
+            self._admitted[point] = config if good else None
+        return self._admitted[point]
+
+    def _point(self, config: Config) -> Point:
+        return tuple(map(config.__getitem__, self._space.axes))
 
     def _is_new(self, config: Config) -> bool:
         return config not in self._times and config not in self._pending
@@ -115,8 +138,8 @@ class Explorer:
         return config.keys() >= self._space.axes.keys()
 
 
-def _moved(point: list[Any], changes: dict[int, Any]) -> tuple[Any, ...]:
-    return tuple(changes.get(axis, value) for axis, value in enumerate(point))
+def _moved(point: Point, axis: int, value: Any) -> Point:
+    return (*point[:axis], value, *point[axis + 1 :])
 
 
 def _adjacent(values: Any, value: Any) -> list[Any]:
