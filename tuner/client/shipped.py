@@ -36,10 +36,6 @@ def configs_to_borrow(snapshot: Snapshot, tunable: Tunable, key: Key) -> Iterato
     return iter(dict.fromkeys(config for _, config in ranked))
 
 
-def file_name(target: str) -> str:
-    return f"{target.replace(':', '-')}.json"
-
-
 def _near_shipped(tunable: Tunable, key: Key) -> list[tuple[float, Config]]:
     if _variable("TUNER_SHIPPED") in ("0", "false", "no", "off"):
         return []
@@ -68,7 +64,7 @@ def _near_local(snapshot: Snapshot, tunable: Tunable, key: Key) -> Iterator[tupl
 @cache
 def _read(folder: Path, target: str) -> dict[str, list[tuple[Shape, Config]]]:
     """By kernel. A damaged file costs one warning, and none of it is used."""
-    path = folder / file_name(target)
+    path = folder / f"{target.replace(':', '-')}.json"
     winners: dict[str, list[tuple[Shape, Config]]] = {}
     try:
         document = json.loads(path.read_bytes())
