@@ -32,7 +32,7 @@ class Surrogate:
     def features(self, points: Iterable[Point]) -> Array:
         """One row for each point."""
         rows = list(points)
-        columns = [np.zeros((len(rows), 0))]
+        columns: list[Array] = [np.zeros((len(rows), 0))]
         for (at, values), codes in zip(self._axes, self._codes, strict=True):
             for value in {row[at] for row in rows} - codes.keys():
                 codes[value] = _encode(value, values)

@@ -1,0 +1,105 @@
+"""Replays the search on the sweeps that bench/sweep.py has recorded.
+
+    python tests/search/replay.py [--held-out]
+
+Whoever changes the search should look at the held-out sweeps only once, at the end.
+"""
+
+import json
+import random
+import sys
+from itertools import product
+from pathlib import Path
+from statistics import fmean, median
+
+from tuner.core.settings import Settings
+from tuner.core.space import Config, Space
+from tuner.search import Explorer, finalists, judge
+
+SWEEPS = Path(__file__).with_name("sweeps")
+
+# How many configs the daemon asks for at once on 16 cores: beside three other jobs, and alone.
+_AT_ONCE = (6, 10)
+# A job's seconds for each trial, from a cold cache. They decide when a stalled search stops.
+_TRIAL_SECONDS = {"linear": 0.2, "moe": 0.4, "attention": 0.8}
+
+
+class Recording:
+    """The search sees `quick` times, one for each config, and is judged on careful ones."""
+
+    def __init__(self, path):
+        document = json.loads(path.read_text())
+        assert (document["format"], document["version"]) == ("tuner-sweep", 1)
+        self.name, self.kernel, self.held_out = path.stem, document["kernel"], document["held_out"]
+        axes, self.default = document["axes"], Config(document["default"][0])
+        points = (Config(zip(axes, point, strict=True)) for point in product(*axes.values()))
+        grid = {c: t for c, t in zip(points, document["grid"], strict=True) if t is not None}
+        others = {Config(config): t for config, t in [document["default"], *document["starts"]]}
+        self.space = Space(axes, grid.__contains__, [Config(c) for c, _ in document["starts"]])
+        self.quick = {c: t for c, t in (grid | others).items() if not isinstance(t, str)}
+        self._raced = {Config(config): times for config, times in document["race"]}
+        self._drift = median(median(times) / self.quick[c] for c, times in self._raced.items())
+        self._best = min(map(median, self._raced.values()))
+
+    def rounds(self, config):
+        """A config that was too slow to race has its quick time, at the race's clocks."""
+        count = len(next(iter(self._raced.values())))
+        return self._raced.get(config) or [self.quick[config] * self._drift] * count
+
+    def loss(self, config):
+        return max(median(self.rounds(config)) / self._best - 1, 0)
+
+    def promote(self, tried):
+        times = {config: self.quick[config] for config in tried if config in self.quick}
+        racers = finalists(times, [self.default])
+        return judge({config: self.rounds(config) for config in racers}, self.default).config
+
+
+def recordings(held_out):
+    found = map(Recording, sorted(SWEEPS.glob("*.json")))
+    return [recording for recording in found if recording.held_out == held_out]
+
+
+def search(recording, at_once, seed):
+    """The configs that a job without neighbours tries. Compiles end in an order set by `seed`."""
+    explorer = Explorer(recording.space, [recording.default], lambda _: True, Settings.trials)
+    draw, compiling, tried = random.Random(seed), [], []
+    while not explorer.is_late(
+        len(tried) * _TRIAL_SECONDS[recording.kernel] / Settings.job_seconds
+    ):
+        while len(compiling) < at_once and (config := explorer.ask()) is not None:
+            compiling.append(config)
+        if not compiling:
+            break
+        tried.append(compiling.pop(draw.randrange(min(len(compiling), 3))))
+        explorer.tell(tried[-1], recording.quick.get(tried[-1]))
+    return tried
+
+
+def searches(recording, repeats):
+    return [search(recording, at_once, seed) for at_once in _AT_ONCE for seed in range(repeats)]
+
+
+def at_random(recording, seed):
+    """For comparison: the same seeds, and working configs drawn blindly for the other trials."""
+    drawn = random.Random(seed).sample(list(recording.quick), Settings.trials)
+    tried = dict.fromkeys([recording.default, *recording.space.starts, *drawn])
+    return list(tried)[: Settings.trials]
+
+
+def main():
+    print(f"{'% over the best':36} configs  default   starts   random   search    worst")
+    rows = []
+    for each in recordings("--held-out" in sys.argv):
+        plans = [[each.default]], [[each.default, *each.space.starts]]
+        plans += [at_random(each, seed) for seed in range(20)], searches(each, 10)
+        losses = [[each.loss(each.promote(tried)) for tried in plan] for plan in plans]
+        rows.append([*map(fmean, losses), max(losses[-1])])
+        print(f"{each.name:36} {len(each.quick):7}", *(f"{100 * loss:8.1f}" for loss in rows[-1]))
+    for summary in (fmean, max):
+        columns = zip(*rows, strict=True)
+        print(f"{summary.__name__:44}", *(f"{100 * summary(column):8.1f}" for column in columns))
+
+
+if __name__ == "__main__":
+    main()
