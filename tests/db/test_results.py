@@ -1,10 +1,10 @@
 """Trials, winners, bans and hints, on both databases."""
 
 import pytest
-from db.rows import ABLE, A, B, C, claimed, job_of, key, trial, tuned, winner
+from db.rows import ABLE, A, B, C, claimed, job_of, key, published, trial, tuned, winner
 
 from tuner.core.space import Config
-from tuner.core.trial import Outcome, Winner
+from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import State
 
 
@@ -14,6 +14,38 @@ def test_a_winner_comes_back_exactly_and_finishes_its_job(store):
     assert store.results.promote(claimed(store, key()), best, ["m"])
     assert store.results.winners_of([key(), key(2)]) == {key(): best}
     assert job_of(store, key()).state is State.DONE
+
+
+def test_a_lifted_ban_leaves_the_snapshots_of_every_node(store, open_store):
+    other = open_store("other")
+    tuned(store, key(2))
+    tuned(store, key(), A)
+    store.results.revoke(winner(key(), A))
+    job = claimed(store, key())
+    store.results.record(job, trial(B, Outcome.CRASHED))
+    store.results.promote(job, winner(key(), C), ["m"])
+    assert published(other).bans(key()) == {A, B}
+    assert store.results.bans_of([key(), key(2)]) == {key(): {A, B}}
+
+    assert store.results.lift_bans(key(), only_revoked=True) == [A]
+    assert job_of(store, key()).state is State.QUEUED
+    assert (published(other).bans(key()), published(other).winner(key(2))) == ({B}, A)
+    assert store.results.lift_bans(key(), only_revoked=False) == [B]
+    assert (published(other).bans(key()), published(other).winner(key())) == (set(), C)
+    assert store.results.lift_bans(key(2), only_revoked=False) == []
+    assert job_of(store, key(2)).state is State.DONE
+
+
+def test_only_times_of_one_card_and_phase_are_grouped(store):
+    job = claimed(store, key(), "first")
+    store.results.record(job, Trial(A, Phase.FINAL, Outcome.OK, 1.0))
+    store.results.record(job, trial(A, time_us=2.0))
+    store.results.record(job, trial(B, time_us=3.0))
+    store.results.record(job, trial(C, Outcome.UNFIT))
+    store.queue.put_back(job)
+    store.results.record(claimed(store, key(), "second"), trial(C, time_us=4.0))
+    groups = [{A: 1.0}, {C: 4.0}, {A: 2.0, B: 3.0}]
+    assert store.results.timings_of([key(), key(2)]) == {key(): groups}
 
 
 def test_winners_are_listed_by_the_parts_of_their_keys(store):

@@ -70,7 +70,8 @@ def test_three_daemons_tune_sixty_shapes_once_through_a_kill_and_a_restart(serve
         assert second.miss("toy", m=4, n=60) == "nearest"
         until(lambda: "refused" in Home(second.home).log.read_text())
         assert list(Home(second.home).spool.glob("*.json"))
-        said = second.run("daemon status", status=None)
+        said = second.run("daemon status", status=1)
+        assert "daemon running" in said.stdout and "device 0" in said.stdout
     finally:
         server.start()
     # The test need not sit out the dead daemon's lease.

@@ -94,6 +94,10 @@ def test_tune_needs_no_daemon_and_repeats_nothing_unless_forced(site):
     assert "it was the incumbent" in site.json("show toy m=4 n=7")["reason"]
     site.run("revoke toy m=4 n=7")
     assert site.json("tune toy m=4 n=7")[0]["config"] == {"step": 1}
+    assert "lifted the ban on step=2" in site.run("revoke toy m=4 n=7 --undo").stdout
+    assert site.json("show toy m=4 n=7")["state"] == "queued"
+    assert "nothing is revoked" in site.refusal("revoke toy m=4 n=7 --undo", status=1)
+    assert "goes with --undo" in site.refusal("revoke toy m=4 n=7 --all")
 
 
 def test_status_says_why_a_miss_cannot_be_served(site, tmp_path):
@@ -129,6 +133,17 @@ def test_an_edited_kernel_outdates_its_winners_but_a_moved_one_does_not(site, tm
     choice = site.json("lookup toy m=1 n=1", PYTHONPATH=path)
     assert (choice["source"], choice["config"]) == ("nearest", {"step": 2})
     assert "outdated" in site.run("list", PYTHONPATH=path).stdout
+
+
+def test_status_shows_the_daemon_though_the_database_fails(site, tmp_path):
+    site.run("daemon start")
+    (tmp_path / "other.db").write_text("not a database" * 100)
+    url = f"sqlite:///{tmp_path}/other.db"
+    said = site.run("daemon status", status=1, TUNER_DATABASE_URL=url)
+    assert "daemon running" in said.stdout and "device 0, cpu" in said.stdout
+    assert "other.db" in said.stderr
+    said = site.run("daemon status --json", status=1, TUNER_DATABASE_URL=url)
+    assert json.loads(said.stdout)["pid"] == site.daemon().pid
 
 
 def test_one_daemon_for_each_home(site):

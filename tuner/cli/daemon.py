@@ -52,21 +52,22 @@ def resume() -> None:
 @daemon.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the devices, the queue, the current jobs and what went wrong."""
+    """Show the devices, the queue, what went wrong, and what a server's restart would gain."""
     from tuner.daemon import backlog
     from tuner.db import Store
+    from tuner.db.engine import DatabaseError
 
     home = Home.from_environment()
-    facts = backlog.status(home, Store.existing(home))
+    facts = backlog.daemon_status(home)
+    try:
+        facts |= backlog.queue_status(home, Store.existing(home))
+    except DatabaseError:
+        (print_json if as_json else _print_daemon)(facts)
+        raise
     if as_json:
         print_json(facts)
         return
-    state = (
-        f"running (pid {facts['pid']}, {facts['triton']})" if facts["running"] else "not running"
-    )
-    say(f"daemon {state}{', paused' if facts['paused'] else ''}; home {facts['home']}")
-    for device in facts["devices"]:
-        _print_device(device)
+    _print_daemon(facts)
     counts = {"in the spool": facts["spooled"], **facts["queue"]}
     say("queue: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
     for name, heading in (("failures", "recent trouble:"), ("unservable", "cannot be tuned here:")):
@@ -74,6 +75,49 @@ def status(as_json: bool) -> None:
             say(heading)
         for job in facts[name]:
             say(f"  {job['job']} ({job['state']}): {job['reason']}")
+    for server in facts["servers"]:
+        _print_server(server)
+
+
+def _print_daemon(facts: dict[str, Any]) -> None:
+    state = (
+        f"running (pid {facts['pid']}, {facts['triton']})" if facts["running"] else "not running"
+    )
+    state += ", paused" * facts["paused"] + ", held off the GPUs by a server" * facts["held"]
+    say(f"daemon {state}; home {facts['home']}")
+    for device in facts["devices"]:
+        _print_device(device)
+
+
+def _print_server(server: dict[str, Any]) -> None:
+    kinds = {
+        "current": "on their winner",
+        "improved": "with a new winner",
+        "waiting": "waiting",
+        "untunable": "that cannot be tuned",
+    }
+    counts = "".join(f", {server[kind]} {words}" for kind, words in kinds.items() if server[kind])
+    state = "running" if server["running"] else "stopped"
+    ranks, shapes = _counted(server["ranks"], "rank"), _counted(server["shapes"], "shape")
+    say(f"server {server['name']} ({state}, {ranks}): {shapes}{counts}")
+    if timed := server["improved"] - server["untimed"]:
+        say(
+            f"  a restart would make {_counted(timed, 'shape')} {server['mean_gain']:.2f}x as fast"
+            f" (geometric mean); best {server['best_gain']:.2f}x, on {server['best_shape']}"
+        )
+    if server["untimed"]:
+        untimed = _counted(server["untimed"], "shape")
+        say(f"  the gain on {untimed} is unknown: its config was never timed beside the winner")
+    if server["banned"]:
+        say(
+            f"  on {_counted(server['banned'], 'shape')} its config is now banned; see `tuner show`"
+        )
+    elif not server["improved"]:
+        say(f"  a restart would gain nothing{' yet' if server['waiting'] else ''}")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _print_device(device: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import click
 from tuner.cli.arguments import read_shape, read_target, shape_arguments, target_option
 from tuner.cli.output import gain, json_option, print_json, print_table, say
 from tuner.core import registry
-from tuner.core.errors import TunerError
+from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.key import Key, source_digest, triton_build
@@ -69,14 +69,33 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
 @click.command()
 @shape_arguments()
 @target_option
-def revoke(kernel: str, fields: tuple[str, ...], target: str | None) -> None:
-    """Withdraw a shape's winner for good, and queue the shape again."""
+@click.option("--undo", is_flag=True, help="Let the shape's revoked configs compete again.")
+@click.option("--all", "every", is_flag=True, help="With --undo: also those that failed a trial.")
+def revoke(
+    kernel: str, fields: tuple[str, ...], target: str | None, undo: bool, every: bool
+) -> None:
+    """Withdraw and ban a shape's winner, and queue the shape again."""
+    if every and not undo:
+        raise BadInput("--all goes with --undo")
     key, store = _find(kernel, fields, target)
+    if undo:
+        _lift_bans(key, store, every)
+        return
     if (winner := store.results.winner(key)) is None:
         raise TunerError(f"{key} has no winner on {key.target}")
     store.results.revoke(winner)
     store.publisher.publish()
     say(f"revoked {shape_text(winner.config)} for {key}; the shape is queued again")
+
+
+def _lift_bans(key: Key, store: Store, every: bool) -> None:
+    if not (lifted := store.results.lift_bans(key, only_revoked=not every)):
+        others = "; --all lifts the bans from failed trials" if store.results.bans(key) else ""
+        raise TunerError(f"nothing is revoked for {key} on {key.target}{others}")
+    store.publisher.publish()
+    for config in lifted:
+        say(f"lifted the ban on {shape_text(config)}")
+    say(f"{key} is queued again")
 
 
 def _row(winner: Winner) -> dict[str, Any]:

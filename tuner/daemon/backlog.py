@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from tuner.client.hold import is_held
 from tuner.core.home import Home
-from tuner.daemon import presence
+from tuner.core.server_records import servers_in
+from tuner.daemon import presence, restart
 from tuner.daemon.delivery import undelivered
 from tuner.daemon.intake import unread
 from tuner.db import Store
@@ -29,21 +31,29 @@ def outstanding(home: Home, store: Store | None) -> str | None:
     return None if store.publisher.is_current() else "winners are still to be published"
 
 
-def status(home: Home, store: Store | None) -> dict[str, Any]:
+def daemon_status(home: Home) -> dict[str, Any]:
+    """What is known without the database."""
     facts = presence.last_report(home)
-    counts = store.queue.counts() if store else dict.fromkeys(State, 0)
     return {
         "running": presence.is_running(home),
         "pid": facts.get("pid"),
         "paused": home.paused.exists(),
+        "held": is_held(home),
         "home": str(home.root),
-        "database": store.database.name if store else None,
         "triton": facts.get("triton"),
         "devices": facts.get("devices", []),
         "spooled": sum(1 for _ in home.spool.glob("[!.]*.json")),
+    }
+
+
+def queue_status(home: Home, store: Store | None) -> dict[str, Any]:
+    counts = store.queue.counts() if store else dict.fromkeys(State, 0)
+    return {
+        "database": store.database.name if store else None,
         "queue": {state.value: count for state, count in counts.items()},
         "failures": _rows(store.queue.troubled(_LISTED) if store else []),
         "unservable": _rows(store.queue.in_state(State.UNSERVABLE, limit=_LISTED) if store else []),
+        "servers": [restart.outlook(server, store) for server in servers_in(home)],
     }
 
 

@@ -4,6 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.core import server_records
 from tuner.core.settings import Settings
 from tuner.db import Store
 
@@ -12,6 +13,7 @@ _KEPT_DEAD_JOBS = 10_000
 
 def tidy(store: Store, settings: Settings) -> None:
     trim_cache(store.home.folder("cache"), settings.cache_mib * 2**20)
+    server_records.prune(store.home)
     store.results.prune_trials(settings.kept_trials)
     store.queue.prune(_KEPT_DEAD_JOBS)
     store.publisher.publish(verify=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tuner.core.server_records import servers_in
 from tuner.core.space import Config
 from tuner.core.trial import Trial
 from tuner.daemon.process import Postponed
@@ -13,12 +14,16 @@ from tuner.exchange.hints import hints_for
 class Logbook:
     def __init__(self, store: Store, job: Job, outcomes: Counter[str]) -> None:
         self._results, self._job, self._outcomes = store.results, job, outcomes
+        self._home = store.home
 
     def bans(self) -> frozenset[Config]:
         return frozenset(self._results.bans(self._job.key))
 
     def hints(self) -> list[Config]:
-        return hints_for(self._results, self._job.key)
+        """What servers run on comes first: without its time, a restart's gain is unknown."""
+        key = self._job.key
+        in_use = {c for server in servers_in(self._home) for c in server.configs.get(key, ())}
+        return [*sorted(in_use, key=lambda config: config.text), *hints_for(self._results, key)]
 
     def trials(self) -> list[Trial]:
         """Those that an interrupted run of this job has made. No time is from another card."""

@@ -2,6 +2,8 @@
 
 import json
 import time
+import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -14,6 +16,8 @@ from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.engine import Database
 from tuner.db.queue import Job, Queue, State
 from tuner.db.tables import bans, hints, key_of, origin, rows_of, trials, winners
+
+_REVOKED = "revoked"
 
 
 class Results:
@@ -70,7 +74,19 @@ class Results:
         """Ban its config for its key, and queue the key again."""
         with self._database.write() as connection:
             self._queue.reopen(connection, winner.key, anew=True)
-            self._ban(connection, winner.key, winner.config, "revoked")
+            self._ban(connection, winner.key, winner.config, _REVOKED)
+
+    def lift_bans(self, key: Key, *, only_revoked: bool) -> list[Config]:
+        """The configs that may be tried again. If there are any, the key is queued for that."""
+        ours = [bans.c.id == key_id(key), *[bans.c.reason == _REVOKED] * only_revoked]
+        with self._database.write() as connection:
+            if lifted := list(map(_config, connection.execute(select(bans).where(*ours)))):
+                self._queue.reopen(connection, key, anew=True)
+                next_revision(connection)
+                connection.execute(delete(bans).where(*ours))
+                # A snapshot is never told of a ban's end. Under a new name, all are written afresh.
+                connection.execute(update(origin).values(database=uuid.uuid4().hex))
+            return lifted
 
     def winner(self, key: Key) -> Winner | None:
         return self.winners_of([key]).get(key)
@@ -103,6 +119,22 @@ class Results:
         with self._database.read() as connection:
             return [_trial(row) for row in connection.execute(query.order_by(trials.c.number))]
 
+    def timings_of(self, keys: Collection[Key]) -> dict[Key, list[dict[Config, float]]]:
+        """Groups of times that may be compared: of one round, card and phase.
+
+        Races come before searches, which are less exact, and then the newest first.
+        """
+        by_id = {key_id(key): key for key in keys}
+        timed = trials.c.outcome == Outcome.OK, trials.c.time_us > 0
+        query = select(trials).where(self._database.among(trials.c.id, by_id), *timed)
+        query = query.order_by(trials.c.phase != Phase.FINAL, trials.c.number.desc())
+        groups: dict[Key, dict[Any, dict[Config, float]]] = defaultdict(lambda: defaultdict(dict))
+        with self._database.read() as connection:
+            for row in connection.execute(query):
+                group = groups[by_id[row.id]][row.round, row.card, row.phase]
+                group.setdefault(_config(row), row.time_us)
+        return {key: list(its.values()) for key, its in groups.items()}
+
     def resumable_trials(self, job: Job) -> list[Trial]:
         """What interrupted runs of this job found out, as far as it holds on the job's card."""
         of_any_card = trials.c.outcome.not_in([Outcome.OK, Outcome.NO_MEMORY])
@@ -114,6 +146,13 @@ class Results:
     def bans(self, key: Key) -> dict[Config, str]:
         with self._database.read() as connection:
             return self._bans(connection, key)
+
+    def bans_of(self, keys: Iterable[Key]) -> dict[Key, set[Config]]:
+        by_id, found = {key_id(key): key for key in keys}, defaultdict(set)
+        with self._database.read() as connection:
+            for row in rows_of(connection, bans, by_id.values()):
+                found[by_id[row.id]].add(_config(row))
+        return dict(found)
 
     def add_hints(self, connection: Connection, new: Iterable[tuple[Key, Config, str]]) -> None:
         """Store starting points for the search, each with where it came from."""
