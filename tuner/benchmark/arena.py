@@ -8,7 +8,7 @@ worker, which can be replaced.
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from tuner.worker.serve import Reply, serve
 from tuner.worker.stopwatch import GraphStopwatch, WallStopwatch
 from tuner.worker.verify import Expected
 
-_PUBLIC_CALLS = {
+_PUBLIC_CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "linear": kernels.linear,
     "attention": kernels.flash_attn_varlen_func,
     "moe": kernels.fused_moe,
@@ -47,7 +47,10 @@ class Arena:
                 self._missing[name] = f"{error.name} is not installed"
             except Exception as error:
                 self._missing[name] = summary(error)
-        self._clear()
+        self._watches: dict[str, Stopwatch] = {}
+        self._calls: list[Call] = []
+        self._sets: list[workloads.Inputs] = []
+        self._expected: Expected | None = None
 
     def missing(self) -> Reply:
         return {"peers": self._missing}
@@ -117,10 +120,7 @@ class Arena:
         return min(watch.microseconds(_PEAK_SECONDS) for _ in range(3))
 
     def _clear(self) -> None:
-        self._watches: dict[str, Stopwatch] = {}
-        self._calls: list[Call] = []
-        self._sets: list[workloads.Inputs] = []
-        self._expected: Expected | None = None
+        self._watches, self._calls, self._sets, self._expected = {}, [], [], None
         torch.cuda.empty_cache()
 
 

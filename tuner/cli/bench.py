@@ -19,12 +19,13 @@ from tuner.benchmark.suite import Case
 from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write_output
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.tune import shown_progress, unsupported
+from tuner.client.hold import Hold
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.key import triton_build
 from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device
-from tuner.daemon import foreground, presence
+from tuner.daemon import foreground
 from tuner.daemon.reach import Reach, chosen_devices
 from tuner.db import Store
 from tuner.db.queue import State
@@ -78,8 +79,6 @@ def bench(
     cases = _cases(kernel, fields, only, device)
     kernels = {case.kernel for case in cases}
     wanted = [name for name in PEERS if name in (peers or PEERS) and PEERS[name].kernel in kernels]
-    if presence.is_running(home) and not home.paused.exists():
-        say("the daemon may disturb the timing; `tuner daemon pause` holds it off", aside=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results, ending = Results(device.name, str(device.target), _versions()), "the budget ran out"
@@ -87,12 +86,16 @@ def bench(
         if tune:
             twins = [other for other in devices if other.target == device.target]
             results.tuning = _tune(cases, home, settings, twins, tuning_seconds)
+        hold = Hold(home)  # else a daemon would start on the very misses that the cases report
         try:
+            hold.acquire()
             _measure(referee, cases, results, seconds, output)
         except KeyboardInterrupt:
             ending = "interrupted"
         except TunerError as error:  # no worker starts any more
             ending = str(error)
+        finally:
+            hold.release()
     if as_json:
         print_json(results.to_json())
     elif results.rows:

@@ -1,0 +1,71 @@
+"""vLLM's and flash-attn's entry points in plain torch, under the arguments that theirs have.
+
+STANDIN_MOE makes the MoE `wrong`, or `frail`: it refuses a small batch and crashes on a large one.
+"""
+
+import os
+
+import torch
+from torch.nn import functional
+
+
+def fused_experts(hidden_states, w1, w2, topk_weights, topk_ids):
+    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+    assert os.environ["VLLM_PLUGINS"] == ""
+    assert "VLLM_TUNED_CONFIG_FOLDER" not in os.environ
+    print("INFO: using the default MoE config")
+    flaw = os.environ.get("STANDIN_MOE")
+    if flaw == "frail":
+        if len(hidden_states) < 100:
+            raise ValueError("too few tokens")
+        os.abort()
+    first = torch.einsum("mk,mtnk->mtn", hidden_states.float(), w1[topk_ids].float())
+    gate, up = first.chunk(2, -1)
+    weighted = functional.silu(gate) * up * (1 if flaw == "wrong" else topk_weights[..., None])
+    return torch.einsum("mtn,mtkn->mk", weighted, w2[topk_ids].float()).to(w1.dtype)
+
+
+def unified_attention(
+    q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal,
+    window_size, block_table, softcap, q_descale, k_descale, v_descale, seq_threshold_3D,
+    num_par_softmax_segments, softmax_segm_output, softmax_segm_max, softmax_segm_expsum,
+):  # fmt: skip
+    splits = (seq_threshold_3D, q.shape[1], num_par_softmax_segments)
+    assert softmax_segm_max.shape == softmax_segm_expsum.shape == splits
+    assert softmax_segm_output.shape == (*splits, q.shape[2])
+    keys, values = (_read_pages(cache, block_table, seqused_k) for cache in (k, v))
+    out.copy_(_attend(q, keys, values, cu_seqlens_q, causal, window_size, softmax_scale))
+
+
+def vllm_varlen(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, *, seqused_k, causal, window_size,
+    block_table, fa_version,
+):  # fmt: skip
+    assert fa_version == 3
+    keys, values = (_read_pages(cache, block_table, seqused_k) for cache in (k, v))
+    return _attend(q, keys, values, cu_seqlens_q, causal, window_size)
+
+
+def flash_varlen(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, window_size
+):
+    keys, values = (packed.split(cu_seqlens_k.diff().tolist()) for packed in (k, v))
+    return _attend(q, keys, values, cu_seqlens_q, causal, window_size)
+
+
+def _read_pages(cache, table, lengths):
+    return [cache[pages].flatten(0, 1)[:n] for pages, n in zip(table, lengths, strict=True)]
+
+
+def _attend(q, keys, values, starts, causal, window_size, scale=None):
+    results = []
+    for sequence in zip(q.split(starts.diff().tolist()), keys, values, strict=True):
+        q_len, kv_len = map(len, sequence[:2])
+        mask = torch.ones(q_len, kv_len, dtype=torch.bool).tril(kv_len - q_len * causal)
+        if window_size[0] >= 0:
+            mask = mask.triu(kv_len - q_len - window_size[0])
+        by_head = (tensor.float().transpose(0, 1) for tensor in sequence)
+        results.append(
+            functional.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True)
+        )
+    return torch.cat(results, 1).transpose(0, 1).to(q.dtype)
