@@ -11,9 +11,9 @@ import math
 import statistics
 
 import torch
-from timing import compare
 
 from tuner import kernels
+from tuner.benchmark.timing import compare
 
 LAYERS = {"Qwen3-30B-A3B qkv": (5120, 2048), "DeepSeek-V3 tp8 o": (7168, 2048)}
 TOKENS = (1, 16, 128, 1024, 4096)

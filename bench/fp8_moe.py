@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import compare
 from torch import Tensor
 from torch.nn import functional
 
 from tuner import kernels
+from tuner.benchmark.timing import compare
 from tuner.kernels.fp8.reference import dequantize, random_weights, round_trip
 
 Case = dict[str, Any]

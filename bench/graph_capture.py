@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import compare
 
 from tuner import kernels
+from tuner.benchmark.timing import compare
 
 MODEL_LIMIT, PAGE, HEADS, KV_HEADS, DIM = 131072, 16, 32, 8, 128
 MOST_RATIO, MOST_ERROR, COLD_BYTES = 1.15, 1e-2, 200e6
