@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.core.errors import BadInput
 from tuner.core.fields import DTYPE_BYTES, Flag, OneOf, Shape, Size, dtype_field
-from tuner.core.space import TRITON, Config, Space
+from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.attention import arguments, batches, candidates, examples, space
@@ -38,6 +38,10 @@ class Attention(PlannedTunable):
     options = Options._fields
     other_backends = candidates.BACKENDS
 
+    default = staticmethod(space.default)
+    fallbacks = staticmethod(space.fallbacks)
+    space = staticmethod(space.space)
+
     def sources(self) -> Sequence[Path]:
         here = Path(__file__).parent
         shared = here.parent / "runtime" / "device.py"
@@ -62,15 +66,6 @@ class Attention(PlannedTunable):
 
     def low_end(self, bucket: Shape) -> Shape:
         return batches.low_end(bucket)
-
-    def default(self, shape: Shape, target: Target) -> Config:
-        return space.default(shape, target)
-
-    def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
-        return space.fallbacks(shape, target)
-
-    def space(self, shape: Shape, target: Target) -> Space:
-        return space.space(shape, target)
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if config.backend == TRITON:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.core.errors import BadInput
 from tuner.core.fields import DTYPE_BYTES, Count, Shape, Size, dtype_field
-from tuner.core.space import TRITON, Config, Space
+from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.fp8.scheme import (
@@ -37,21 +37,16 @@ class Linear(PlannedTunable):
     options = ("out_dtype",)
     other_backends = ("blas",)
 
+    default = staticmethod(space.default)
+    fallbacks = staticmethod(space.fallbacks)
+    space = staticmethod(space.space)
+
     def sources(self) -> Sequence[Path]:
         names = ("gemm/device", "gemm/planner", "fp8/device", "fp8/planner", "runtime/device")
         return [Path(__file__).parent.parent / f"{name}.py" for name in names]
 
     def complete(self, shape: dict[str, Any]) -> None:
         fold_fp8_dtype(shape)
-
-    def default(self, shape: Shape, target: Target) -> Config:
-        return space.default(shape, target)
-
-    def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
-        return space.fallbacks(shape, target)
-
-    def space(self, shape: Shape, target: Target) -> Space:
-        return space.space(shape, target)
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if config.backend == TRITON:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.fields import DTYPE_BYTES, Count, Shape, Size, dtype_field
-from tuner.core.space import Config, Space
+from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.fp8.scheme import (
@@ -40,6 +40,10 @@ class Moe(PlannedTunable):
     tensors = arguments.TENSORS
     options = tuple(arguments.DEFAULT_OPTIONS)
 
+    default = staticmethod(space.default)
+    fallbacks = staticmethod(space.fallbacks)
+    space = staticmethod(space.space)
+
     def sources(self) -> Sequence[Path]:
         here = Path(__file__).parent
         shared = ("fp8/device.py", "fp8/planner.py", "runtime/device.py")
@@ -48,15 +52,6 @@ class Moe(PlannedTunable):
 
     def complete(self, shape: dict[str, Any]) -> None:
         fold_fp8_dtype(shape)
-
-    def default(self, shape: Shape, target: Target) -> Config:
-        return space.default(shape, target)
-
-    def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
-        return space.fallbacks(shape, target)
-
-    def space(self, shape: Shape, target: Target) -> Space:
-        return space.space(shape, target)
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if shape["quant"] != "none":
