@@ -35,8 +35,8 @@ class Tunable(ABC):
     """Subclass this and register an instance under the entry point group `tuner.tunables`.
 
     Applications and the daemon import the subclass, so its module should import no torch or
-    Triton at the top. Only `inputs`, `input_sets`, `run`, `launch`, `reference` and `compile` may
-    use them: those run in workers.
+    Triton at the top. Only `inputs`, `input_sets`, `run`, `launch`, `reference`, `incumbent` and
+    `compile` may use them: those run in workers.
     """
 
     name: str
@@ -86,6 +86,17 @@ class Tunable(ABC):
     def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
         """Why `config` would be wrong, or could not launch, here. Binds borrowed configs too."""
         return None
+
+    def incumbent(self, shape: Shape) -> Config:
+        """Optional: what applications run without a winner, if they do not run the default.
+
+        It is asked in the timing worker. A rival must beat it, and gains are counted from it.
+        """
+        raise NotImplementedError
+
+    @property
+    def has_own_incumbent(self) -> bool:
+        return type(self).incumbent is not Tunable.incumbent
 
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
         """What to try, in order, when even the default does not launch or is not right."""

@@ -68,6 +68,11 @@ class Bench:
             self._wanted.discard(key)
             self._last_use = monotonic()
 
+    def incumbent(self, key: Key, seconds: float) -> Config:
+        if "config" not in (reply := self._ask("incumbent", key, seconds)):
+            raise TunerError(f"its incumbent could not be found: {reply.get('detail')}")
+        return Config(reply["config"])
+
     def trial(self, key: Key, config: Config, seconds: float) -> Trial:
         return _trial(config, Phase.SEARCH, self._ask("trial", key, seconds, config=config))
 

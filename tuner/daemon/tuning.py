@@ -62,6 +62,9 @@ class Tuning:
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
+        if self._tunable.has_own_incumbent:  # its applications borrow nothing
+            self._default = self._own_incumbent()
+            incumbent = incumbent if incumbent == snapshot.winner(self.key) else self._default
         self._in_use, self._kills = (incumbent, self._default), kills
         seeds = [incumbent, self._default, *borrowed, *self._logbook.hints()[:_HINTS]]
         self._search(seeds, self._in_use, compiles_at_once)
@@ -73,6 +76,12 @@ class Tuning:
             if (spare := next(filter(self._is_allowed, fallbacks), None)) is None:
                 raise TunerError(f"no config works; the last: {self._last_failure}")
             self._try(spare, self._compile(spare).result())
+
+    def _own_incumbent(self) -> Config:
+        for config in self._tunable.space(self._shape, self._target).starts:
+            if self._is_allowed(config):  # the compilers need not wait for the timing worker
+                self._compile(config)
+        return self._bench.incumbent(self.key, self._settings.trial_seconds)
 
     def _search(
         self, seeds: Sequence[Config], required: Sequence[Config], at_once: Callable[[], int]

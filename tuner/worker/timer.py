@@ -54,6 +54,10 @@ class Timer:
             self._benches[known] = bench
         return {"held_bytes": torch.cuda.memory_reserved() if self._device == "cuda" else 0}
 
+    def incumbent(self, key: list[str]) -> Reply:
+        known = Key(*key)
+        return {"config": tunable_of(known).incumbent(known.bucket)}
+
     def trial(self, key: list[str], config: dict[str, Any]) -> Reply:
         def attempt(bench: Workbench) -> Reply:
             error, time_us = bench.check(Config(config)), bench.time(Config(config))
