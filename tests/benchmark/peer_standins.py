@@ -1,6 +1,6 @@
 """vLLM's and flash-attn's entry points in plain torch, under the arguments that theirs have.
 
-STANDIN_MOE makes the MoE `wrong`, or `frail`: it refuses a small batch and crashes on a large one.
+With STANDIN_FLAWED, the MoE is wrong on a small batch and crashes on a large one.
 """
 
 import os
@@ -11,17 +11,15 @@ from torch.nn import functional
 
 def fused_experts(hidden_states, w1, w2, topk_weights, topk_ids):
     assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
-    assert os.environ["VLLM_PLUGINS"] == ""
+    assert (os.environ["VLLM_PLUGINS"], os.environ["TUNER_VLLM"]) == ("", "off")
     assert "VLLM_TUNED_CONFIG_FOLDER" not in os.environ
     print("INFO: using the default MoE config")
-    flaw = os.environ.get("STANDIN_MOE")
-    if flaw == "frail":
-        if len(hidden_states) < 100:
-            raise ValueError("too few tokens")
+    flawed = "STANDIN_FLAWED" in os.environ
+    if flawed and len(hidden_states) > 100:
         os.abort()
     first = torch.einsum("mk,mtnk->mtn", hidden_states.float(), w1[topk_ids].float())
     gate, up = first.chunk(2, -1)
-    weighted = functional.silu(gate) * up * (1 if flaw == "wrong" else topk_weights[..., None])
+    weighted = functional.silu(gate) * up * (1 if flawed else topk_weights[..., None])
     return torch.einsum("mtn,mtkn->mk", weighted, w2[topk_ids].float()).to(w1.dtype)
 
 

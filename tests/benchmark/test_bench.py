@@ -46,7 +46,9 @@ def peers(site, tmp_path):
 
 def test_every_group_is_timed_beside_its_peers(site, peers, tmp_path):
     saved = tmp_path / "new" / "bench.json"
-    results = site.json("bench --output", saved, VLLM_TUNED_CONFIG_FOLDER=str(tmp_path))
+    results = site.json(
+        "bench --output", saved, VLLM_TUNED_CONFIG_FOLDER=str(tmp_path), TUNER_VLLM="kernels"
+    )
     assert json.loads(saved.read_text()) == results
     assert (results["target"], results["absent"]) == ("cpu", {})
     expected = {
@@ -63,27 +65,21 @@ def test_every_group_is_timed_beside_its_peers(site, peers, tmp_path):
         assert group["least"] == row["peers"][group["peer"]]["time_us"] / row["time_us"]
 
 
-def test_missing_and_wrong_peers_are_named_and_sdpa_steps_in(site, peers):
+def test_the_run_outlives_peers_that_are_missing_or_wrong_or_crash(site, peers):
     (peers / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
     (peers / "vllm/vllm_flash_attn.py").write_text("import _vllm_fa3_C")
     shutil.rmtree(peers / "vllm/v1")
-    command = "bench --only attention-prefill --only MoE_decode --markdown"
-    text = site.run(command, STANDIN_MOE="wrong").stdout
+    command = "bench --only attention-prefill --only MoE --markdown"
+    text = site.run(command, STANDIN_FLAWED="1").stdout
     assert "| attention-prefill | SDPA, unpaged | 1 |" in text
     assert "| moe-decode | none | 0 | - | - |" in text
     assert "FlashAttention-3: _vllm_fa3_C is not installed" in text
     assert "flash-attn, unpaged: ImportError: undefined symbol" in text
-    assert "vLLM's Triton MoE: its result is wrong" in text
+    assert "2: vLLM's Triton MoE: its result is wrong" in text
+    assert "130 on, where it broke its process: Aborted" in text
+    assert "| moe-prefill | none | 0 | - | - |" in text
     assert "the times mean nothing" in text
     assert "linear" not in text
-
-
-def test_the_run_outlives_a_peer_that_refuses_one_case_and_crashes_on_the_next(site, peers):
-    results = site.json("bench --only moe", STANDIN_MOE="frail")
-    small, large = results["rows"]
-    assert small["time_us"] and large["time_us"]
-    assert small["left_out"] == {"vllm_moe": "ValueError: too few tokens"}
-    assert "130 on, where it broke its process: Aborted" in results["absent"]["vllm_moe"]
 
 
 def test_a_shape_is_tuned_first_and_then_runs_on_its_winner(site):

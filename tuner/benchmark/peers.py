@@ -21,7 +21,7 @@ Bind = Callable[[dict[str, Any]], Call]
 # No usage statistics, no look for an outside route, and no plugin: tuner's would alter the peer.
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": "",
+    "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": "", "TUNER_VLLM": "off",
 }  # fmt: skip
 # How vLLM's Triton backend sizes its split-KV buffers.
 _VLLM_LEAST_GRID, _VLLM_SEGMENTS = 128, 16
