@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from time import monotonic
@@ -18,7 +18,7 @@ from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
 from tuner.core.miss import Miss
-from tuner.core.snapshot import POINTER
+from tuner.core.snapshot import newest_snapshot
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
@@ -51,11 +51,22 @@ class Site:
     def __init__(self, session: "Session", tunable: Tunable, key: Key, target: Target) -> None:
         self._session, self._tunable, self._target = session, tunable, target
         self.key, self.bucket = key, key.bucket
-        self.running: Config | None = None  # what this key's calls were last launched with
+        self._running: Config | None = None
         self._snapshot: Snapshot | None = None
         self._bans: frozenset[Config] = frozenset()
         self._uses = 0
         self._reported: dict[str, tuple[int, float]] = {}  # by file: uses, and when
+
+    @property
+    def running(self) -> Config | None:
+        """What this key's calls were last launched with."""
+        return self._running
+
+    @running.setter
+    def running(self, config: Config | None) -> None:
+        if config != self._running:
+            self._running = config
+            self._session.note_running(self.key, config)
 
     def choice(self) -> Choice:
         with _lock:
@@ -117,6 +128,8 @@ class Session:
         self._snapshot, self._name = Snapshot(), ""
         self._next_look = 0.0 if mode != "off" else float("inf")
         self._sites: dict[Key, Site] = {}
+        self.running: dict[Key, Config] = {}
+        self.on_running_change: Callable[[], None] = lambda: None
 
     def site(self, tunable: Tunable, shape: Shape, target: Target) -> Site:
         return self.site_of(tunable, Key.of(tunable, shape, target), target)
@@ -129,6 +142,15 @@ class Session:
                 self._sites[key] = Site(self, tunable, key, target)
             return self._sites[key]
 
+    def note_running(self, key: Key, config: Config | None) -> None:
+        if config is None:
+            self.running.pop(key, None)
+        elif key in self.running or len(self.running) < _MOST_SITES:
+            self.running[key] = config
+        else:
+            return
+        self.on_running_change()
+
     def snapshot(self) -> Snapshot:
         if monotonic() >= self._next_look:
             follows = self.mode == "live" and self._pinned is None
@@ -139,10 +161,7 @@ class Session:
     def _open_newest(self) -> None:
         """On any failure, the snapshot in hand stays."""
         try:
-            path = self._pinned
-            if path is None:
-                with (self.home.snapshots / POINTER).open(encoding="ascii") as pointer:
-                    path = self.home.snapshots / Path(pointer.read(256).strip()).name
+            path = self._pinned or newest_snapshot(self.home)
             if path.name != self._name and str(path) != os.devnull:  # which pins the empty one
                 self._snapshot, self._name = Snapshot(path), path.name
         except FileNotFoundError:

@@ -1,0 +1,58 @@
+"""Keeps a record of the configs that a server runs on, for `tuner daemon status` to judge."""
+
+import threading
+
+from tuner.client import later, session
+from tuner.client.log import warn_once
+from tuner.core import server_records, tokens
+from tuner.core.errors import summary
+from tuner.core.home import write_atomically
+
+_LONGEST_NAME = 1024
+
+
+class _Record:
+    def __init__(self, of: session.Session, name: str) -> None:
+        self._session, self.name = of, name
+        self.token = tokens.take(of.home.folder(server_records.FOLDER))
+        self._is_due = threading.Event()
+
+    def write_soon(self) -> None:
+        """Many changes in a row cost one write. A forked child leaves its parent's record alone."""
+        if not self._is_due.is_set() and tokens.is_ours(self.token):
+            self._is_due.set()
+            later.later(self._write)
+
+    def _write(self) -> None:
+        self._is_due.clear()
+        try:
+            content = server_records.encode(self.name, self._session.running.copy())
+            write_atomically(server_records.record_of(self.token), content)
+        except OSError as error:
+            _complain(error)
+
+
+_records: dict[session.Session, _Record] = {}
+
+
+def announce(name: str) -> None:
+    """Record this process as a rank of the server `name`, now and as it meets more keys.
+
+    It also writes the misses that are waiting, and never raises.
+    """
+    try:
+        current, name = session.current(), str(name)[:_LONGEST_NAME]
+        if current.mode != "off":
+            record = _records.get(current)
+            if record is None or not tokens.is_ours(record.token):
+                record = _records[current] = _Record(current, name)
+            record.name, current.on_running_change = name, record.write_soon
+            record.write_soon()
+            server_records.prune(current.home, restarted=name)
+    except (OSError, ValueError) as error:
+        _complain(error)
+    later.flush()
+
+
+def _complain(error: Exception) -> None:
+    warn_once(f"`tuner daemon status` will not know this server: {summary(error)}", "home")
