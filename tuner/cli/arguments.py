@@ -60,6 +60,12 @@ _MODEL_OPTIONS = (
     click.option("--kv-cache-dtype", metavar="D", help="auto or fp8."),
     click.option("--quantization", metavar="Q", help="fp8, if the server quantizes as it loads."),
     click.option("--every-batch", is_flag=True, help="Also attention's rarer batches."),
+    click.option(
+        "--for",
+        "engine",
+        type=click.Choice(["vllm"], case_sensitive=False),
+        help="The engine's own kernels, and not tuner's.",
+    ),
 )
 
 
@@ -114,7 +120,8 @@ def read_shapes(
 def refuse_model_options(model_options: Mapping[str, Any]) -> None:
     """For a command that was given no model."""
     if stray := next(iter(_given(model_options)), None):
-        raise BadInput(f"--{stray.replace('_', '-')} goes with --model")
+        flag = "for" if stray == "engine" else stray.replace("_", "-")
+        raise BadInput(f"--{flag} goes with --model")
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tuner.daemon.reach import Reach
 from tuner.db import Store
 from tuner.devices import cached_devices
 from tuner.exchange import exporting, importing, winners_file
+from tuner.exchange.engine_files import BUCKETS
 from tuner.exchange.files import Content
 from tuner.models.layers import layer_text
 
@@ -82,8 +83,11 @@ def export(
     for clash in clashes:
         say(f"{clash}; --model or --target chooses", aside=True)
     for file in files:
-        say(f"{path / file.path}: tiles from winners in {file.borrowed} buckets")
-    say(f"These configs are {exporting.BORROWED}. They take the place of those that it ships.")
+        say(f"{path / file.path}: {file.measured} buckets measured, {file.borrowed} borrowed")
+    if any(file.measured < len(BUCKETS) for file in files):
+        cure = "; `tuner tune --model M --for vllm` measures them" * (engine == "vllm")
+        say(f"The configs of the buckets that are not measured are {exporting.BORROWED}{cure}.")
+    say("The files take the place of those that the engine ships.")
     say(f"Serve with {_VARIABLES[engine]}={path.absolute()}")
 
 
@@ -94,6 +98,7 @@ def _of_model(winners: list[Winner], model: str | None, options: dict[str, Any])
         return winners
     shapes = read_plan(model, **options).shapes
     tunables = {tunable.name: tunable for tunable, _ in shapes}
+    tunables |= {f"vllm-{name}": tunable for name, tunable in tunables.items()}  # the same fields
     layers = {(tunable.name, layer_text(tunable, shape)) for tunable, shape in shapes}
     return [
         winner

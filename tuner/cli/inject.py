@@ -15,16 +15,18 @@ from tuner.client.session import mode_from_environment
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home, write_atomically
 from tuner.daemon import presence
-from tuner.integrations import startup
+from tuner.integrations import startup, vllm
+from tuner.integrations.vllm import plugin
 
 _PTH_NAME = "triton_tuner_auto.pth"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--kernels", is_flag=True, help="Put tuner's kernels in the place of vLLM's.")
 @click.option("--frozen", is_flag=True, help="Pin all its processes to the winners of this moment.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(frozen: bool, command: tuple[str, ...]) -> None:
-    """Run a command, and have the daemon tune its and its children's @triton.autotune kernels."""
+def run(kernels: bool, frozen: bool, command: tuple[str, ...]) -> None:
+    """Run a command, and have the daemon tune its @triton.autotune kernels, and vLLM's own."""
     home, mode = Home.from_environment(), mode_from_environment()
     folder = str(startup.SITE_FOLDER)
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != folder]
@@ -33,7 +35,12 @@ def run(frozen: bool, command: tuple[str, ...]) -> None:
         "TUNER_HOME": str(home.root),  # the same for a child in another folder
         "PYTHONPATH": os.pathsep.join([folder, *others] if any(others) else [folder]),
     }
-    if mode == "frozen" or (frozen and mode != "off"):
+    asked = os.environ.get(vllm.VARIABLE, "").strip()
+    replaces = bool(plugin.parts_in(asked).intersection(plugin.REPLACEMENTS))
+    environment[vllm.VARIABLE] = (
+        plugin.KERNELS if kernels and not replaces else asked or plugin.CONFIGS
+    )
+    if mode == "frozen" or ((frozen or kernels) and mode != "off"):
         environment["TUNER_MODE"] = "frozen"
         environment["TUNER_SNAPSHOT"] = os.environ.get("TUNER_SNAPSHOT") or pin_snapshot(home)
     if mode != "off" and sys.stderr.isatty() and not presence.is_running(home):

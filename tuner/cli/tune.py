@@ -31,6 +31,7 @@ from tuner.daemon.reach import Reach, chosen_devices
 from tuner.db import Store
 from tuner.db.queue import Job, State
 from tuner.devices import detect
+from tuner.integrations.vllm import tunables
 
 
 @click.command()
@@ -137,6 +138,8 @@ def _within_reach(keys: Sequence[Key], devices: Sequence[Device]) -> list[Key]:
 
 
 def unsupported(key: Key) -> str | None:
+    if key.kernel in tunables.TUNABLES and tunables.vllm_folder() is None:
+        return "vLLM is not installed here; run tuner from the server's environment"
     fp8 = str(key.bucket.get("quant")).startswith("fp8")
     if fp8 and (target := Target.parse(key.target)).chip.fp8 == "none":
         return f"{target.arch} cannot multiply fp8"

@@ -17,6 +17,7 @@ from tuner.core.tunable import Tunable
 ENTRY_POINT_GROUP = "tuner.tunables"
 
 _RECORDED = "tuner.integrations.autotune.tunable"
+_OF_VLLM, _VLLM_PREFIX = "tuner.integrations.vllm.tunables", "vllm-"
 _found: dict[str, Tunable] = {}
 
 
@@ -26,7 +27,7 @@ def find(name: str) -> Tunable:
         if is_recorded(spelled):
             newest: Tunable = import_module(_RECORDED).named(spelled)
             return newest
-        _found[spelled] = _built_in().get(spelled) or _load(spelled)
+        _found[spelled] = _built_in().get(spelled) or _of_vllm(spelled) or _load(spelled)
     return _found[spelled]
 
 
@@ -43,7 +44,11 @@ def is_recorded(name: str) -> bool:
 
 
 def names() -> list[str]:
-    return sorted({*_built_in(), *_entry_points()})
+    """vLLM's kernels are left out where it is not installed, though their winners can be read."""
+    from importlib.util import find_spec
+
+    of_vllm = import_module(_OF_VLLM).TUNABLES if find_spec("vllm") else ()
+    return sorted({*_built_in(), *of_vllm, *_entry_points()})
 
 
 @cache
@@ -51,6 +56,10 @@ def _built_in() -> dict[str, Tunable]:
     folders = sorted((Path(__file__).parent.parent / "kernels").glob("*/tunable.py"))
     modules = (import_module(f"tuner.kernels.{path.parent.name}.tunable") for path in folders)
     return {module.TUNABLE.name: module.TUNABLE for module in modules}
+
+
+def _of_vllm(name: str) -> Tunable | None:
+    return import_module(_OF_VLLM).TUNABLES.get(name) if name.startswith(_VLLM_PREFIX) else None
 
 
 def _entry_points() -> dict[str, Any]:

@@ -42,6 +42,10 @@ class Config(dict[str, Any]):
     clear = pop = popitem = setdefault = update = _refuse
 
 
+INCUMBENT = Config(backend="incumbent")
+"""Stands for `Tunable.incumbent` where an application says what it runs on."""
+
+
 @dataclass(frozen=True)
 class Space:
     """Every combination of `axes` that `keep` accepts, plus `starts`.

@@ -4,7 +4,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from tuner.core.server_records import Server
-from tuner.core.space import Config
+from tuner.core.space import INCUMBENT, Config
+from tuner.core.trial import Winner
 from tuner.db import Store
 from tuner.db.queue import State
 
@@ -18,12 +19,12 @@ def outlook(server: Server, store: Store | None) -> dict[str, Any]:
     jobs = store.queue.find(keys - winners.keys()) if store else {}
     bans = store.results.bans_of(keys) if store else {}
     untunable = sum(job.state in _GIVEN_UP for job in jobs.values())
-    improved = {key for key, winner in winners.items() if server.configs[key] != {winner.config}}
+    improved = {key for key, winner in winners.items() if _is_new(winner, server.configs[key])}
     timings = store.results.timings_of(improved) if store else {}
     gains = {
         key: gain
         for key in improved
-        if (gain := _gain(timings.get(key, []), server.configs[key], winners[key].config))
+        if (gain := _gain(timings.get(key, []), server.configs[key], winners[key]))
     }
     best = max(sorted(gains), key=gains.__getitem__, default=None)
     return {
@@ -43,8 +44,16 @@ def outlook(server: Server, store: Store | None) -> dict[str, Any]:
     }
 
 
-def _gain(timings: list[dict[Config, float]], used: set[Config], winner: Config) -> float | None:
+def _is_new(winner: Winner, used: set[Config]) -> bool:
+    kept_its_place = winner.default_us == winner.time_us
+    return not used <= {winner.config, *[INCUMBENT] * kept_its_place}
+
+
+def _gain(timings: list[dict[Config, float]], used: set[Config], best: Winner) -> float | None:
     """Over the slowest of the ranks' configs, since the other ranks wait for that one."""
+    if INCUMBENT in used:
+        return best.default_us and best.default_us / best.time_us
+    winner = best.config
     for times in timings:
         if winner in times and (theirs := [times[c] for c in used - {winner} if c in times]):
             return max(theirs) / times[winner]

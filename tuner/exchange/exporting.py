@@ -1,13 +1,14 @@
 """Writes the MoE config files that vLLM and SGLang load.
 
-Their tiles are borrowed from tuner's own kernel. They were never measured on the engine's.
+A config is the winner on that engine's kernel if there is one. Else it is borrowed from another
+kernel's winner, and the file says so.
 """
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +30,9 @@ from tuner.models.layers import layer_text
 
 Engine = Literal["vllm", "sglang"]
 
-BORROWED = "borrowed from tuner's own kernel, and not measured on this engine's"
+_NOT_MEASURED = "and not measured on this engine's"
+BORROWED = f"borrowed from another kernel, {_NOT_MEASURED}"
+MEASURED = "measured by tuner on vLLM's kernel"
 # An engine takes the nearest count, so one stands in the middle of each bucket too.
 TOKEN_COUNTS = tuple(sorted({*BUCKETS, *(3 * bucket // 4 for bucket in BUCKETS if bucket > 16)}))
 
@@ -42,11 +45,16 @@ class Layer:
     """The winners of one MoE layer on one target, by bucket."""
 
     target: Target
-    winners: Mapping[int, Winner]
+    ours: dict[int, Winner] = field(default_factory=dict)
+    vllms: dict[int, Winner] = field(default_factory=dict)  # on vLLM's kernel
+
+    @property
+    def winners(self) -> list[Winner]:
+        return [*self.vllms.values(), *self.ours.values()]
 
     @property
     def shape(self) -> Shape:
-        return next(iter(self.winners.values())).key.bucket
+        return self.winners[0].key.bucket
 
     def __str__(self) -> str:
         return f"{layer_text(registry.find('moe'), self.shape)} on {self.target}"
@@ -57,21 +65,22 @@ class EngineFile:
     path: Path
     text: str
     layer: Layer
-    borrowed: int  # buckets that have a winner's tiles; the others follow a rule of thumb
+    measured: int  # buckets with a winner on this engine's kernel
+    borrowed: int  # buckets with another winner's tiles; the rest follow a neighbour or a rule
 
 
 def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
     """Those with the most winners first. A current winner goes before an outdated one."""
-    tunable = registry.find("moe")
-    layers: dict[tuple[str, str], dict[int, Winner]] = defaultdict(dict)
-    for winner in sorted(
-        (w for w in winners if w.key.kernel == "moe"), key=lambda w: is_current(w.key)
-    ):
-        bucket, target = winner.key.bucket, winner.key.target
-        if tunable.allows(winner.config, bucket, Target.parse(target)) and _is_whole(bucket):
-            layers[target, layer_text(tunable, bucket)][bucket["m"]] = winner
-    ordered = sorted(layers.items(), key=lambda item: (-len(item[1]), item[0]))
-    return [Layer(Target.parse(target), its_winners) for (target, _), its_winners in ordered]
+    layers: dict[tuple[str, str], Layer] = {}
+    of_moe = (winner for winner in winners if winner.key.kernel in ("moe", "vllm-moe"))
+    for winner in sorted(of_moe, key=lambda winner: is_current(winner.key)):
+        tunable, target = registry.find(winner.key.kernel), Target.parse(winner.key.target)
+        bucket = winner.key.bucket
+        if tunable.allows(winner.config, bucket, target) and _is_whole(bucket):
+            layer = layers.setdefault((str(target), layer_text(tunable, bucket)), Layer(target))
+            (layer.ours if tunable.name == "moe" else layer.vllms)[bucket["m"]] = winner
+    ordered = sorted(layers.items(), key=lambda item: (-len(item[1].winners), item[0]))
+    return [layer for _, layer in ordered]
 
 
 def _is_whole(bucket: Shape) -> bool:
@@ -84,7 +93,7 @@ def _is_whole(bucket: Shape) -> bool:
 
 def triton_version_of(layers: Sequence[Layer]) -> str:
     """The one that most of the winners were measured on."""
-    builds = Counter(winner.key.build for layer in layers for winner in layer.winners.values())
+    builds = Counter(winner.key.build for layer in layers for winner in layer.winners)
     if not (found := re.search(r"[0-9]+\.[0-9]+\.[0-9]+", builds.most_common(1)[0][0])):
         raise BadInput("the winners name no version of Triton; give --triton-version")
     return found[0]
@@ -121,14 +130,25 @@ def engine_files(
     files: dict[Path, EngineFile] = {}
     clashes: dict[str, None] = {}
     for layer in layers:
-        tiled = {m: found for m, w in layer.winners.items() if (found := _tiled(w, results))}
+        tiled = {m: found for m, w in layer.ours.items() if (found := _tiled(w, results))}
+        measured = sorted(layer.vllms) if engine == "vllm" else []
+        counts = len(measured), len({*tiled, *layer.vllms}) - len(measured)
+        version = f"{triton_version} ({_origin(measured)})" if engine == "vllm" else triton_version
         pairs = {tokens: _configs(layer, tiled, tokens) for tokens in TOKEN_COUNTS}
         for device in names_of(layer.target):
-            for path, text in _render(engine, layer.shape, device, pairs, triton_version):
-                first = files.setdefault(path, EngineFile(path, text, layer, len(tiled)))
+            for path, text in _render(engine, layer.shape, device, pairs, version):
+                first = files.setdefault(path, EngineFile(path, text, layer, *counts))
                 if first.layer is not layer:
                     clashes[f"{layer} is left out: its file would be that of {first.layer}"] = None
     return list(files.values()), list(clashes)
+
+
+def _origin(measured: Sequence[int]) -> str:
+    if not measured:
+        return BORROWED
+    if set(measured) >= set(BUCKETS):
+        return MEASURED
+    return f"{MEASURED} at {', '.join(map(str, measured))} tokens; the others are {BORROWED}"
 
 
 def _tiled(winner: Winner, results: Results) -> Config | None:
@@ -151,6 +171,8 @@ def _configs(
 ) -> tuple[EngineConfig, EngineConfig]:
     bucket = next_power_of_two(tokens)
     near = (bucket, bucket * _FARTHEST_FACTOR, bucket // _FARTHEST_FACTOR)
+    if winner := next((layer.vllms[m] for m in near if m in layer.vllms), None):
+        return (tiles.portable(winner.config, layer.shape),) * 2
     config = next((tiled[m] for m in near if m in tiled), None)
     return tiles.engine_configs(config, {**layer.shape, "m": bucket}, layer.target)
 
@@ -171,10 +193,7 @@ def _render(
         stem += ",block_shape=[128,128]" if engine == "vllm" else ",block_shape=[128, 128]"
     up, down = ({str(tokens): pair[gemm] for tokens, pair in pairs.items()} for gemm in (0, 1))
     if engine == "vllm":  # its loader drops this one key unread, and raises on any other
-        yield (
-            Path(f"{stem}.json"),
-            _json({"triton_version": f"{triton_version} ({BORROWED})", **up}),
-        )
+        yield Path(f"{stem}.json"), _json({"triton_version": triton_version, **up})
         return
     if shape["quant"] == "fp8_channel":
         stem += ",per_channel_quant=True"
@@ -192,7 +211,7 @@ def write(engine: Engine, files: Sequence[EngineFile], folder: Path, *, force: b
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} must be a folder: an engine's files have fixed names")
     for file in files:
-        if not force and (path := folder / file.path).exists() and not _is_borrowed(path):
+        if not force and (path := folder / file.path).exists() and not _is_ours(path):
             raise TunerError(
                 f"{path} is not tuner's, and may be measured on the engine; --force replaces it"
             )
@@ -208,6 +227,8 @@ def _note(name: str, text: str) -> str:
     return f"{name} (digest {digest(text)}) is {BORROWED}.\n"
 
 
-def _is_borrowed(path: Path) -> bool:
+def _is_ours(path: Path) -> bool:
     text, note = path.read_text(errors="replace"), Path(f"{path}{_NOTE_SUFFIX}")
-    return BORROWED in text or (note.is_file() and digest(text) in note.read_text(errors="replace"))
+    if MEASURED in text or _NOT_MEASURED in text:
+        return True
+    return note.is_file() and digest(text) in note.read_text(errors="replace")

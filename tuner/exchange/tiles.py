@@ -54,6 +54,14 @@ def is_tiled(config: Config) -> bool:
     return config.backend == TRITON and config.get("path", "sorted") in _TILED_PATHS
 
 
+def portable(vllms: Config, shape: Shape) -> EngineConfig:
+    """One of vLLM's kernel, without what only some of its releases take or mend at the launch."""
+    config = {name: value for name, value in vllms.items() if name != "USE_TMA"}
+    if shape["quant"] == "fp8_block":
+        config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], BLOCK)
+    return config
+
+
 def engine_configs(
     config: Config | None, shape: Shape, target: Target
 ) -> tuple[EngineConfig, EngineConfig]:

@@ -61,8 +61,12 @@ def plan_model(
     kv_cache_dtype: str = "auto",
     quantization: str | None = None,
     every_batch: bool = False,
+    engine: str | None = None,
 ) -> ModelPlan:
-    """`model` is a config.json, a folder or a Hugging Face name. Most options are vLLM's."""
+    """`model` is a config.json, a folder or a Hugging Face name. Most options are vLLM's.
+
+    With an `engine`, the plan is for those of its own kernels that take a config.
+    """
     sizes = {
         "tp": tp,
         "max_num_seqs": max_num_seqs,
@@ -91,7 +95,7 @@ def plan_model(
         _add_model(parts, config, text)
     except BadInput as error:
         raise BadInput(f"{model}: {error}") from None
-    launches = _rank(parts.found, parts.uncovered)
+    launches = _rank(_on_vllms_kernels(parts) if engine else parts.found, parts.uncovered)
     return ModelPlan(launches, list(dict.fromkeys(parts.uncovered)))
 
 
@@ -144,6 +148,20 @@ def _add_model(parts: Parts, config: Section, text: Section) -> None:
             f"tuner has no kernel for {parts.quantization.scheme}, "
             f"so these are left out: {', '.join(layers)}."
         )
+
+
+def _on_vllms_kernels(parts: Parts) -> list[Part]:
+    def takes_configs(part: Part) -> bool:
+        is_block_gemm = part.kernel == "linear" and part.fields.get("quant") == "fp8_block"
+        return is_block_gemm or part.kernel == "moe"
+
+    found = [p._replace(kernel=f"vllm-{p.kernel}") for p in parts.found if takes_configs(p)]
+    if not found:
+        raise BadInput(
+            "vLLM's own kernels take configs only for MoE and block-fp8 layers, and this model has "
+            "none; without --for, tuner's kernels are tuned for `tuner run --kernels`"
+        )
+    return found
 
 
 def _rank(found: Iterable[Part], uncovered: list[str]) -> list[Launch]:

@@ -1,6 +1,6 @@
-"""Waits for Triton's autotuner and for transformers to be imported, and then puts tuner in place.
+"""Waits for Triton's autotuner, transformers or vLLM to be imported, and then puts tuner in place.
 
-It runs as Python starts, in programs that may never use either, and in environments where tuner
+It runs as Python starts, in programs that may use none of them, and in environments where tuner
 is not installed. So it imports next to nothing, and tuner itself only once that is needed.
 """
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    Adapters = dict[str, Callable[[Any], None]]
+
 _MARK = "is_tuners"
 
 
@@ -19,10 +21,16 @@ def install() -> None:
     """Any copy of this module may be called, any number of times."""
     if sys.version_info < (3, 11):  # noqa: UP036
         return
-    if not any(hasattr(finder, _MARK) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
-    for name in _ADAPTERS.keys() & sys.modules.keys():
-        _adapt(sys.modules[name])
+    ours = (finder for finder in sys.meta_path if hasattr(finder, _MARK))
+    if not any(vars(finder).get("adapters", {}).keys() == _ADAPTERS.keys() for finder in ours):
+        when_imported(_ADAPTERS)
+
+
+def when_imported(adapters: "Adapters") -> None:
+    """Hand each named module to its adapter: before anyone can import a name from it, or now."""
+    sys.meta_path.insert(0, _Finder(adapters))
+    for name in adapters.keys() & sys.modules.keys():
+        _adapt(sys.modules[name], adapters[name])
 
 
 def _replace_autotuner(module: "Any") -> None:
@@ -47,20 +55,28 @@ def _register_with_transformers(_module: "Any") -> None:
         _load("tuner.integrations.transformers")
 
 
-_ADAPTERS: "dict[str, Callable[[Any], None]]" = {
+def _join_vllm(plugins: "Any") -> None:
+    """As its entry point would, which vLLM finds only where tuner is installed beside it."""
+    if (plugin := _load("tuner.integrations.vllm.plugin")) is not None:
+        plugin.inject(plugins)
+
+
+_ADAPTERS: "Adapters" = {
     "triton.runtime.autotuner": _replace_autotuner,
     "transformers.modeling_utils": _register_with_transformers,
+    "vllm.plugins": _join_vllm,
 }
 
 
 class _Finder:
     is_tuners = True
 
-    def __init__(self) -> None:
+    def __init__(self, adapters: "Adapters") -> None:
+        self.adapters = adapters
         self._asking: set[str] = set()
 
     def find_spec(self, name: str, _path: "Any" = None, _target: "Any" = None) -> "Any":
-        if name not in _ADAPTERS or name in self._asking:
+        if name not in self.adapters or name in self._asking:
             return None
         from importlib.util import find_spec
 
@@ -70,13 +86,13 @@ class _Finder:
         finally:
             self._asking.remove(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self.adapters[name])  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: "Any") -> None:
-        self._loader = loader
+    def __init__(self, loader: "Any", adapter: "Callable[[Any], None]") -> None:
+        self._loader, self._adapter = loader, adapter
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -84,12 +100,12 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _adapt(module)
+        _adapt(module, self._adapter)
 
 
-def _adapt(module: "Any") -> None:
+def _adapt(module: "Any", adapter: "Callable[[Any], None]") -> None:
     try:
-        _ADAPTERS[module.__name__](module)
+        adapter(module)
     except Exception as error:
         _complain(module.__name__, error)
 

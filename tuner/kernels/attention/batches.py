@@ -13,7 +13,7 @@ Q_LEN = Count("q_len")
 KV_LEN = Count("kv_len", bottom=256, top=32768)
 Q_TOKENS = Count("q_tokens", derived=True, top=32768)
 
-_LONGEST_DECODE = 16  # tokens in a speculative block
+LONGEST_DECODE = 16  # tokens in a speculative block
 _Q_LENS, _KV_LENS = (32, 128, 512, 2048, 8192), (256, 2048, 16384)
 _SEQS = {"prefill": (1, 4, 32), "mixed": (4, 64)}
 _MOST_TOKENS = 16384
@@ -33,7 +33,7 @@ def classify(shape: dict[str, Any]) -> None:
     if not min(q_len, seqs * q_len) <= tokens <= seqs * q_len:
         raise BadInput(f"q_tokens must be from q_len to seqs x q_len, not {tokens}")
     even = 4 * tokens >= 3 * seqs * q_len
-    batch = "decode" if q_len <= _LONGEST_DECODE else "prefill" if even else "mixed"
+    batch = "decode" if q_len <= LONGEST_DECODE else "prefill" if even else "mixed"
     if shape.setdefault("batch", batch) != batch:
         raise BadInput(f"these lengths make a {batch} batch, not a {shape['batch']} one")
 
@@ -55,7 +55,7 @@ def low_end(top: Shape) -> Shape:
     if top["batch"] == "decode":
         counts = {count.name: count.low_end(top[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
         return _with_tokens({**top, **counts})
-    q_len = _above_rung(_Q_LENS, top["q_len"], _LONGEST_DECODE)
+    q_len = _above_rung(_Q_LENS, top["q_len"], LONGEST_DECODE)
     seqs = _above_rung(_SEQS[top["batch"]], top["seqs"], top["batch"] == "mixed")
     kv_len = _above_rung((*_KV_LENS, top["q_len"]), top["kv_len"], 0)
     fresh = top["kv_len"] <= max(top["q_len"], _KV_LENS[0])
@@ -138,7 +138,7 @@ def _query_lengths(shape: Shape, draw: random.Random) -> list[int]:
 
 def _key_length(shape: Shape, q_len: int, draw: random.Random) -> int:
     longest: int = shape["kv_len"]
-    if q_len > _LONGEST_DECODE and longest <= shape["q_len"]:
+    if q_len > LONGEST_DECODE and longest <= shape["q_len"]:
         return min(q_len, longest)  # a new prompt
     if longest >= _LONG_CONTEXT:
         # Graphs are captured with the model's limit here, and most requests are far below it.

@@ -50,7 +50,7 @@ class Binding:
         self._shape = tunable.shape(tunable.fields_of(call))
         self._call = tunable.with_outputs(call)
         self._lay_out_outputs(call)
-        self._target = _target_of(self._device)
+        self._target = target_of(self._device)
         self._runner: Runner | None = None
         self._unusable: set[Config] = set()
         self.config: Config | None = None
@@ -210,12 +210,12 @@ def _copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _target_of(device: torch.device) -> Target:
+def target_of(device: torch.device) -> Target:
     if device.type != "cuda" or _interpreting():
         return CPU
-    from tuner.devices.torch_probe import target_of
+    from tuner.devices import torch_probe
 
-    return target_of(device.index)
+    return torch_probe.target_of(device.index)
 
 
 @cache

@@ -1,0 +1,203 @@
+"""The plugin in the real vLLM, whose engine and Triton kernels run on the interpreter.
+
+TUNER_TEST_VLLM names one folder for each release to test, separated as in PATH.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from support.installation import PLUGINS, ROOT, Installation
+
+from tuner.core import registry
+from tuner.core.errors import BadInput
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.integrations.vllm.plugin import parts_in
+
+HOST = ROOT / "tests" / "support" / "vllm_host"
+RELEASES = list(filter(None, os.environ.get("TUNER_TEST_VLLM", "").split(os.pathsep)))
+# Without these, vLLM sends usage statistics and looks for a route to the outside.
+OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
+}  # fmt: skip
+MIXTRAL = {
+    "model_type": "mixtral", "hidden_size": 256, "intermediate_size": 128, "vocab_size": 64,
+    "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 1,
+    "num_attention_heads": 8, "torch_dtype": "bfloat16",
+}  # fmt: skip
+
+
+@pytest.fixture(params=RELEASES or [None], ids=lambda folder: Path(folder or "none").name)
+def server(request, tmp_path):
+    if request.param is None:
+        pytest.skip("TUNER_TEST_VLLM names no vLLM")
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, PLUGINS, HOST, request.param))),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CACHE_ROOT": str(tmp_path / "vllm"),
+        "TRITON_CACHE_DIR": str(tmp_path / "triton"),
+    }
+    with Installation(tmp_path / "home", **OFFLINE, **variables) as installation:
+        yield installation
+
+
+def play(server, command, *scenarios):
+    """What the scenarios found, and the plugin's lines in the log."""
+    done = server.run(command, sys.executable, HOST / "scenarios.py", *scenarios)
+    lines = (done.stdout + done.stderr).splitlines()
+    (found,) = (line.removeprefix("FOUND") for line in lines if line.startswith("FOUND"))
+    return json.loads(found), [line.partition("tuner: ")[2] for line in lines if "tuner: " in line]
+
+
+def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
+    names = ("experts", "windowed", "encoder", "tower", "compiled_linear")
+    found, log = play(server, "run --kernels --", *names)
+    assert {name: found[name]["error"] < 1e-4 for name in names} == dict.fromkeys(names, True), (
+        found
+    )
+    assert log.count("attention: 2 layers on tuner's kernel, 0 on vLLM's") == 3
+    assert "moe: 2 layers on tuner's kernel, 0 on vLLM's" in log
+    assert "linear: 7 layers on tuner's kernel, 0 on vLLM's" in log
+    assert not [line for line in log if "stay" in line or "failed" in line]
+    (graph,) = found["compiled_linear"]["graphs"]
+    assert "tuner.linear" in graph
+    misses = [json.loads(path.read_text())["key"] for path in server.home.glob("spool/*.json")]
+    attention = [json.loads(key["shape"]) for key in misses if key["kernel"] == "attention"]
+    assert {shape["head_dim"] for shape in attention} == {32, 24, 16, 40}
+
+
+def test_the_second_start_runs_vllms_own_kernels_on_stored_configs(server):
+    server.configure(trials=4)
+    first, log = play(server, "run --", "short_experts", "block_gemm")
+    moe = first["short_experts"]
+    assert moe["mode"] == "frozen"
+    # The largest batch is vLLM's own, at the start; the daemon is free again by the first request.
+    assert not moe["launches"]["1"]["held"]
+    assert all(launch["held"] for tokens, launch in moe["launches"].items() if tokens == "32")
+    assert not [line for line in log if "layers on" in line or "keeps" in line]
+
+    server.run("daemon start")
+    server.run("wait --timeout 400")
+    winners = {(row["kernel"], row["shape"]["m"]): row for row in server.json("list")}
+    assert winners.keys() >= {("vllm-moe", 1), ("vllm-linear", 4)}, server.run("daemon status")
+    tried = [json.loads(config) for (config,) in server.sql("SELECT config FROM trials")]
+    for own in (moe["launches"]["1"]["tiles"], first["block_gemm"]["tiles"]):
+        assert own in map(tiles, tried)
+    assert all(row["default_us"] for row in winners.values())
+    (stopped,) = server.json("daemon status")["servers"]
+    assert (stopped["name"], stopped["waiting"], stopped["untimed"]) == ("qwen3_moe", 0, 0)
+
+    # Whichever won here, the next start must be seen to take what is stored.
+    exported = json.loads(server.run("export -").stdout)
+    for winner in exported["winners"]:
+        winner["config"] |= {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 32}
+    (edited := server.home / "edited.json").write_text(json.dumps(exported))
+    server.run("import --replace", edited)
+    second, _ = play(server, "run --", "short_experts", "block_gemm")
+    served = [launch["tiles"] for launch in second["short_experts"]["launches"].values()]
+    assert {*map(tuple, served), tuple(second["block_gemm"]["tiles"])} == {(32, 16, 32)}
+    assert second["short_experts"]["error"] < 1e-4
+    assert second["block_gemm"]["error"] < 1e-2
+
+
+def tiles(config):
+    return [config[f"BLOCK_SIZE_{axis}"] for axis in "MNK"]
+
+
+def test_vllms_kernels_compile_without_a_gpu_and_vllm_reads_the_export(server, tmp_path):
+    code = """
+        import os, subprocess, sys
+        from tuner.core import registry
+        from tuner.core.home import Home
+        from tuner.core.key import Key
+        from tuner.core.target import CPU, Target
+        from tuner.core.trial import Winner
+        from tuner.db import Store
+
+        moe, gemm = registry.find("vllm-moe"), registry.find("vllm-linear")
+        layer = moe.shape(dict(m=64, experts=8, n=128, k=256, top_k=2, dtype="bf16"))
+        projection = gemm.shape(dict(m=64, n=256, k=256, dtype="bf16"))
+        for target in map(Target.parse, ("sm_90:132", "gfx942:304")):
+            for tunable, shape, launches in ((moe, layer, 2), (gemm, projection, 1)):
+                binaries = tunable.compile(shape, tunable.default(shape, target), target, None)
+                assert [each.matrix_unit for each in binaries] == [True] * launches, binaries
+
+        config = moe.default(layer, CPU).but(BLOCK_SIZE_N=32, GROUP_SIZE_M=8)
+        winner = Winner(Key.of(moe, layer, CPU), config, 1.0, 2.0, 0.0, "it won")
+        with Store(Home.from_environment()) as store, store.database.write() as connection:
+            store.results.put(connection, [(winner, ["m"])])
+        folder = os.environ["VLLM_TUNED_CONFIG_FOLDER"]
+        subprocess.run([sys.executable, "-m", "tuner", "export", "--format=vllm", folder], check=True)
+        assert moe.incumbent(layer) == config
+    """
+    done = server.python(code, TRITON_INTERPRET="0", VLLM_TUNED_CONFIG_FOLDER=str(tmp_path / "out"))
+    assert "1 buckets measured" in done.stdout
+    assert f"Using configuration from {tmp_path}/out/E=8,N=128," in done.stdout + done.stderr
+
+
+def test_the_plugin_is_inert_until_asked_for_and_never_raises(site):
+    code = """
+        import os, sys
+        from tuner.integrations.vllm import register
+        before = dict(os.environ), list(sys.meta_path)
+        register()
+        print(before == (dict(os.environ), list(sys.meta_path)), os.environ.get("TUNER_MODE"))
+    """
+    assert site.python(code).stdout == "True None\n"
+    assert site.python(code, TUNER_VLLM="off").stdout == "True None\n"
+    assert site.python(code, TUNER_VLLM="kernels", TUNER_MODE="off").stdout == "True off\n"
+    assert site.python(code, TUNER_VLLM="kernels").stdout == "False frozen\n"
+    misspelt = site.python(code, TUNER_VLLM="kernals")
+    assert misspelt.stdout == "True None\n"
+    assert "kernals" in misspelt.stderr
+    assert "kernals" in site.refusal("run -- true", TUNER_VLLM="kernals")
+
+
+def test_a_vllm_whose_insides_have_moved_costs_a_warning(site, tmp_path):
+    package = tmp_path / "vllm"
+    (package / "v1" / "attention").mkdir(parents=True)
+    (package / "plugins.py").write_text("def load_general_plugins(): print('loaded')")
+    for name in ("__init__", "v1/attention/selector"):
+        (package / f"{name}.py").touch()
+    code = "import vllm.plugins, vllm.v1.attention.selector; vllm.plugins.load_general_plugins()"
+    paths = os.pathsep.join([str(tmp_path), site.environment["PYTHONPATH"]])
+    done = site.run("run --kernels --", sys.executable, "-c", code, PYTHONPATH=paths)
+    assert done.stdout == "loaded\n"
+    assert "vllm.v1.attention.selector failed" in done.stderr
+
+
+def test_which_parts_are_asked_for():
+    assert parts_in("") == parts_in(" Configs ") == {"configs"}
+    assert parts_in("kernels") == {"configs", "attention", "moe", "linear"}
+    assert parts_in("moe, linear") == {"configs", "moe", "linear"}
+    with pytest.raises(BadInput, match="TUNER_VLLM"):
+        parts_in("off,moe")
+
+
+def test_a_plan_for_vllm_has_only_the_kernels_that_take_configs(site, tmp_path):
+    def plan(config, *words):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return "plan --for vllm --target gfx942:304 --model", tmp_path, *words
+
+    rows = site.json(*plan(MIXTRAL))
+    assert {row["kernel"] for row in rows} == {"vllm-moe"}
+    assert {row["shape"]["m"] for row in rows} == {2**power for power in range(15)}
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    rows = site.json(*plan(MIXTRAL | {"quantization_config": blocks}))
+    assert {row["kernel"] for row in rows} == {"vllm-moe", "vllm-linear"}
+    dense = {name: value for name, value in MIXTRAL.items() if "expert" not in name}
+    assert "--kernels" in site.refusal(*plan(dense | {"model_type": "llama"}))
+    assert "--for goes with" in site.refusal("tune --for vllm linear m=1 n=8 k=8 dtype=fp16")
+
+
+def test_no_step_of_the_block_gemm_may_span_two_scales():
+    gemm, target = registry.find("vllm-linear"), Target.parse("gfx942:304")
+    shape = gemm.shape({"m": 64, "n": 512, "k": 512, "dtype": "bf16"})
+    config = gemm.default(shape, target)
+    assert gemm.allows(config, shape, target)
+    assert not gemm.allows(config.but(BLOCK_SIZE_K=256), shape, target)
+    assert not gemm.allows(Config(block_m=64), shape, target)

@@ -1,0 +1,59 @@
+"""The few of vLLM's C++ operators that its Triton MoE needs, in torch."""
+
+import torch
+from torch.nn import functional
+
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
+
+
+def operator(library, schema):
+    def register(function):
+        _libraries[library].define(function.__name__ + schema)
+        _libraries[library].impl(function.__name__, function, "CompositeExplicitAutograd")
+
+    return register
+
+
+@operator("_C", "(int[] nodes) -> ()")
+def init_cpu_memory_env(nodes):
+    pass
+
+
+@operator("_C", "(Tensor! out, Tensor x) -> ()")
+def silu_and_mul(out, x):
+    gate, up = x.chunk(2, -1)
+    out.copy_(functional.silu(gate) * up)
+
+
+@operator("_moe_C", "(Tensor x, Tensor! out, Tensor? ids=None, Tensor? local=None) -> ()")
+def moe_sum(x, out, ids=None, local=None):
+    out.copy_(x.sum(1))
+
+
+@operator(
+    "_moe_C",
+    "(Tensor! weights, Tensor! ids, Tensor! places, Tensor logits, bool normalize, Tensor? bias,"
+    " Tensor? padding=None) -> ()",
+)
+def topk_softmax(weights, ids, places, logits, normalize, bias, padding=None):
+    best, chosen = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(best / best.sum(-1, keepdim=True) if normalize else best)
+    ids.copy_(chosen)
+
+
+@operator(
+    "_moe_C",
+    "(Tensor ids, int experts, int block, Tensor! order, Tensor! owners, Tensor! total,"
+    " Tensor? local, Tensor? scatter=None) -> ()",
+)
+def moe_align_block_size(ids, experts, block, order, owners, total, local, scatter=None):
+    order.fill_(ids.numel())
+    owners.fill_(-1)
+    blocks = 0
+    for expert in range(experts):
+        (pairs,) = torch.where(ids.flatten() == expert)
+        order[blocks * block :][: len(pairs)] = pairs
+        needed = -(-len(pairs) // block)
+        owners[blocks : blocks + needed] = expert
+        blocks += needed
+    total.fill_(blocks * block)

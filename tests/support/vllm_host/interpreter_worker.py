@@ -1,0 +1,16 @@
+import torch
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.workspace import init_workspace_manager
+
+torch.accelerator.max_memory_allocated = lambda *_: 0
+torch.accelerator.empty_host_cache = lambda: None
+torch.cuda.get_device_capability = lambda *_: (9, 0)
+torch.cuda.memory.get_allocator_backend = lambda: "none"
+unquantized._get_priority_backends = lambda _: [unquantized.UnquantizedMoeBackend.TRITON]
+
+
+class InterpreterWorker(CPUWorker):
+    def init_device(self):
+        super().init_device()
+        init_workspace_manager(self.device)

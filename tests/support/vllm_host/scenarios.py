@@ -1,0 +1,149 @@
+"""Runs the named scenarios in the real vLLM, and prints what each found as a line of JSON.
+
+Importing vLLM takes longer than all of them, so they share a process.
+"""
+
+import json
+import os
+import sys
+import tempfile
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+PROMPTS = [list(range(3, 43)), [5, 9, 2]]  # the first is longer than a step, a page and a window
+SIZES = {
+    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "max_position_embeddings": 64, "initializer_range": 0.2,
+}  # fmt: skip
+
+
+def start(kind, sizes, auto=AutoModelForCausalLM, **options):
+    from vllm import LLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **SIZES | sizes)
+    reference = auto.from_config(config, attn_implementation="eager").eval()
+    with tempfile.TemporaryDirectory() as folder:
+        reference.save_pretrained(folder)
+        usual = {
+            "skip_tokenizer_init": True, "dtype": "float32", "max_model_len": 64, "max_num_seqs": 2,
+            "max_num_batched_tokens": 32, "enforce_eager": True, "kv_cache_memory_bytes": 2**21,
+            "block_size": 16, "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+        }  # fmt: skip
+        return LLM(folder, served_model_name=kind, **usual | options), reference
+
+
+def generate(kind, sizes, prompts=PROMPTS, **options):
+    """The largest difference from transformers in the log-probability of a generated token."""
+    from vllm import SamplingParams
+
+    engine, reference = start(kind, sizes, **options)
+    sampling = SamplingParams(
+        temperature=0, max_tokens=3, logprobs=0, detokenize=False, ignore_eos=True
+    )
+    worst = 0
+    for result in engine.generate([{"prompt_token_ids": each} for each in prompts], sampling):
+        (answer,), given = result.outputs, result.prompt_token_ids
+        expected = reference(torch.tensor([[*given, *answer.token_ids]])).logits[0].log_softmax(-1)
+        for step, token in enumerate(answer.token_ids):
+            found = answer.logprobs[step][token].logprob
+            worst = max(worst, abs(found - expected[len(given) - 1 + step, token].item()))
+    return {"error": worst}
+
+
+def experts(prompts=PROMPTS):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    return generate("qwen3_moe", sizes | {"num_key_value_heads": 2, "head_dim": 32}, prompts)
+
+
+def short_experts():
+    """Also tells which tiles vLLM's MoE kernel was launched with."""
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
+
+    from tuner.client.hold import is_held
+    from tuner.core.home import Home
+
+    launches, run = {}, fused_moe_kernel.run
+
+    def watch(*args, **kwargs):
+        if kwargs["top_k"] == 2:
+            tiles = [kwargs[f"BLOCK_SIZE_{axis}"] for axis in "MNK"]
+            launches[len(args[0])] = {"tiles": tiles, "held": is_held(Home.from_environment())}
+        return run(*args, **kwargs)
+
+    fused_moe_kernel.run = watch
+    return experts([[7]]) | {"launches": launches, "mode": os.environ.get("TUNER_MODE")}
+
+
+def windowed():
+    """A head size that vLLM has no backend for, with a window and a cap on the scores."""
+    sizes = {"num_key_value_heads": 1, "head_dim": 24, "sliding_window": 16}
+    return generate("gemma2", sizes | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8})
+
+
+def encoder():
+    options = {"runner": "pooling", "max_num_batched_tokens": 64}
+    engine, reference = start("bert", {}, AutoModel, **options)
+    results = engine.embed([{"prompt_token_ids": each} for each in PROMPTS])
+    errors = []
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        first = reference(torch.tensor([prompt])).last_hidden_state[0, 0]
+        errors.append((torch.tensor(result.outputs.embedding) - first / first.norm()).norm().item())
+    return {"error": max(errors)}
+
+
+def tower():
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+
+    with set_current_vllm_config(VllmConfig()):
+        layer = MMEncoderAttention(2, 40)
+    q, k, v = torch.randn(3, 2, 25, 80)
+    starts, errors = torch.tensor([0, 9, 25], dtype=torch.int32), []
+    for arguments in ((q, k, v), (q[:1], k[:1], v[:1], starts, torch.tensor(16))):
+        errors.append(
+            (layer.forward_cuda(*arguments) - layer.forward_native(*arguments)).abs().max()
+        )
+    return {"error": max(errors).item(), "backend": layer.attn_backend.name}
+
+
+def compiled_linear():
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    layer, method, graphs = torch.nn.Linear(32, 48), UnquantizedLinearMethod(), []
+
+    def keep(graph, _inputs):
+        graphs.append(graph.code)
+        return graph
+
+    apply = torch.compile(method.apply, backend=keep, fullgraph=True, dynamic=True)
+    errors = [
+        (apply(layer, x, layer.bias) - layer(x)).abs().max() for x in torch.randn(9, 32).split(5)
+    ]
+    return {"error": max(errors).item(), "graphs": graphs}
+
+
+def block_gemm():
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    from tuner.core import registry
+
+    tunable, kernel = registry.find("vllm-linear"), fp8_utils._w8a8_triton_block_scaled_mm
+    inputs = tunable.inputs(tunable.shape({"m": 3, "n": 128, "k": 256, "dtype": "fp16"}), "cpu")
+    tiles, run = [], kernel.run
+
+    def watch(*args, **kwargs):
+        tiles.extend(kwargs[f"BLOCK_SIZE_{axis}"] for axis in "MNK")
+        return run(*args, **kwargs)
+
+    kernel.run = watch
+    tensors = (inputs[name] for name in ("x", "w", "x_scale", "w_scale"))
+    result = fp8_utils.w8a8_triton_block_scaled_mm(*tensors, [128, 128], torch.float16)
+    return {"error": (result - tunable.reference(inputs)).abs().max().item(), "tiles": tiles}
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        found = {name: globals()[name]() for name in sys.argv[1:]}
+    print("\nFOUND", json.dumps(found), flush=True)

@@ -1,0 +1,138 @@
+"""tuner's attention as a vLLM backend.
+
+It extends vLLM's Triton backend and keeps its name, so the cache's layout, the writes to it, the
+metadata and CUDA graphs stay vLLM's own. Only the reading is replaced.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+
+from tuner.integrations.vllm.fallback import give_up, refusal_of, refuse
+from tuner.kernels.attention.api import flash_attn_varlen_func
+from tuner.kernels.attention.batches import LONGEST_DECODE
+
+_LARGEST_HEAD = 512
+_FP8_CACHES = ("fp8", "fp8_e4m3")
+_UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+# Flags of vLLM's selector. Its Triton backend may take these, and tuner's kernel does not.
+_UNSUPPORTED = {
+    "use_mla": "MLA",
+    "use_mm_prefix": "images that attend to themselves inside a causal prompt",
+    "use_rswa": "a window that keeps a prefix",
+    "use_batch_invariant": "batch invariance",
+}
+
+
+def objection(wanted: Any) -> str | None:
+    """Why this backend cannot serve what vLLM's selector asks for."""
+    for flag, feature in _UNSUPPORTED.items():
+        if getattr(wanted, flag, False):
+            return f"tuner's backend has no {feature}"
+    own_dtype = str(wanted.dtype).removeprefix("torch.")
+    if wanted.kv_cache_dtype not in (None, "auto", own_dtype, *_FP8_CACHES):
+        return f"tuner's backend reads no {wanted.kv_cache_dtype} cache"
+    config = get_current_vllm_config_or_none()
+    if config is not None and config.parallel_config.decode_context_parallel_size > 1:
+        return "tuner's backend has no context parallelism"
+    capability = current_platform.get_device_capability()
+    reasons = TunerAttentionBackend.validate_configuration(
+        device_capability=capability, **wanted._asdict()
+    )
+    return ", ".join(reasons) or None
+
+
+class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = get_current_vllm_config_or_none()
+        self._context = getattr(config and config.model_config, "max_model_len", 0)
+        self._is_fp8 = self.kv_cache_dtype in _FP8_CACHES
+        if self.use_alibi_sqrt or self.chunk_lookback >= 0:
+            refuse(self, "its mask or bias is of a kind that tuner's kernel lacks")
+        else:
+            self.supports_quant_query_input = False  # the kernel would only widen it again
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
+    def forward(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor,
+        attn_metadata: Any, output: Tensor, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        batch = attn_metadata
+        # A tensor as `causal` gives each sequence a mask of its own.
+        if batch is not None and type(batch.causal) is bool and not refusal_of(self):
+            try:
+                if self.attn_type in _UNCACHED:
+                    self._attend_within(query, key, value, batch, output)
+                else:
+                    self._attend_to_cache(layer, query, kv_cache, batch, output)
+            except Exception as error:
+                give_up(self, error)
+            else:
+                return output
+        return super().forward(layer, query, key, value, kv_cache, batch, output, *args, **kwargs)
+
+    def _attend_within(self, q: Tensor, k: Tensor, v: Tensor, batch: Any, out: Tensor) -> None:
+        starts, longest = batch.query_start_loc, batch.max_query_len
+        flash_attn_varlen_func(
+            q, k, v, starts, starts, longest, longest, out=out, **self._mask_and_scale(causal=False)
+        )
+
+    def _attend_to_cache(
+        self, layer: Any, q: Tensor, cache: Tensor, batch: Any, out: Tensor
+    ) -> None:
+        k, v = self._pages(cache)
+        scales = {}
+        if self._is_fp8:
+            k, v = k.view(self.fp8_dtype), v.view(self.fp8_dtype)
+            each = len(batch.seq_lens), self.num_kv_heads
+            scales["k_descale"] = layer._k_scale.expand(each)
+            scales["v_descale"] = layer._v_scale.expand(each)
+        longest = batch.max_seq_len
+        if batch.max_query_len <= LONGEST_DECODE:
+            # As graphs are captured, so that a decode has one config however it is launched.
+            longest = max(longest, self._context)
+        flash_attn_varlen_func(
+            q, k, v, batch.query_start_loc, None, batch.max_query_len, longest, out=out,
+            block_table=batch.block_table, seqused_k=batch.seq_lens,
+            **self._mask_and_scale(batch.causal), **scales,
+        )  # fmt: skip
+
+    def _pages(self, cache: Tensor) -> tuple[Tensor, ...]:
+        """Keys and values as [pages, page, kv_heads, dim]."""
+        heads, dim = self.num_kv_heads, self.head_size
+        if cache.ndim == 5 and (cache.shape[1], *cache.shape[3:]) == (2, heads, dim):
+            return cache.unbind(1)
+        if cache.ndim == 4 and (cache.shape[1], cache.shape[3]) == (heads, 2 * dim):
+            return torch.chunk(cache.transpose(1, 2), 2, -1)
+        raise ValueError(f"the cache's layout, {list(cache.shape)}, is unknown")
+
+    def _mask_and_scale(self, causal: bool) -> dict[str, Any]:
+        left, right = self.sliding_window
+        return {
+            "causal": causal,
+            "window_size": (left, right if causal else left),
+            "softmax_scale": self.scale,
+            "softcap": self.logits_soft_cap,
+            "alibi_slopes": self.alibi_slopes,
+            "s_aux": self.sinks,
+        }
+
+
+class TunerAttentionBackend(TritonAttentionBackend):  # type: ignore[misc]
+    """Causal, non-causal, encoder and cross attention, as its base declares, at any head size."""
+
+    @staticmethod
+    def get_impl_cls() -> type[TunerAttentionImpl]:
+        return TunerAttentionImpl
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return 1 <= head_size <= _LARGEST_HEAD

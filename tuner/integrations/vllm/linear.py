@@ -1,0 +1,59 @@
+"""`kernels.linear` in vLLM's unquantized projections and output heads."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+
+from tuner.integrations.vllm.fallback import give_up, refusal_of
+from tuner.kernels.gemm.api import linear
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MARK = "is_tuners"
+_batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def replace_projections(module: Any) -> None:
+    _replace(module.UnquantizedLinearMethod)
+
+
+def replace_heads(module: Any) -> None:
+    _replace(module.UnquantizedEmbeddingMethod)
+
+
+def objection(layer: Any) -> str | None:
+    """Why a layer does not run on tuner's kernel."""
+    if not hasattr(getattr(layer.quant_method, "apply", None), _MARK):
+        return f"they use {type(layer.quant_method).__name__}"
+    if _batch_invariant:
+        return "tuner's kernel has no batch invariance"
+    return refusal_of(layer) if _is_matrix(layer.weight) else "their weight is no plain matrix"
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.dtype in _DTYPES
+
+
+def _replace(method: Any) -> None:
+    stock = method.apply
+
+    @wraps(stock)
+    def apply(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            w = layer.weight
+            if _is_matrix(w) and x.dtype == w.dtype and (bias is None or bias.dtype == w.dtype):
+                return linear(x, w, bias)
+        elif not refusal_of(layer):
+            w = layer.weight.data  # vLLM's parameters run Python code on every attribute
+            if _is_matrix(w) and not torch._C._is_any_autocast_enabled():
+                try:
+                    return linear(x, w, bias)
+                except Exception as error:
+                    give_up(layer, error)
+        return stock(self, layer, x, bias)
+
+    vars(apply)[_MARK] = True
+    if not _batch_invariant:
+        method.apply = apply

@@ -1,0 +1,68 @@
+"""Compiles what one of vLLM's launchers would launch, in a process that has no GPU.
+
+The launcher itself runs, on tensors without memory, so each argument is what it will really be.
+"""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from tuner.core.fields import Shape
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.core.tunable import Binary
+from tuner.kernels.runtime import offline
+from tuner.kernels.runtime.binaries import cache_folder
+from tuner.kernels.runtime.plan import Operand
+from tuner.kernels.runtime.tensors import TORCH_DTYPES
+
+_VLLMS_OPERATORS = ("_C", "_moe_C")
+
+
+def import_quietly(name: str) -> Any:
+    """A module of vLLM, which sends no usage statistics from here."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+    return import_module(name)
+
+
+def placeholder(operand: Operand) -> torch.Tensor:
+    return torch.empty(operand.shape, dtype=TORCH_DTYPES[operand.dtype], device="meta")
+
+
+class _WithoutCustomOperators(TorchDispatchMode):
+    """vLLM's C++ operators only fill tensors that they are given."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func.namespace in _VLLMS_OPERATORS else func(*args, **(kwargs or {}))
+
+
+def compile_launches(
+    load: Callable[[], Any], shape: Shape, config: Config, target: Target
+) -> list[Binary]:
+    """Nothing, if the launcher will not run here: the timing worker then compiles for itself."""
+    launches: list[tuple[Any, Any, Any]] = []
+
+    def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        launches.append((kernel, args, kwargs))
+
+    try:
+        module = load()
+        with patch.object(JITFunction, "run", note), _WithoutCustomOperators():
+            module.run(module.placeholders(shape, target), config)
+    except Exception:
+        return []
+    driver.set_active(offline.StandInDriver(target, cache_folder()))
+    binaries = []
+    for kernel, args, kwargs in launches:
+        if kernel is module.KERNEL:
+            compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
+            offline._build_launcher(compiled, target)
+            binaries.append(offline._inspect(compiled))
+    return binaries

@@ -1,0 +1,70 @@
+"""Attention in vision and audio towers, which vLLM chooses and launches apart from the rest."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner import kernels
+from tuner.integrations.vllm.fallback import give_up, refusal_of
+
+BACKEND = "TRITON_ATTN"  # models then prepare the offsets and the longest length
+
+
+def prefer_triton(vision: Any) -> None:
+    stock = vision._get_vit_attn_backend
+
+    @wraps(stock)
+    def select(*args: Any, **kwargs: Any) -> Any:
+        # A backend that is asked for by name may bring fp8, or offsets of another kind.
+        if kwargs.get("attn_backend_override") is None:
+            return vision.AttentionBackendEnum[BACKEND]
+        return stock(*args, **kwargs)
+
+    vision._get_vit_attn_backend = select
+
+
+def replace_triton(module: Any) -> None:
+    stock = module.MMEncoderAttention._forward_triton
+
+    @wraps(stock)
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not refusal_of(layer):
+            try:
+                return _attend(layer, *args, **kwargs)
+            except Exception as error:
+                give_up(layer, error)
+        return stock(layer, *args, **kwargs)
+
+    module.MMEncoderAttention._forward_triton = forward
+
+
+def _attend(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: Tensor | int | None = None,
+    sequence_lengths: Tensor | None = None,
+) -> Tensor:
+    """Of [batch, tokens, heads x dim] or [batch, tokens, heads, dim]."""
+    batch, q_len, kv_len = *query.shape[:2], key.shape[1]
+    q = query.reshape(-1, layer.num_heads, layer.head_size)
+    k, v = (each.reshape(-1, layer.num_kv_heads, layer.head_size) for each in (key, value))
+    if cu_seqlens is None:
+        steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+        starts_q, starts_k = steps * q_len, steps * kv_len
+    else:
+        starts_q = starts_k = cu_seqlens
+        # Reading a tensor would break a compiled graph, and all tokens are a bound too.
+        known = 0 if max_seqlen is None or torch.compiler.is_compiling() else int(max_seqlen)
+        q_len = kv_len = known or q.shape[0]
+    # Padded sequences leave rows that no query belongs to.
+    out = None if sequence_lengths is None else q.new_zeros(q.shape)
+    result: Tensor = kernels.flash_attn_varlen_func(
+        q, k, v, starts_q, starts_k, q_len, kv_len, softmax_scale=layer.scale, out=out,
+        seqused_k=sequence_lengths,
+    )  # fmt: skip
+    return result.view(query.shape)
