@@ -1,4 +1,4 @@
-"""The few of vLLM's C++ operators that its Triton MoE needs, in torch."""
+"""The few of vLLM's C++ operators that its Triton MoE and the models need, in torch."""
 
 import torch
 from torch.nn import functional
@@ -23,6 +23,12 @@ def init_cpu_memory_env(nodes):
 def silu_and_mul(out, x):
     gate, up = x.chunk(2, -1)
     out.copy_(functional.silu(gate) * up)
+
+
+@operator("_C", "(Tensor! out, Tensor x) -> ()")
+def gelu_tanh_and_mul(out, x):
+    gate, up = x.chunk(2, -1)
+    out.copy_(functional.gelu(gate, approximate="tanh") * up)
 
 
 @operator("_moe_C", "(Tensor x, Tensor! out, Tensor? ids=None, Tensor? local=None) -> ()")

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -26,6 +27,7 @@ def start(kind, sizes, auto=AutoModelForCausalLM, **options):
     reference = auto.from_config(config, attn_implementation="eager").eval()
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
+        Path(folder, "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
         usual = {
             "skip_tokenizer_init": True, "dtype": "float32", "max_model_len": 64, "max_num_seqs": 2,
             "max_num_batched_tokens": 32, "enforce_eager": True, "kv_cache_memory_bytes": 2**21,
@@ -83,7 +85,7 @@ def windowed():
 
 
 def encoder():
-    options = {"runner": "pooling", "max_num_batched_tokens": 64}
+    options = {"runner": "pooling", "max_num_batched_tokens": 64, "skip_tokenizer_init": False}
     engine, reference = start("bert", {}, AutoModel, **options)
     results = engine.embed([{"prompt_token_ids": each} for each in PROMPTS])
     errors = []

@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, Trito
 
 from tuner.integrations.vllm.fallback import give_up, refusal_of, refuse
 from tuner.kernels.attention.api import flash_attn_varlen_func
-from tuner.kernels.attention.batches import LONGEST_DECODE
+from tuner.models.serving import keyed_lengths
 
 _LARGEST_HEAD = 512
 _FP8_CACHES = ("fp8", "fp8_e4m3")
@@ -95,12 +95,10 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
             each = len(batch.seq_lens), self.num_kv_heads
             scales["k_descale"] = layer._k_scale.expand(each)
             scales["v_descale"] = layer._v_scale.expand(each)
-        longest = batch.max_seq_len
-        if batch.max_query_len <= LONGEST_DECODE:
-            # As graphs are captured, so that a decode has one config however it is launched.
-            longest = max(longest, self._context)
+        counts = len(batch.seq_lens), batch.num_actual_tokens
+        longest = keyed_lengths(*counts, batch.max_query_len, batch.max_seq_len, self._context)
         flash_attn_varlen_func(
-            q, k, v, batch.query_start_loc, None, batch.max_query_len, longest, out=out,
+            q, k, v, batch.query_start_loc, None, *longest, out=out,
             block_table=batch.block_table, seqused_k=batch.seq_lens,
             **self._mask_and_scale(batch.causal), **scales,
         )  # fmt: skip

@@ -60,9 +60,8 @@ def parts_in(text: str) -> frozenset[str]:
 @cache
 def attached() -> frozenset[str]:
     """Put the parts that are asked for in place, once, and name them."""
-    if client.current().mode == OFF:
+    if client.current().mode == OFF or not (parts := parts_in(os.environ.get(VARIABLE, ""))):
         return frozenset()
-    parts = parts_in(os.environ.get(VARIABLE, ""))
     seams = {module: name for part in parts for module, name in _SEAMS[part].items()}
     when_imported({module: _adapter(name) for module, name in seams.items()})
     return parts

@@ -32,10 +32,14 @@ def classify(shape: dict[str, Any]) -> None:
     tokens = shape.setdefault("q_tokens", seqs * q_len)
     if not min(q_len, seqs * q_len) <= tokens <= seqs * q_len:
         raise BadInput(f"q_tokens must be from q_len to seqs x q_len, not {tokens}")
-    even = 4 * tokens >= 3 * seqs * q_len
+    even = is_even(seqs, q_len, tokens)
     batch = "decode" if q_len <= LONGEST_DECODE else "prefill" if even else "mixed"
     if shape.setdefault("batch", batch) != batch:
         raise BadInput(f"these lengths make a {batch} batch, not a {shape['batch']} one")
+
+
+def is_even(seqs: int, q_len: int, tokens: int) -> bool:
+    return 4 * tokens >= 3 * seqs * q_len
 
 
 def bucket(shape: Shape) -> Shape:
