@@ -108,20 +108,23 @@ class Application:
         return {"seconds": seconds, **self.counts, "configs": chosen}
 
     def warm(self, name: str, _path: str) -> dict[str, Any]:
-        """The wall time of calls back to back, and the GPU's share of it."""
+        """The wall time of calls back to back."""
         call, calls, times = self.calls[name], 1000 if name == "tiny" else 20, []
-        for _ in range(9):
+        for _ in range(3):
             start = time.perf_counter()
             for _ in range(calls):
                 call()
             torch.cuda.synchronize()
             times.append(1e6 * (time.perf_counter() - start) / calls)
+        return {"us": median(times)}
+
+    def on_gpu(self, name: str, _path: str) -> dict[str, Any]:
+        call = self.calls[name]
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(20):
                 call()
             torch.cuda.synchronize()
-        on_gpu = sum(event.device_time_total for event in profile.key_averages()) / 20
-        return {"us": median(times), "gpu_us": on_gpu}
+        return {"us": sum(event.device_time_total for event in profile.key_averages()) / 20}
 
 
 class Child:
@@ -186,9 +189,14 @@ def compare(names: list[str], first: Child, second: Child, stock: Child, timeout
         print(
             f"{name}: relative difference from stock {(ours - theirs).norm() / theirs.norm():.2g}"
         )
-        for child in (second, stock, second, stock):
-            warm = child.ask("warm", name)
-            print(f"{name}, {child.label}: {warm['us']:.1f} us, {warm['gpu_us']:.1f} on the GPU")
+        # The host's speed drifts, so the two take many short turns.
+        turns = [[child.ask("warm", name)["us"] for child in (second, stock)] for _ in range(41)]
+        print(f"{name}: {median(a / b for a, b in turns):.3f} of stock's time, the median turn")
+        for child, times in zip((second, stock), zip(*turns, strict=True), strict=True):
+            print(f"{name}, {child.label}: {median(times):.1f} us, at least {min(times):.1f}")
+    for name in names:  # last, since the profiler leaves a process slower
+        for child in (second, stock):
+            print(f"{name}, {child.label}: {child.ask('on_gpu', name)['us']:.1f} us on the GPU")
 
 
 def main() -> None:

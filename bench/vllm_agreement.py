@@ -83,7 +83,8 @@ def run(given: argparse.Namespace) -> None:
     if is_encoder:
         config["architectures"] = ["BertModel"]
     if not given.compiled:
-        options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+        graphs = "NONE" if is_encoder else "FULL_DECODE_ONLY"
+        options["compilation_config"] = {"mode": 0, "cudagraph_mode": graphs}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         if is_encoder:  # vLLM insists on a tokenizer for it

@@ -113,6 +113,10 @@ class Tunable(ABC):
         """
         return []
 
+    def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:
+        """Optional: calls, as `compile` takes them, that a server yet to start will make."""
+        return ()
+
     @property
     def compiles_ahead(self) -> bool:
         return type(self).compile is not Tunable.compile

@@ -55,13 +55,17 @@ class Compilers:
         shape: Shape | None = None,
         call: Any = None,
         cache: str | None = None,
+        kind: int = 0,
     ) -> Future[Compiled]:
-        """By default for the top of the key's bucket, and into the cache that tuning fills."""
+        """By default for the top of the key's bucket, and into the cache that tuning fills.
+
+        Calls of different `kind` are known not to share binaries.
+        """
         request = {"key": key, "config": config, "shape": shape or key.bucket, "call": call}
         folder, result = cache or str(self.cache), Future[Compiled]()
         # The buckets of one layer mostly share binaries. So such a request waits for its like
         # without taking a worker, and then finds the binary in the cache.
-        like = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder)
+        like = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder, kind)
         task = partial(self._run, like, result, partial(self._compile, key, request, folder))
         with self._lock:
             if self._closed:

@@ -15,13 +15,14 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.miss import Miss, recording_folder, recordings_in
 from tuner.core.snapshot import key_id
 from tuner.core.space import TRITON, Config
-from tuner.core.target import CPU
+from tuner.core.target import CPU, Target
 from tuner.core.trial import Winner
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.db import Store
@@ -79,11 +80,16 @@ class Delivery:
         home = os.environ.get("TRITON_HOME") or "~"
         cache = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
         folder = os.path.abspath(os.path.expanduser(cache))  # noqa: PTH100, PTH111
-        wait(
-            self._compilers.submit(winner.key, winner.config, cache=folder)
-            for winner in winners
-            if winner.config.backend == TRITON and winner.key.target != str(CPU)
-        )
+        started = []
+        for winner in winners:
+            key, target = winner.key, Target.parse(winner.key.target)
+            if winner.config.backend == TRITON and target != CPU:
+                calls = [None, *registry.of(key).likely_calls(key.bucket, target)]
+                started += [
+                    self._compilers.submit(key, winner.config, call=call, cache=folder, kind=kind)
+                    for kind, call in enumerate(calls)
+                ]
+        wait(started)
 
     def catch_up(self) -> None:
         """Serve the reports that came after their winner, and drop those that will get none."""

@@ -96,9 +96,11 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
             scales["k_descale"] = layer._k_scale.expand(each)
             scales["v_descale"] = layer._v_scale.expand(each)
         counts = len(batch.seq_lens), batch.num_actual_tokens
-        longest = keyed_lengths(*counts, batch.max_query_len, batch.max_seq_len, self._context)
+        q_len, kv_len = keyed_lengths(
+            *counts, batch.max_query_len, batch.max_seq_len, self._context
+        )
         flash_attn_varlen_func(
-            q, k, v, batch.query_start_loc, None, *longest, out=out,
+            q, k, v, batch.query_start_loc, None, q_len, kv_len, out=out,
             block_table=batch.block_table, seqused_k=batch.seq_lens,
             **self._mask_and_scale(batch.causal), **scales,
         )  # fmt: skip

@@ -72,11 +72,11 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
             expert_map, **others,
         )  # fmt: skip
 
-    def _scales_and_biases(self) -> dict[str, Tensor | None]:
+    def _scales_and_biases(self) -> dict[str, Any]:
         names = ("w1_bias", "w2_bias", "w1_scale", "w2_scale", "a1_scale", "a2_scale")
         return {name: getattr(self.quant_config, name) for name in names}
 
-    def _clamp(self, activation: Any) -> dict[str, float | None]:
+    def _clamp(self, activation: Any) -> dict[str, Any]:
         """vLLM's kernel heeds these settings for two activations only."""
         if (newer := getattr(self, "activation_config", None)) is not None:
             limit, alpha, beta = newer.clamp_limit, newer.alpha, newer.beta

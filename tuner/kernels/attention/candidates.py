@@ -18,7 +18,9 @@ _MOST_PADDED_BYTES = 2**28
 
 
 def other_configs(shape: Shape, target: Target) -> list[Config]:
-    usable = (name for name in BACKENDS if _installed(name) and not _obstacle(name, shape, target))
+    usable = (
+        name for name in BACKENDS if is_installed(name) and not _obstacle(name, shape, target)
+    )
     return [Config(backend=name) for name in usable]
 
 
@@ -30,7 +32,7 @@ def check_shape(backend: str, shape: Shape, target: Target) -> None:
 def check_call(backend: str, call: Call, shape: Shape, target: Target) -> None:
     """What the shape does not show. These calls go to a Triton config instead."""
     given, options = call.operands, call.options
-    if not _installed(backend):
+    if not is_installed(backend):
         raise Unfit(f"the {backend} backend is not installed")
     refused = {"s_aux", "alibi_slopes", "lse", *DESCALES} & given.keys()
     refused |= {name for name in ("softcap", "num_splits") if options[name]}
@@ -84,5 +86,5 @@ def _padded_bytes(shape: Shape) -> int:
 
 
 @cache
-def _installed(backend: str) -> bool:
+def is_installed(backend: str) -> bool:
     return backend == SDPA or find_spec(_PACKAGES[backend]) is not None

@@ -48,6 +48,17 @@ def describe(shape: Shape, target: Target) -> Call:
     return Call(operands, options_of(shape)._asdict())
 
 
+def as_vllm_lays_out(call: Call) -> list[Call]:
+    """Its releases keep keys and values in one cache: page by page, or else head by head."""
+    k, v = call.operands["k"], call.operands["v"]
+    if "block_table" not in call.operands or k.shape != v.shape:
+        return []
+    page, token, head, _ = k.strides
+    layouts = ((2 * page, token, head, 1), (2 * page, 2 * token, 2 * head, 1))
+    caches = (k._replace(strides=strides) for strides in layouts)
+    return [Call({**call.operands, "k": cache, "v": cache}, call.options) for cache in caches]
+
+
 def inputs(shape: Shape, device: str) -> dict[str, Any]:
     """Keywords of `flash_attn_varlen_func`. Pages are in random order."""
     import torch

@@ -49,9 +49,8 @@ def space(shape: Shape, target: Target) -> Space:
 
     specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
     if not specialized:
-        return Space(
-            _portable_axes(shape, target), keep, [*others, *filter(keep, _starts(shape, target))]
-        )
+        starts = filter(keep, [*_starts(shape, target), *_specialized_decodes(shape, target)])
+        return Space(_portable_axes(shape, target), keep, [*others, *starts])
 
     def keep_few(config: Config) -> bool:
         """These take long to compile, and rings of other depths have not been seen to win."""
@@ -126,6 +125,21 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
         config = _config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages)
         if _promising(Tiles.read(config), shape, target):
             yield config
+
+
+def _specialized_decodes(shape: Shape, target: Target) -> list[Config]:
+    """Rivals to the portable kernel, which is quicker to compile and so stays the default."""
+    if (
+        shape["batch"] != "decode"
+        or not can_specialize(shape, target)
+        or _rows(shape) > WORKER_ROWS
+    ):
+        return []
+    tiles = [(128, 3) if key_bytes(shape) <= 256 else (64, 4), (64, 3)]
+    return [
+        _config(target, WORKER_ROWS, block_n, schedule=SPECIALIZED, num_stages=stages, split=1)
+        for block_n, stages in tiles
+    ]
 
 
 def _starts(shape: Shape, target: Target) -> list[Config]:

@@ -99,6 +99,13 @@ class Attention(PlannedTunable):
     def example(self, shape: Shape, target: Target) -> Call:
         return examples.describe(shape, target)
 
+    def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:
+        """The cache's strides, and roughly the number of sequences, are compiled in."""
+        if not candidates.is_installed(candidates.VLLM_FLASH):
+            return ()
+        ends = (self.example(end, target) for end in (shape, self.low_end(shape)))
+        return [call.to_json() for end in ends for call in examples.as_vllm_lays_out(end)]
+
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
         from tuner.kernels.attention.planner import plan
 
