@@ -1,6 +1,7 @@
 """The shapes of each kind of model. The expected sizes were worked out from vLLM's layers."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tuner.core import registry
 from tuner.core.errors import BadInput
 from tuner.core.target import Target
 from tuner.models import plan_model
+from tuner.models.serving import keyed_lengths
 
 SHARED = Path(__file__).resolve().parents[3] / "shared/models"
 
@@ -297,6 +299,39 @@ def test_what_is_not_covered_is_named(model, changes, options, words):
 def test_refusals(model, changes, options, cause):
     with pytest.raises(BadInput, match=cause):
         plan_model(model(**changes), **options)
+
+
+def steps_of_a_burst(requests, prompt, arrivals, budget=16384):
+    """Each step's (new tokens, length) pairs, as vLLM schedules requests that arrive in groups."""
+    lengths, waiting = [], 0
+    while requests or waiting or lengths:
+        arrived = min(next(arrivals), requests)
+        requests, waiting, room, step = requests - arrived, waiting + arrived, budget, []
+        while room and (len(step) < len(lengths) or waiting):
+            if len(step) == len(lengths):
+                lengths.append(0)
+                waiting -= 1
+            known = lengths[len(step)]
+            new = min(max(prompt - known, 1), room)
+            lengths[len(step)], room = known + new, room - new
+            step.append((new, known + new))
+        lengths = [length for length in lengths if length < prompt + 16]
+        yield step
+
+
+@pytest.mark.parametrize(("requests", "prompt"), [(1, 8000), (16, 2048), (64, 512)])
+def test_the_plan_covers_a_burst_however_it_arrives(model, requests, prompt):
+    launches = [each for each in plan_model(model()).launches if "kv_len" in each.shape]
+    planned, (attention, layer, *_) = [each.shape for each in launches], launches[0]
+    fixed = {name: layer[name] for name in ("heads", "kv_heads", "head_dim", "dtype")}
+    draw = random.Random(0)
+    for _ in range(100):
+        arrivals = iter(lambda: draw.choice([1, 2, draw.randint(1, requests)]), None)
+        for step in steps_of_a_burst(requests, prompt, arrivals):
+            new, lengths = zip(*step, strict=True)
+            q_len, kv_len = keyed_lengths(len(step), sum(new), max(new), max(lengths), 8192)
+            sizes = {"seqs": len(step), "q_len": q_len, "kv_len": kv_len, "q_tokens": sum(new)}
+            assert attention.bucket(attention.shape(sizes | fixed)) in planned, step
 
 
 def assert_tunable(plan):
