@@ -38,6 +38,7 @@ FORMAT, VERSION = "tuner-sweep", 1
 
 _LEADERS = 16
 _TRIAL_SECONDS, _RACE_SECONDS, _PREPARE_SECONDS = 10.0, 60.0, 60.0
+_LIBRARY_SECONDS = 60.0  # another backend's first trial imports it
 _MOST_RESTARTS = 3  # of the timing worker, for one shape
 
 Grid = Mapping[str, tuple[Any, ...]]
@@ -238,7 +239,8 @@ def measure(
         elif any(f.exception() or not f.result().binaries for f in waits.pop(config)):
             sweep.results[config] = Outcome.UNFIT
         else:
-            reply = timing.ask("trial", sweep.key, _TRIAL_SECONDS, config=config)
+            seconds = _TRIAL_SECONDS if config.backend == TRITON else _LIBRARY_SECONDS
+            reply = timing.ask("trial", sweep.key, seconds, config=config)
             worked = reply["outcome"] == Outcome.OK
             sweep.results[config] = _rounded(reply["time_us"]) if worked else reply["outcome"]
     working = sweep.working()

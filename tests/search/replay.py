@@ -1,6 +1,6 @@
 """Replays the search on the sweeps that bench/sweep.py has recorded.
 
-    python tests/search/replay.py [--held-out]
+    python tests/search/replay.py [--held-out] [--no-starts]
 
 Whoever changes the search should look at the held-out sweeps only once, at the end.
 """
@@ -25,19 +25,25 @@ _TRIAL_SECONDS = {"linear": 0.2, "moe": 0.4, "attention": 0.8}
 
 
 class Recording:
-    """The search sees `quick` times, one for each config, and is judged on careful ones."""
+    """The search sees `quick` times, one for each config, and is judged on careful ones.
 
-    def __init__(self, path):
+    A space's starts often hold the best config. Without them, the guided steps must find the best
+    of the grid from the default.
+    """
+
+    def __init__(self, path, with_starts):
         document = json.loads(path.read_text())
         assert (document["format"], document["version"]) == ("tuner-sweep", 1)
         self.name, self.kernel, self.held_out = path.stem, document["kernel"], document["held_out"]
         axes, self.default = document["axes"], Config(document["default"][0])
         points = (Config(zip(axes, point, strict=True)) for point in product(*axes.values()))
         grid = {c: t for c, t in zip(points, document["grid"], strict=True) if t is not None}
-        others = {Config(config): t for config, t in [document["default"], *document["starts"]]}
-        self.space = Space(axes, grid.__contains__, [Config(c) for c, _ in document["starts"]])
+        starts = {Config(config): t for config, t in document["starts"] if with_starts}
+        others = starts | {self.default: document["default"][1]}
+        self.space = Space(axes, grid.__contains__, list(starts))
         self.quick = {c: t for c, t in (grid | others).items() if not isinstance(t, str)}
-        self._raced = {Config(config): times for config, times in document["race"]}
+        raced = {Config(config): times for config, times in document["race"]}
+        self._raced = {c: times for c, times in raced.items() if c in self.quick}
         self._drift = median(median(times) / self.quick[c] for c, times in self._raced.items())
         self._best = min(map(median, self._raced.values()))
 
@@ -55,8 +61,8 @@ class Recording:
         return judge({config: self.rounds(config) for config in racers}, self.default).config
 
 
-def recordings(held_out):
-    found = map(Recording, sorted(SWEEPS.glob("*.json")))
+def recordings(held_out, with_starts=True):
+    found = (Recording(path, with_starts) for path in sorted(SWEEPS.glob("*.json")))
     return [recording for recording in found if recording.held_out == held_out]
 
 
@@ -90,7 +96,7 @@ def at_random(recording, seed):
 def main():
     print(f"{'% over the best':36} configs  default   starts   random   search    worst")
     rows = []
-    for each in recordings("--held-out" in sys.argv):
+    for each in recordings("--held-out" in sys.argv, "--no-starts" not in sys.argv):
         plans = [[each.default]], [[each.default, *each.space.starts]]
         plans += [at_random(each, seed) for seed in range(20)], searches(each, 10)
         losses = [[each.loss(each.promote(tried)) for tried in plan] for plan in plans]
