@@ -3,7 +3,6 @@
 from statistics import fmean
 
 import pytest
-
 from search.replay import at_random, recordings, searches
 
 
