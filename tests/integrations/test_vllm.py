@@ -55,7 +55,7 @@ def play(server, command, *scenarios):
 
 def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     names = ("experts", "windowed", "encoder", "tower", "compiled_linear")
-    found, log = play(server, "run --kernels --", *names)
+    found, log = play(server, "run --kernels --", *names, "left_to_vllm", "holds")
     assert {name: found[name]["error"] < 1e-4 for name in names} == dict.fromkeys(names, True), (
         found
     )
@@ -63,6 +63,12 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     assert "moe: 2 layers on tuner's kernel, 0 on vLLM's" in log
     assert "linear: 7 layers on tuner's kernel, 0 on vLLM's" in log
     assert not [line for line in log if "stay" in line or "failed" in line]
+    assert found["holds"] == {"loading": True, "failed": False, "waking": True, "awake": False}
+    left = found["left_to_vllm"]
+    assert [name == "TRITON_ATTN" for name in left["towers"]] == [True, False, False]
+    assert "insists" in left["draft"]
+    assert "mask" in left["experts"]
+    assert left["graphed"] == [512, 0, 0]
     (graph,) = found["compiled_linear"]["graphs"]
     assert "tuner.linear" in graph
     misses = [json.loads(path.read_text())["key"] for path in server.home.glob("spool/*.json")]
@@ -131,7 +137,7 @@ def test_vllms_kernels_compile_without_a_gpu_and_vllm_reads_the_export(server, t
         with Store(Home.from_environment()) as store, store.database.write() as connection:
             store.results.put(connection, [(winner, ["m"])])
         folder = os.environ["VLLM_TUNED_CONFIG_FOLDER"]
-        subprocess.run([sys.executable, "-m", "tuner", "export", "--format=vllm", folder], check=True)
+        subprocess.check_call([sys.executable, "-m", "tuner", "export", "--format=vllm", folder])
         assert moe.incumbent(layer) == config
     """
     done = server.python(code, TRITON_INTERPRET="0", VLLM_TUNED_CONFIG_FOLDER=str(tmp_path / "out"))
@@ -167,6 +173,33 @@ def test_a_vllm_whose_insides_have_moved_costs_a_warning(site, tmp_path):
     done = site.run("run --kernels --", sys.executable, "-c", code, PYTHONPATH=paths)
     assert done.stdout == "loaded\n"
     assert "vllm.v1.attention.selector failed" in done.stderr
+
+
+def test_a_plugin_that_loads_late_reaches_names_imported_before_it(site, tmp_path):
+    package = tmp_path / "vllm"
+    (package / "v1" / "attention").mkdir(parents=True)
+    (package / "ray").mkdir()
+    for name, text in {
+        "__init__": "",
+        "v1/attention/selector": "import functools; _cached_get_attn_backend = functools.cache(id)",
+        "user": "from vllm.v1.attention.selector import _cached_get_attn_backend",
+        "ray/ray_env": "DEFAULT_ENV_VAR_PREFIXES = {'VLLM_'}",
+    }.items():
+        (package / f"{name}.py").write_text(text)
+    code = """
+        import os, vllm.user, vllm.v1.attention.selector as selector
+        from tuner.integrations.vllm import register
+        stock = vllm.user._cached_get_attn_backend
+        register()
+        from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
+        print(stock is not vllm.user._cached_get_attn_backend is selector._cached_get_attn_backend)
+        print(*sorted(DEFAULT_ENV_VAR_PREFIXES), os.path.exists(os.environ["TUNER_SNAPSHOT"]))
+    """
+    paths = os.pathsep.join([str(tmp_path), site.environment["PYTHONPATH"]])
+    elsewhere = str(tmp_path / "of-another-node")
+    done = site.python(code, PYTHONPATH=paths, TUNER_VLLM="attention", TUNER_SNAPSHOT=elsewhere)
+    assert done.stdout == "True\nTUNER_ VLLM_ True\n"
+    assert "of-another-node is not here" in done.stderr
 
 
 def test_which_parts_are_asked_for():

@@ -3,6 +3,9 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from tuner.client.hold import is_held
+from tuner.core.home import Home
+
 torch.accelerator.max_memory_allocated = lambda *_: 0
 torch.accelerator.empty_host_cache = lambda: None
 torch.cuda.get_device_capability = lambda *_: (9, 0)
@@ -14,3 +17,6 @@ class InterpreterWorker(CPUWorker):
     def init_device(self):
         super().init_device()
         init_workspace_manager(self.device)
+
+    def wake_up(self):
+        return is_held(Home.from_environment())

@@ -8,6 +8,8 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace as Stub
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -143,6 +145,65 @@ def block_gemm():
     tensors = (inputs[name] for name in ("x", "w", "x_scale", "w_scale"))
     result = fp8_utils.w8a8_triton_block_scaled_mm(*tensors, [128, 128], torch.float16)
     return {"error": (result - tunable.reference(inputs)).abs().max().item(), "tiles": tiles}
+
+
+def holds():
+    """Whether the daemon is kept off the GPU after a failed start, and while a server wakes."""
+    from interpreter_worker import InterpreterWorker
+    from vllm.model_executor.models.gemma2 import Gemma2ForCausalLM
+
+    from tuner.client.hold import is_held
+    from tuner.core.home import Home
+
+    home, found = Home.from_environment(), {}
+
+    def fail(*_):
+        found["loading"] = is_held(home)
+        raise MemoryError
+
+    with patch.object(Gemma2ForCausalLM, "load_weights", fail):
+        try:
+            start("gemma2", {})
+        except MemoryError:  # its traceback keeps the worker alive, as in a notebook
+            found["failed"] = is_held(home)
+    worker = InterpreterWorker.__new__(InterpreterWorker)
+    return found | {"waking": worker.wake_up(), "awake": is_held(home)}
+
+
+def left_to_vllm():
+    """What the plugin chooses for models and options that cannot have tuner's kernels."""
+    from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
+    from vllm.model_executor.models.vision import get_vit_attn_backend
+
+    from tuner.integrations.vllm import attention, experts
+
+    def tower_of(architecture, dtype=None):
+        towers = Stub(mm_encoder_attn_backend=None, mm_encoder_attn_dtype=dtype)
+        with set_current_vllm_config(config := VllmConfig()):
+            vars(config)["model_config"] = Stub(
+                architectures=[architecture], multimodal_config=towers
+            )
+            return get_vit_attn_backend(64, torch.float32).name
+
+    def graphed(mode):
+        graphs = Stub(cudagraph_mode=CUDAGraphMode[mode], max_cudagraph_capture_size=512)
+        return attention._largest_graph_of_any_batch(Stub(compilation_config=graphs))
+
+    with set_current_vllm_config(config := VllmConfig()):
+        draft = Stub(architectures=["DFlash2BeamDraftModel"])
+        vars(config)["speculative_config"] = Stub(draft_model_config=draft)
+        drafted = attention.objection(Stub(dtype=torch.float32, kv_cache_dtype="auto"))
+    masked = Stub(
+        is_lora_enabled=False, activation=Stub(value="silu"), rocm_aiter_fmoe_enabled=True,
+        moe_parallel_config=Stub(use_ep=True),
+    )  # fmt: skip
+    towers = [("Any",), ("Any", "fp8"), ("OpenPanguVLForConditionalGeneration",)]
+    return {
+        "towers": [tower_of(*each) for each in towers],
+        "draft": drafted,
+        "experts": experts.objection(masked, quantized=False),
+        "graphed": [graphed(mode) for mode in ("FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")],
+    }
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-from tuner.integrations.vllm.fallback import give_up, refusal_of, refuse
+from tuner.integrations.vllm.fallback import give_up, insisting_model, refusal_of, refuse
 from tuner.kernels.attention.api import flash_attn_varlen_func
 from tuner.models.serving import keyed_lengths
 
@@ -40,6 +40,8 @@ def objection(wanted: Any) -> str | None:
     config = get_current_vllm_config_or_none()
     if config is not None and config.parallel_config.decode_context_parallel_size > 1:
         return "tuner's backend has no context parallelism"
+    if model := insisting_model(config, "attention"):
+        return f"{model} insists on other backends by name"
     capability = current_platform.get_device_capability()
     reasons = TunerAttentionBackend.validate_configuration(
         device_capability=capability, **wanted._asdict()
@@ -47,11 +49,19 @@ def objection(wanted: Any) -> str | None:
     return ", ".join(reasons) or None
 
 
+def _largest_graph_of_any_batch(config: Any) -> int:
+    mode = config and config.compilation_config.cudagraph_mode
+    if mode is None or mode.mixed_mode() != CUDAGraphMode.FULL:
+        return 0
+    return int(config.compilation_config.max_cudagraph_capture_size or 0)
+
+
 class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config_or_none()
         self._context = getattr(config and config.model_config, "max_model_len", 0)
+        self._graphed_tokens = _largest_graph_of_any_batch(config)
         self._is_fp8 = self.kv_cache_dtype in _FP8_CACHES
         if self.use_alibi_sqrt or self.chunk_lookback >= 0:
             refuse(self, "its mask or bias is of a kind that tuner's kernel lacks")
@@ -95,10 +105,10 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
             each = len(batch.seq_lens), self.num_kv_heads
             scales["k_descale"] = layer._k_scale.expand(each)
             scales["v_descale"] = layer._v_scale.expand(each)
-        counts = len(batch.seq_lens), batch.num_actual_tokens
-        q_len, kv_len = keyed_lengths(
-            *counts, batch.max_query_len, batch.max_seq_len, self._context
-        )
+        seqs, tokens = len(batch.seq_lens), batch.num_actual_tokens
+        # Such a graph may be captured on even sequences, and replayed with all tokens in one.
+        longest = tokens if tokens <= self._graphed_tokens else batch.max_query_len
+        q_len, kv_len = keyed_lengths(seqs, tokens, longest, batch.max_seq_len, self._context)
         flash_attn_varlen_func(
             q, k, v, batch.query_start_loc, None, q_len, kv_len, out=out,
             block_table=batch.block_table, seqused_k=batch.seq_lens,

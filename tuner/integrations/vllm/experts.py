@@ -25,6 +25,8 @@ def objection(config: Any, quantized: bool) -> str | None:
         return "tuner's kernel has no LoRA"
     if config.activation.value not in ACTIVATIONS:
         return f"tuner's kernel has no {config.activation.value}"
+    if config.rocm_aiter_fmoe_enabled and config.moe_parallel_config.use_ep:
+        return "with AITER turned on, vLLM gives expert parallelism a mask in the place of a map"
     if quantized and config.moe_parallel_config.use_all2all_kernels:
         return "tuner's kernel takes no tokens that were quantized for sending"
     return None

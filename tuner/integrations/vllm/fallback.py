@@ -1,4 +1,4 @@
-"""Sends a layer back to vLLM's kernel for good, once tuner's has turned it down."""
+"""Keeps a layer on vLLM's kernel for good, if tuner's or the model turns the other down."""
 
 from typing import Any
 
@@ -8,6 +8,19 @@ from tuner import client
 from tuner.core.errors import summary
 
 _REASON = "tuner_refusal"
+# These raise under any backend named TRITON_ATTN, by the kind of layer that they check.
+_INSISTING = {
+    "attention": {"DFlash2BeamDraftModel"},
+    "tower": {"OpenPanguVLForConditionalGeneration"},
+}
+
+
+def insisting_model(config: Any, layers: str) -> str | None:
+    """The model or draft model of this VllmConfig that takes only backends of its own choice."""
+    draft = getattr(getattr(config, "speculative_config", None), "draft_model_config", None)
+    models = filter(None, (getattr(config, "model_config", None), draft))
+    names: set[str] = {name for model in models for name in model.architectures or ()}
+    return min(names & _INSISTING[layers], default=None)
 
 
 def refusal_of(layer: Any) -> str | None:

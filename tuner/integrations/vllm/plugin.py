@@ -5,9 +5,11 @@ vLLM early. One that fails, as after a change in vLLM, costs a warning and leave
 """
 
 import os
+import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from tuner import client
@@ -24,6 +26,7 @@ _LAYERS = "vllm.model_executor.layers"
 _SEAMS = {
     CONFIGS: {
         "vllm.v1.worker.worker_base": "start:watch_workers",
+        "vllm.ray.ray_env": "plugin:pass_on_to_ray",
         f"{_LAYERS}.fused_moe.fused_moe": "configs:serve_functional_moe",
         f"{_LAYERS}.fused_moe.experts.triton_moe": "configs:serve_modular_moe",
         f"{_LAYERS}.quantization.utils.fp8_utils": "configs:serve_block_gemm",
@@ -71,9 +74,16 @@ def activate() -> None:
     """For a process of an engine. Those that it starts inherit its snapshot, so all ranks agree."""
     if attached():
         os.environ[VARIABLE] = os.environ.get(VARIABLE, "").strip() or CONFIGS
-        if not os.environ.get("TUNER_SNAPSHOT"):
+        if not (pinned := os.environ.get("TUNER_SNAPSHOT")) or not Path(pinned).exists():
+            if pinned:  # as on another node
+                client.warn_once(f"{pinned} is not here, so this rank has this machine's winners")
             os.environ["TUNER_SNAPSHOT"] = pin_snapshot(client.current().home)
         os.environ["TUNER_MODE"] = "frozen"
+
+
+def pass_on_to_ray(ray_env: Any) -> None:
+    """Ray's workers inherit no environment, and vLLM copies only what it knows."""
+    ray_env.DEFAULT_ENV_VAR_PREFIXES.add("TUNER_")
 
 
 def inject(plugins: Any) -> None:
@@ -95,4 +105,16 @@ def _adapter(name: str) -> Callable[[Any], None]:
 
 
 def _adapt(ours: str, function: str, theirs: Any) -> None:
-    getattr(import_module(f"tuner.integrations.vllm.{ours}"), function)(theirs)
+    adapt = getattr(import_module(f"tuner.integrations.vllm.{ours}"), function)
+    before = dict(vars(theirs))
+    adapt(theirs)
+    for name, stock in before.items():
+        if (adapted := vars(theirs)[name]) is not stock:
+            _rebind(name, stock, adapted)
+
+
+def _rebind(name: str, stock: Any, adapted: Any) -> None:
+    """In modules that imported it by name before the plugin was loaded."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("vllm.") and getattr(module, "__dict__", {}).get(name) is stock:
+            setattr(module, name, adapted)

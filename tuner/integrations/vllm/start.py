@@ -1,8 +1,10 @@
 """A worker's start: the daemon keeps off the GPU throughout, and the log says what is in place."""
 
 import logging
+import os
+import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from tuner import client
@@ -13,50 +15,113 @@ from tuner.integrations.vllm import census, plugin
 
 log = logging.getLogger("vllm.tuner")  # so that it is printed as vLLM's own lines are
 
+Method = Callable[..., Any]
+
+_HOLD = "tuner_hold"
+
 
 def watch_workers(worker_base: Any) -> None:
-    """Every platform's workers are driven through this one class."""
-    wrapper, hold = worker_base.WorkerWrapperBase, Hold(client.current().home)
-    init_device = wrapper.init_device
+    """Every platform's worker is started through this one class."""
+    init_device = worker_base.WorkerWrapperBase.init_device
 
     @wraps(init_device)
     def init_device_undisturbed(self: Any, *args: Any, **kwargs: Any) -> Any:
         _quietly(_keep_compiled_graphs_apart, self.vllm_config)
-        hold.acquire()  # before vLLM first reads how much memory is free
+        _quietly(_watch_steps, type(self.worker))
+        _hold_of(self.worker).acquire()  # before vLLM first reads how much memory is free
         return init_device(self, *args, **kwargs)
 
-    def compile_or_warm_up_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+    worker_base.WorkerWrapperBase.init_device = init_device_undisturbed
+
+
+@cache
+def _watch_steps(worker_class: type) -> None:
+    """On the worker itself, since an elastic scale-up calls these past the wrapper."""
+    for name, watch in _STEPS.items():
+        if hasattr(worker_class, name):
+            setattr(worker_class, name, watch(getattr(worker_class, name)))
+
+
+def _step(then: Callable[[Any], None] | None = None) -> Callable[[Method], Method]:
+    """A start that fails may leave its process alive, and must not leave the daemon waiting."""
+
+    def watch(method: Method) -> Method:
+        @wraps(method)
+        def watched(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = method(worker, *args, **kwargs)
+            except BaseException:
+                _release(worker)
+                raise
+            if then is not None:
+                _quietly(then, worker)
+            return result
+
+        return watched
+
+    return watch
+
+
+def _undisturbed(method: Method) -> Method:
+    @wraps(method)
+    def held(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        _hold_of(worker).acquire()
         try:
-            result = self.worker.compile_or_warm_up_model(*args, **kwargs)
+            return method(worker, *args, **kwargs)
         finally:
-            hold.release()
-        _quietly(_tell, self)
-        return result
+            _release(worker)
 
-    shutdown = wrapper.shutdown
+    return held
 
-    @wraps(shutdown)
-    def shutdown_and_release(self: Any, *args: Any, **kwargs: Any) -> Any:
-        hold.release()  # a start that failed may leave its process alive
-        _quietly(later.flush)
-        return shutdown(self, *args, **kwargs)
 
-    wrapper.init_device, wrapper.shutdown = init_device_undisturbed, shutdown_and_release
-    wrapper.compile_or_warm_up_model = compile_or_warm_up_model
+def _hold_of(worker: Any) -> Hold:
+    if _HOLD not in vars(worker):
+        vars(worker)[_HOLD] = Hold(client.current().home)
+        weakref.finalize(worker, vars(worker)[_HOLD].release)  # a start can fail between steps
+    hold: Hold = vars(worker)[_HOLD]
+    return hold
+
+
+def _release(worker: Any) -> None:
+    _hold_of(worker).release()
+
+
+def _warmed_up(worker: Any) -> None:
+    config = worker.vllm_config
+    # An extensible cache takes the memory that was found free only in a step after this one.
+    if not getattr(config.cache_config, "enable_extensible_kv_cache", False):
+        _release(worker)
+    servers.announce(str(config.model_config.served_model_name))
+    if worker.rank == 0:
+        for line in census.describe(worker.get_model(), plugin.attached()):
+            log.info("tuner: %s", line)
+
+
+def _stopped(worker: Any) -> None:
+    _release(worker)
+    later.flush()
+
+
+_STEPS = {
+    "init_device": _step(),
+    "load_model": _step(),
+    "determine_available_memory": _step(),
+    "initialize_from_config": _step(),
+    "compile_or_warm_up_model": _step(then=_warmed_up),
+    "extend_kv_cache": _step(then=_release),
+    "wake_up": _undisturbed,  # it takes back the memory that it gave up for its sleep
+    "shutdown": _step(then=_stopped),
+}
 
 
 def _keep_compiled_graphs_apart(config: Any) -> None:
     """vLLM caches torch.compile's work by its config, which so must tell whose kernels run."""
-    replaced = sorted(plugin.attached().intersection(plugin.REPLACEMENTS))
-    if replaced:
+    if not (replaced := sorted(plugin.attached().intersection(plugin.REPLACEMENTS))):
+        return
+    if isinstance(config.additional_config, dict):
         config.additional_config["tuner"] = replaced
-
-
-def _tell(wrapper: Any) -> None:
-    servers.announce(str(wrapper.vllm_config.model_config.served_model_name))
-    if wrapper.worker.rank == 0:
-        for line in census.describe(wrapper.worker.get_model(), plugin.attached()):
-            log.info("tuner: %s", line)
+    else:
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
 def _quietly(task: Callable[..., None], *arguments: Any) -> None:

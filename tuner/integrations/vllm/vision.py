@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 
 from tuner import kernels
-from tuner.integrations.vllm.fallback import give_up, refusal_of
+from tuner.integrations.vllm.fallback import give_up, insisting_model, refusal_of
 
 BACKEND = "TRITON_ATTN"  # models then prepare the offsets and the longest length
 
@@ -17,12 +18,19 @@ def prefer_triton(vision: Any) -> None:
 
     @wraps(stock)
     def select(*args: Any, **kwargs: Any) -> Any:
-        # A backend that is asked for by name may bring fp8, or offsets of another kind.
-        if kwargs.get("attn_backend_override") is None:
+        # A backend that is asked for by name may bring offsets of another kind.
+        if kwargs.get("attn_backend_override") is None and _is_free_to_choose():
             return vision.AttentionBackendEnum[BACKEND]
         return stock(*args, **kwargs)
 
     vision._get_vit_attn_backend = select
+
+
+def _is_free_to_choose() -> bool:
+    config = get_current_vllm_config_or_none()
+    towers = getattr(config and config.model_config, "multimodal_config", None)
+    is_fp8 = getattr(towers, "mm_encoder_attn_dtype", None) == "fp8"
+    return not is_fp8 and not insisting_model(config, "tower")
 
 
 def replace_triton(module: Any) -> None:
