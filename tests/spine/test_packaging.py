@@ -21,6 +21,7 @@ def test_an_installed_wheel_tunes_a_shape(tmp_path, monkeypatch):
         site.configure(trials=2)
         where = "from tuner.core.resources import shipped; print(shipped('migrations'))"
         assert site.python(where).stdout.startswith(str(tmp_path))
+        assert list((tmp_path / "lib").rglob("configs/winners/sm_90-132.json"))
         site.run("daemon start")
         assert site.miss("linear", m=2, n=32, k=32, dtype="fp16") == "default"
         site.run("wait --timeout 200")

@@ -8,6 +8,7 @@ import pytest
 from support.installation import PLUGINS, ROOT, Installation
 
 import tuner
+from tuner.benchmark import suite
 from tuner.client import lookup, shipped
 from tuner.core import registry
 from tuner.core.home import Home
@@ -137,3 +138,10 @@ def test_every_winner_that_ships_is_served(ship, monkeypatch, path):
     for entry in json.loads(path.read_text())["winners"]:
         choice = tuner.lookup(entry["kernel"], **entry["shape"], device=entry["target"])
         assert choice == (entry["config"], "nearest"), entry["shape"]
+
+
+def test_the_whole_benchmark_suite_ships_for_hopper():
+    winners = json.loads((shipped.FOLDER / "sm_90-132.json").read_text())["winners"]
+    shapes = [(entry["kernel"], entry["shape"]) for entry in winners]
+    keys = [case.key(tuner.Target.parse(H100)) for case in suite.full_suite()]
+    assert [str(key) for key in keys if (key.kernel, key.bucket) not in shapes] == []

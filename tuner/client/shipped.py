@@ -7,16 +7,16 @@ are only ever borrowed, as a neighbour's winner is.
 import json
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tuner.client.log import warn_once
-from tuner.client.snapshot import _NEIGHBOURS, Snapshot, _distance, _object
+from tuner.client.snapshot import Snapshot, distance
 from tuner.core.errors import summary
 from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.resources import shipped
-from tuner.core.snapshot import Place, bucketed_fields, words_of
+from tuner.core.snapshot import bucketed_fields, words_of
 from tuner.core.space import TRITON, Config
 from tuner.core.tunable import Tunable
 
@@ -29,36 +29,36 @@ _FARTHEST = 2.0
 
 def configs_to_borrow(snapshot: Snapshot, tunable: Tunable, key: Key) -> Iterator[Config]:
     """Local and shipped winners of similar shapes, nearest first. They may not be allowed."""
-    if not (found := _near_shipped(tunable, key)):
-        return snapshot.neighbours(tunable, key)
+    found = [*snapshot.by_distance(tunable, key), *_near_shipped(tunable, key)]
     # The sort is stable, so a local winner goes before a shipped one that is as near.
-    ranked = sorted([*_near_local(snapshot, tunable, key), *found], key=lambda each: each[0])
-    return iter(dict.fromkeys(config for _, config in ranked))
+    return iter(dict.fromkeys(config for _, config in sorted(found, key=lambda each: each[0])))
 
 
-def _near_shipped(tunable: Tunable, key: Key) -> list[tuple[float, Config]]:
+def _near_shipped(tunable: Tunable, key: Key) -> Iterator[tuple[float, Config]]:
     if _variable("TUNER_SHIPPED") in ("0", "false", "no", "off"):
-        return []
-    if not (winners := _read(FOLDER, key.target).get(key.kernel)):
-        return []
-    shape, bucketed, found = key.bucket, bucketed_fields(tunable), []
-    words, triton_only = words_of(shape), _variable("TUNER_BACKENDS") == TRITON
-    for other, config in winners:
-        # A field that the kernel has gained since then is no difference.
-        if any(other.get(name, word) != word for name, word in words):
-            continue
-        distance = _distance(shape, other, bucketed)
-        if distance is not None and distance <= _FARTHEST:
-            found.append((distance, config))
-    return [each for each in found if not triton_only or each[1].backend == TRITON]
-
-
-def _near_local(snapshot: Snapshot, tunable: Tunable, key: Key) -> Iterator[tuple[float, Config]]:
+        return
     shape, bucketed = key.bucket, bucketed_fields(tunable)
-    for target, other, text in snapshot._rows(_NEIGHBOURS, Place.of(key, bucketed)._asdict()):
-        distance, config = _distance(shape, _object(other) or {}, bucketed), _object(text)
-        if distance is not None and config is not None:
-            yield distance + 0.5 * (target != key.target), Config(config)
+    triton_only = _variable("TUNER_BACKENDS") == TRITON
+    for other, config in _alike(FOLDER, key.target, key.kernel, tuple(words_of(shape))):
+        apart = distance(shape, other, bucketed)
+        if (
+            apart is not None
+            and apart <= _FARTHEST
+            and (config.backend == TRITON or not triton_only)
+        ):
+            yield apart, config
+
+
+@lru_cache
+def _alike(
+    folder: Path, target: str, kernel: str, words: tuple[tuple[str, object], ...]
+) -> list[tuple[Shape, Config]]:
+    """A field that the kernel has gained since then is no difference."""
+    return [
+        (shape, config)
+        for shape, config in _read(folder, target).get(kernel, ())
+        if all(shape.get(name, word) == word for name, word in words)
+    ]
 
 
 @cache

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _ROWS_EACH_WAY = 6
 # several times slower than it in prefill. All batches of a few rows are alike.
 _FARTHEST_FACTOR = 8
 _FEW_ROWS = 8
+_MOST_PARSED = 4096
 
 _NEIGHBOURS = " UNION ".join(
     f"SELECT * FROM (SELECT target, shape, config FROM winners WHERE {group} = :{group}"
@@ -55,19 +57,20 @@ class Snapshot:
 
     def neighbours(self, tunable: Tunable, key: Key) -> Iterator[Config]:
         """Winners of similar shapes, nearest first. They may not be allowed for this shape."""
-        bucketed, shape = bucketed_fields(tunable), key.bucket
-        place, found = Place.of(key, bucketed)._asdict(), []
+        return iter(dict.fromkeys(config for _, config in self.by_distance(tunable, key)))
+
+    def by_distance(self, tunable: Tunable, key: Key) -> list[tuple[float, Config]]:
+        bucketed, found = bucketed_fields(tunable), []
+        shape, place = key.bucket, Place.of(key, bucketed)._asdict()
         for its_target, its_shape, text in self._rows(_NEIGHBOURS, place):
-            distance = _distance(shape, _object(its_shape) or {}, bucketed)
-            if distance is not None:
-                found.append((distance + 0.5 * (its_target != key.target), str(text)))
-        for text in dict.fromkeys(text for _, text in sorted(found)):
-            if (config := _object(text)) is not None:
-                yield Config(config)
+            apart, config = distance(shape, _parsed(its_shape) or {}, bucketed), _parsed(text)
+            if apart is not None and config is not None:
+                found.append((apart + 0.5 * (its_target != key.target), config))
+        return sorted(found, key=lambda each: (each[0], each[1].text))
 
     def _configs(self, table: str, key: Key) -> list[Config]:
         rows = self._rows(f"SELECT config FROM {table} WHERE id = ?", (key_id(key),))
-        return [Config(config) for (text,) in rows if (config := _object(text)) is not None]
+        return [config for (text,) in rows if (config := _parsed(text)) is not None]
 
     def _rows(self, query: str, parameters: Any) -> list[Any]:
         if self._connection is None:
@@ -79,21 +82,23 @@ class Snapshot:
             return []
 
 
-def _object(text: Any) -> dict[str, Any] | None:
+@lru_cache(_MOST_PARSED)
+def _parsed(text: Any) -> Config | None:
+    """A shape or a config. One miss after another meets the same few, so they are kept."""
     try:
         value = json.loads(text)
     except (ValueError, TypeError):
         return None
-    return value if isinstance(value, dict) else None
+    return Config(value) if isinstance(value, dict) else None
 
 
-def _distance(shape: Shape, other: Shape, bucketed: list[str]) -> float | None:
+def distance(shape: Shape, other: Shape, bucketed: list[str]) -> float | None:
     """In doublings, those of a bucketed size counting twice. None if too far to borrow from."""
     total = 0.0
     for name, size in shape.items():
-        if type(size) is not int or type(other.get(name)) is not int:
+        if type(size) is not int or type(its := other.get(name)) is not int or its == size:
             continue
-        small, large = sorted((size, other[name]))
+        small, large = (size, its) if size < its else (its, size)
         if name in bucketed and large > max(small, _FEW_ROWS) * _FARTHEST_FACTOR:
             return None
         total += (octave(large) - octave(small)) * (2 if name in bucketed else 1)
