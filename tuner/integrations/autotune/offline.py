@@ -59,11 +59,11 @@ def compile_call(call: Recording, config: Config, target: Target) -> list[Binary
         except (AttributeError, TypeError):
             return []  # it wants real tensors, so the timing worker compiles this one
     compiled = rebuilt.kernel.run(grid=(1,), warmup=True, **arguments)
-    offline._build_launcher(compiled, target)
+    offline.build_launcher(compiled, target)
     if "running" in call:
         if rebuilt.kernel.cache_key != call["code"]["hash"]:
             raise Unreplayable("a module that it uses differs from the application's")
         marker = ready_marker(call)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
-    return [offline._inspect(compiled)]
+    return [offline.binary_of(compiled)]

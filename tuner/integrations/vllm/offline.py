@@ -63,6 +63,6 @@ def compile_launches(
     for kernel, args, kwargs in launches:
         if kernel is module.KERNEL:
             compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
-            offline._build_launcher(compiled, target)
-            binaries.append(offline._inspect(compiled))
+            offline.build_launcher(compiled, target)
+            binaries.append(offline.binary_of(compiled))
     return binaries

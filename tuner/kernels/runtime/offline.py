@@ -48,15 +48,15 @@ def compile_plan(plan: Plan, call: Call, target: Target) -> list[Binary]:
         signature = binaries.signature(launch, arguments, target)
         if signature not in compiled:
             kernel = binaries.build(launch, arguments)
-            _build_launcher(kernel, target)
+            build_launcher(kernel, target)
             marker = binaries.ready_marker(signature)
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
-            compiled[signature] = _inspect(kernel)
+            compiled[signature] = binary_of(kernel)
     return list(compiled.values())
 
 
-def _build_launcher(kernel: Any, target: Target) -> None:
+def build_launcher(kernel: Any, target: Target) -> None:
     """Triton 3.6 also runs a C compiler for each signature. Spare the application that wait.
 
     It needs the vendor's driver library, so on a host without that GPU there is nothing to build.
@@ -69,7 +69,7 @@ def _build_launcher(kernel: Any, target: Target) -> None:
         Launcher(kernel.src, kernel.metadata)
 
 
-def _inspect(kernel: Any) -> Binary:
+def binary_of(kernel: Any) -> Binary:
     assembly = kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
     return Binary(
         name=kernel.name,
