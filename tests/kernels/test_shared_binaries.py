@@ -13,7 +13,7 @@ target, found = Target.parse("sm_90:132"), {}
 if side == "launch":
     from tuner.kernels.runtime import binding, launcher
 
-    binding._target_of = lambda device: target
+    binding.target_of = lambda device: target
     launcher.Launcher.load = lambda self: None
     launcher.Launcher.__call__ = lambda self, tensors: launched.extend(self.signatures)
 for kernel, fields in cases:
