@@ -32,7 +32,7 @@ SCRIPT = """
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(x + at, tl.load(x + at, at < n) * FACTOR, at < n)
 
-    pairs = [(64, 2), (512, 3), (128, 2), (256, 2)]
+    pairs = [(4, 2), (512, 3), (128, 2), (256, 2)]  # the first is slower beyond any noise
     configs = [triton.Config({"BLOCK": block, "FACTOR": factor}) for block, factor in pairs]
     if "crash" in sys.argv:
         configs[2].pre_hook = crash
@@ -85,9 +85,9 @@ def recordings(site):
 
 def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     application = site.spawn("-m", "tuner", "run", "--", sys.executable, script, "crash")
-    assert ask(application, 256) == "64 2.0"
+    assert ask(application, 256) == "4 2.0"
     (first,) = recordings(site)
-    assert ask(application, 2**22) == "64 1.0"  # too large for the interpreter
+    assert ask(application, 2**22) == "4 1.0"  # too large for the interpreter
     site.run("daemon start")
     site.run("wait --timeout 300")
     (winner,) = site.json("list")
@@ -106,7 +106,7 @@ def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     site.run(f"revoke {shape}")
     assert "no call of it is recorded" in site.run("wait --timeout 300").stderr
     site.run("daemon pause")
-    until(lambda: ask(application, 256) == "64 2.0")
+    until(lambda: ask(application, 256) == "4 2.0")
     until(lambda: site.sql("select count(*) from jobs where state = 'queued'") == [(1,)])
     assert first.exists()
     finish(application)
@@ -152,10 +152,10 @@ def test_on_a_gpu_a_running_application_moves_without_compiling(tmp_path, script
         site.configure(wait_for_idle=False)
         application = site.spawn("-m", "tuner", "run", "--", sys.executable, script)
         assert ask(application, 2**19) == "new"
-        assert application.stdout.readline() == "64 2.0\n"
+        assert application.stdout.readline() == "4 2.0\n"
         site.run("daemon start")
         site.run("wait --timeout 300")
-        assert until(lambda: ask(application, 2**19).removeprefix("64 2.0")) in (
+        assert until(lambda: ask(application, 2**19).removeprefix("4 2.0")) in (
             "128 2.0",
             "256 2.0",
         )

@@ -6,14 +6,14 @@ import signal
 
 from support.installation import PLUGINS, finish, is_alive, until
 
-LINEAR = "linear m=16 n=256 k=256 dtype=bf16"
+LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default is slower beyond any noise
 
 APPLICATION = """
 import sys, time, torch, tuner
 from tuner import kernels
 from tuner.kernels.gemm import api
 
-x, w = torch.randn(13, 256).bfloat16(), torch.randn(256, 256).bfloat16()
+x, w = torch.randn(13, 32).bfloat16(), torch.randn(1024, 32).bfloat16()
 def call():
     expected = x.float() @ w.float().T
     assert (kernels.linear(x, w) - expected).norm() < 5e-3 * expected.norm()
