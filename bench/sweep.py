@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tuner.core import registry
 from tuner.core.errors import TunerError
+from tuner.core.home import write_atomically
 from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.space import TRITON, Config
@@ -291,9 +292,7 @@ def count(cases: Sequence[Case], target: Target) -> None:
 def _write(path: Path, document: Mapping[str, Any]) -> None:
     compact = json.JSONEncoder(separators=(",", ":")).encode
     lines = ",\n".join(f'"{name}":{compact(value)}' for name, value in document.items())
-    partial = path.with_suffix(".partial")
-    partial.write_text(f"{{\n{lines}\n}}\n")
-    partial.replace(path)
+    write_atomically(path, f"{{\n{lines}\n}}\n", 0o644)
 
 
 def _rounded(time_us: float) -> float:

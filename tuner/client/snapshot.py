@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -55,11 +54,8 @@ class Snapshot:
     def bans(self, key: Key) -> frozenset[Config]:
         return frozenset(self._configs("bans", key))
 
-    def neighbours(self, tunable: Tunable, key: Key) -> Iterator[Config]:
-        """Winners of similar shapes, nearest first. They may not be allowed for this shape."""
-        return iter(dict.fromkeys(config for _, config in self.by_distance(tunable, key)))
-
     def by_distance(self, tunable: Tunable, key: Key) -> list[tuple[float, Config]]:
+        """Winners of similar shapes, nearest first. They may not be allowed for this shape."""
         bucketed, found = bucketed_fields(tunable), []
         shape, place = key.bucket, Place.of(key, bucketed)._asdict()
         for its_target, its_shape, text in self._rows(_NEIGHBOURS, place):

@@ -168,11 +168,11 @@ class VllmLinear(VllmKernel):
         return int(shape["m"])
 
     def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
-        if (general := super().problem(config, shape, target)) or not BLOCK % config[
-            "BLOCK_SIZE_K"
-        ]:
+        if general := super().problem(config, shape, target):
             return general
-        return f"BLOCK_SIZE_K must divide {BLOCK}, or a step would span two scales"
+        if BLOCK % config["BLOCK_SIZE_K"]:
+            return f"BLOCK_SIZE_K must divide {BLOCK}, or a step would span two scales"
+        return None
 
     def launches(self) -> Any:
         from tuner.integrations.vllm import launch_gemm
