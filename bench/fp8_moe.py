@@ -23,7 +23,8 @@ from torch.nn import functional
 
 from tuner import kernels
 from tuner.benchmark.timing import compare
-from tuner.kernels.fp8.reference import dequantize, random_weights, round_trip
+from tuner.kernels.quant.reference import dequantize, random_weights, round_trip
+from tuner.kernels.quant.scheme import FP8_BLOCK
 
 Case = dict[str, Any]
 
@@ -49,8 +50,8 @@ class Work:
 
 @lru_cache(maxsize=1)
 def _weights(experts: int, n: int, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    first = random_weights("fp8_block", experts, 2 * n, k, device="cuda")
-    return (*first, *random_weights("fp8_block", experts, k, n, device="cuda"))
+    first = random_weights(FP8_BLOCK, experts, 2 * n, k, device="cuda")
+    return (*first, *random_weights(FP8_BLOCK, experts, k, n, device="cuda"))
 
 
 def work(case: Case) -> Work:
@@ -89,7 +90,7 @@ def work(case: Case) -> Work:
     sets = math.ceil(_COLD_BYTES / (min(experts, m * top_k) * 3 * n * k))
     return Work(
         [routed() for _ in range(max(sets, 2))],
-        layer(lambda rows: round_trip(rows.bfloat16(), "fp8_block", w1.dtype)),
+        layer(lambda rows: round_trip(rows.bfloat16(), FP8_BLOCK, w1.dtype)),
         layer(Tensor.float),
         {"tuner": ours, "vllm": vllm} if find_spec("vllm") else {"tuner": ours},
     )

@@ -134,7 +134,7 @@ class Sweep:
     def binaries(self, config: Config) -> frozenset[str]:
         if self._target == CPU or config.backend != TRITON:
             return frozenset()
-        from tuner.kernels.runtime.binaries import signature, stand_ins
+        from tuner.kernels.runtime.binaries import specializations
         from tuner.kernels.runtime.plan import Unfit
 
         target = self._target
@@ -143,8 +143,7 @@ class Sweep:
             plan = self._tunable.plan(call, config, target)
         except Unfit:
             return frozenset()
-        buffers = plan.buffers(call)
-        return frozenset(signature(x, stand_ins(x, buffers, target), target) for x in plan.needed)
+        return frozenset(each.signature for each in specializations(plan, call, target))
 
     def working(self) -> list[Config]:
         """Fastest first."""

@@ -8,8 +8,8 @@ from tuner.benchmark.peers import PEERS, refusal
 from tuner.benchmark.results import Row
 from tuner.benchmark.suite import Case
 from tuner.client.session import mode_from_environment
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import TunerError
-from tuner.core.fields import DTYPE_BYTES
 from tuner.core.target import CPU, Device
 from tuner.daemon.process import Killed, Worker, WorkerLost
 
@@ -93,7 +93,7 @@ class Referee:
     def _floor_us(self, case: Case, cost: dict[str, float]) -> float | None:
         """The rate of products is known for 16-bit operands only."""
         narrow = case.shape.get("quant", "none") != "none"
-        if self.limits is None or narrow or DTYPE_BYTES[case.shape["dtype"]] != 2:
+        if self.limits is None or narrow or nbytes(case.shape["dtype"]) != 2:
             return None
         rates = self.limits["tb_per_s"], self.limits["tflops"]
         return max(cost["bytes"] / rates[0], cost["flops"] / rates[1]) / 1e6

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tuner.client.log import warn_once
-from tuner.core import tokens
+from tuner.core import lockfiles
 from tuner.core.errors import summary
 from tuner.core.files import try_lock
 from tuner.core.home import Home
@@ -34,8 +34,8 @@ class Hold:
         the second case the hold stands all the same.
         """
         try:
-            if self._token is None or not tokens.is_ours(self._token):
-                self._token = tokens.take(self._home.folder(_HOLDS))
+            if self._token is None or not lockfiles.is_ours(self._token):
+                self._token = lockfiles.take(self._home.folder(_HOLDS))
             if _await_no_workers(self._home, time.monotonic() + seconds):
                 return True
             warn_once(f"a timing worker is still on the GPU after {seconds:g} s")
@@ -46,11 +46,11 @@ class Hold:
     def release(self) -> None:
         token, self._token = self._token, None
         if token is not None:
-            tokens.give_up(token)
+            lockfiles.give_up(token)
 
 
 def is_held(home: Home) -> bool:
-    return bool(tokens.live_in(home.root / _HOLDS))
+    return bool(lockfiles.live_in(home.root / _HOLDS))
 
 
 def admit_worker(home: Home) -> int | None:

@@ -5,25 +5,20 @@ from time import monotonic
 from typing import Any
 
 from tuner.client import session
-from tuner.client.session import RECHECK_SECONDS, Choice, Site
+from tuner.client.selector import Selector, SelectorTable
+from tuner.client.session import Choice
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
 from tuner.core.home import Home
+from tuner.core.key import Key
 from tuner.core.target import CPU, Target
 
-_MOST_ANSWERS = 16384
+
+class _Lookup(Selector):
+    launches = False
 
 
-class _Answer:
-    __slots__ = ("choice", "expires", "uses")
-
-    def __init__(self, site: Site, uses: int) -> None:
-        self.choice, self.expires, self.uses = site.choice(), monotonic() + RECHECK_SECONDS, 0
-        if self.choice.source != "tuned":
-            site.report(uses)
-
-
-_answers: dict[tuple[Any, ...], _Answer] = {}
+_selectors: SelectorTable[tuple[Any, ...], Selector] = SelectorTable()
 
 
 def lookup(kernel: str, /, *, device: Any = None, **fields: Any) -> Choice:
@@ -33,27 +28,29 @@ def lookup(kernel: str, /, *, device: Any = None, **fields: Any) -> Choice:
     Raises BadInput for an unknown kernel, field or device, and for nothing else.
     """
     # The types tell 1 from True, which are equal as keys, though only one is a size.
-    question = (kernel, device, *fields, *fields.values(), *map(type, fields.values()))
+    signature = (kernel, device, *fields, *fields.values(), *map(type, fields.values()))
     try:
-        answer = _answers.get(question)
+        selector = _selectors.get(signature)
     except TypeError:
-        return _ask(kernel, device, fields, 1).choice
-    if answer is not None and monotonic() < answer.expires:
-        answer.uses += 1
-        return answer.choice
-    answer = _ask(kernel, device, fields, 1 + (answer.uses if answer else 0))
-    if len(_answers) >= _MOST_ANSWERS:
-        _answers.clear()
-    _answers[question] = answer
-    return answer.choice
+        return _select(kernel, device, fields, 1).choice
+    if selector is not None and monotonic() < selector.expires:
+        selector.uses += 1
+        return selector.choice
+    # Made anew, since an autotuned kernel's name can come to mean newer code.
+    uses = 1 + (selector.uses if selector else 0)
+    selector = _selectors[signature] = _select(kernel, device, fields, uses)
+    return selector.choice
 
 
-def _ask(kernel: str, device: Any, fields: dict[str, Any], uses: int) -> _Answer:
+def _select(kernel: str, device: Any, fields: dict[str, Any], uses: int) -> Selector:
     # A first lookup imports modules, and a child forked meanwhile would wait for them for ever.
     with session.fork_guard():
-        tunable, current = registry.find(kernel), session.current()
-        shape = tunable.shape(fields)
-        return _Answer(current.site(tunable, shape, target_of(device, current.home)), uses)
+        tunable = registry.find(kernel)
+        shape, target = tunable.shape(fields), target_of(device, session.current().home)
+        selector = _Lookup(tunable, Key.of(tunable, shape, target), target)
+        selector.uses = uses
+        selector.review()
+        return selector
 
 
 def target_of(device: Any, home: Home) -> Target:

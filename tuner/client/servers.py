@@ -2,9 +2,9 @@
 
 import threading
 
-from tuner.client import later, session
+from tuner.client import reporter, session
 from tuner.client.log import warn_once
-from tuner.core import server_records, tokens
+from tuner.core import lockfiles, server_records
 from tuner.core.errors import summary
 from tuner.core.home import write_atomically
 
@@ -14,14 +14,14 @@ _LONGEST_NAME = 1024
 class _Record:
     def __init__(self, of: session.Session, name: str) -> None:
         self._session, self.name = of, name
-        self.token = tokens.take(of.home.folder(server_records.FOLDER))
+        self.token = lockfiles.take(of.home.folder(server_records.FOLDER))
         self._is_due = threading.Event()
 
     def write_soon(self) -> None:
         """Many changes in a row cost one write. A forked child leaves its parent's record alone."""
-        if not self._is_due.is_set() and tokens.is_ours(self.token):
+        if not self._is_due.is_set() and lockfiles.is_ours(self.token):
             self._is_due.set()
-            later.later(self._write)
+            reporter.submit(self._write)
 
     def _write(self) -> None:
         self._is_due.clear()
@@ -44,14 +44,14 @@ def announce(name: str) -> None:
         current, name = session.current(), str(name)[:_LONGEST_NAME]
         if current.mode != "off":
             record = _records.get(current)
-            if record is None or not tokens.is_ours(record.token):
+            if record is None or not lockfiles.is_ours(record.token):
                 record = _records[current] = _Record(current, name)
             record.name, current.on_running_change = name, record.write_soon
             record.write_soon()
             server_records.prune(current.home, restarted=name)
     except (OSError, ValueError) as error:
         _complain(error)
-    later.flush()
+    reporter.flush()
 
 
 def _complain(error: Exception) -> None:

@@ -6,27 +6,14 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tuner.core.dtypes import FLOATS, SPELLINGS
 from tuner.core.errors import BadInput, quoted
 
 Shape = Mapping[str, Any]
 """Field names to ints, bools and strings, all fields present and in canonical spelling."""
 
-DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1}
 LARGEST_SIZE = 2**31 - 1
 
-_DTYPE_SPELLINGS = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "half": "fp16",
-    "f16": "fp16",
-    "float32": "fp32",
-    "float": "fp32",
-    "f32": "fp32",
-    "float8": "fp8",
-    "fp8_e4m3": "fp8",
-    "float8_e4m3fn": "fp8",
-    "float8_e4m3fnuz": "fp8",
-}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -113,10 +100,10 @@ class Flag(Field):
 
 
 def dtype_field(
-    name: str = "dtype", words: tuple[str, ...] = ("bf16", "fp16", "fp32"), *, derived: bool = False
+    name: str = "dtype", words: tuple[str, ...] = FLOATS, *, derived: bool = False
 ) -> OneOf:
     """A field that takes tuner's dtype names, torch's, and torch dtypes themselves."""
-    return OneOf(name, words=words, aliases=_DTYPE_SPELLINGS, derived=derived)
+    return OneOf(name, words=words, aliases=SPELLINGS, derived=derived)
 
 
 def shape_text(shape: Shape) -> str:

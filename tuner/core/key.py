@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from tuner.core.fields import Shape, shape_text
+from tuner.core.source import code_digest
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
@@ -51,8 +51,7 @@ def digest(*parts: object) -> str:
 
 @cache
 def source_digest(tunable: Tunable) -> str:
-    """Blank lines and comment lines do not count, so moving code down a file changes nothing."""
-    return digest(*(line for path in tunable.sources() for line in _code_lines(path)))
+    return code_digest(tunable.sources())
 
 
 @cache
@@ -86,9 +85,3 @@ def _build_from_metadata() -> str:
         except metadata.PackageNotFoundError:
             continue
     return NO_TRITON
-
-
-def _code_lines(path: Path) -> Iterator[bytes]:
-    for line in path.read_bytes().splitlines():
-        if (code := line.strip()) and not code.startswith(b"#"):
-            yield line.rstrip()

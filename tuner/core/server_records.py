@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.core import tokens
+from tuner.core import lockfiles
 from tuner.core.files import read_at_most
 from tuner.core.home import Home
 from tuner.core.key import Key
@@ -59,7 +59,7 @@ def servers_in(home: Home) -> list[Server]:
 
 
 def any_running(home: Home) -> bool:
-    return bool(tokens.live_in(home.root / FOLDER))
+    return bool(lockfiles.live_in(home.root / FOLDER))
 
 
 def prune(home: Home, restarted: str | None = None) -> None:
@@ -81,7 +81,7 @@ def _records(home: Home) -> tuple[list[Path], list[Path]]:
     folder, paths = home.root / FOLDER, []
     with suppress(OSError):
         paths = [path for path in folder.glob("[!.]*.json") if path.is_file()]
-    live = set(map(record_of, tokens.live_in(folder)))
+    live = set(map(record_of, lockfiles.live_in(folder)))
     return [path for path in paths if path in live], [path for path in paths if path not in live]
 
 

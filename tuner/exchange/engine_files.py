@@ -14,7 +14,7 @@ from tuner.exchange.cards import architecture_of
 from tuner.exchange.files import Content, NotApplicable
 from tuner.exchange.hints import partial_key
 from tuner.exchange.tiles import EngineConfig
-from tuner.kernels.fp8.scheme import BLOCK
+from tuner.kernels.quant.scheme import BLOCK
 
 Table = dict[int, EngineConfig]  # by token count
 

@@ -6,8 +6,8 @@ from typing import Any
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.config import Gemm, Tiles, operand_bytes
+from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.options import vendor_defaults
 
 EngineConfig = Mapping[str, int]

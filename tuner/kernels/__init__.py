@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tuner.client import fork_guard
+
 if TYPE_CHECKING:
     from tuner.kernels.attention.api import flash_attn_varlen_func
     from tuner.kernels.gemm.api import linear
@@ -16,6 +18,7 @@ _PACKAGES = {"flash_attn_varlen_func": "attention", "fused_moe": "moe", "linear"
 def __getattr__(name: str) -> Any:
     if name not in _PACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    function = getattr(import_module(f"{__name__}.{_PACKAGES[name]}.api"), name)
+    with fork_guard():  # a child would wait for ever for a module half imported
+        function = getattr(import_module(f"{__name__}.{_PACKAGES[name]}.api"), name)
     globals()[name] = function
     return function

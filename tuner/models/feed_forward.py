@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tuner.core.errors import BadInput
 from tuner.core.fields import cdiv
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.activations import ACTIVATION
+from tuner.kernels.quant.scheme import BLOCK
 from tuner.models.families import Family, model_type
 from tuner.models.parts import Parts, modules
 from tuner.models.section import Section

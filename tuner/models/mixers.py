@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
-from tuner.core.fields import DTYPE_BYTES, cdiv, dtype_field
+from tuner.core.fields import cdiv, dtype_field
 from tuner.models.families import Family
 from tuner.models.parts import Parts, modules
 from tuner.models.section import Section
@@ -94,7 +95,7 @@ def _add_cached(
 def _page(parts: Parts, heads: dict[str, Any], state_bytes: int) -> int:
     """Beside recurrent layers, vLLM enlarges a page until it is as large as one of their states."""
     serving = parts.serving
-    token_bytes = 2 * heads["kv_heads"] * heads["head_dim"] * DTYPE_BYTES[serving.kv_dtype]
+    token_bytes = 2 * heads["kv_heads"] * heads["head_dim"] * nbytes(serving.kv_dtype)
     return serving.block_size * max(cdiv(state_bytes, serving.block_size * token_bytes), 1)
 
 
@@ -150,4 +151,4 @@ def _add_delta_net(parts: Parts, text: Section, blocks: Sequence[int]) -> int:
     dtype = parts.serving.dtype
     state_dtype = dtype_field("mamba_ssm_dtype").parse(text.word("mamba_ssm_dtype", dtype))
     convolved = (2 * keys + values) * (text.size("linear_conv_kernel_dim", 4) - 1)
-    return convolved * DTYPE_BYTES[dtype] + values * k_dim * DTYPE_BYTES[state_dtype]
+    return convolved * nbytes(dtype) + values * k_dim * nbytes(state_dtype)

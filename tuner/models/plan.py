@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner.core import registry
+from tuner.core.dtypes import SHAPE_DTYPES
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import DTYPE_BYTES, Shape, Size, cdiv, dtype_field
+from tuner.core.fields import Shape, Size, cdiv, dtype_field
 from tuner.core.tunable import Tunable
 from tuner.models.families import Family, family_of, model_type
 from tuner.models.feed_forward import add_feed_forward
@@ -117,7 +118,7 @@ def _dtype(asked: str, config: Section, text: Section) -> str:
 def _kv_dtype(asked: str, dtype: str) -> str:
     if asked.lower() == "auto":
         return dtype
-    kv_dtype = dtype_field("kv_cache_dtype", tuple(DTYPE_BYTES)).parse(asked)
+    kv_dtype = dtype_field("kv_cache_dtype", SHAPE_DTYPES).parse(asked)
     if kv_dtype not in (dtype, "fp8"):
         raise BadInput(f"kv_cache_dtype must be auto, {dtype} or fp8, not {kv_dtype}")
     return kv_dtype

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import combinations, dropwhile
 
-from tuner.kernels.fp8.scheme import BLOCK, QUANT
+from tuner.kernels.quant.scheme import BLOCK, QUANT
 from tuner.models.section import Section
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")

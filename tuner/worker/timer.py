@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tuner.compat.triton import patch_interpreter
 from tuner.core.errors import TunerError, summary
 from tuner.core.key import Key
 from tuner.core.space import Config
@@ -26,7 +27,7 @@ class Timer:
         torch.set_num_threads(1)
         torch.seed()
         if target == CPU:
-            import tuner.kernels.runtime.interpreter  # noqa: F401 - it mends Triton's, for all kernels
+            patch_interpreter()
         else:
             if not torch.cuda.is_available():
                 raise TunerError(f"torch {torch.__version__} sees no GPU; try `tuner doctor`")

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from triton.runtime import driver
-
+from tuner.compat.triton import build_launcher, cache_folder, compile_for
 from tuner.core.key import digest, triton_build
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -14,7 +13,6 @@ from tuner.integrations.autotune.declaration import Unreplayable
 from tuner.integrations.autotune.rebuild import Rebuilder
 from tuner.integrations.autotune.recordings import Recording
 from tuner.kernels.runtime import binaries, offline
-from tuner.kernels.runtime.binaries import cache_folder
 
 __all__ = ["cache_folder", "compile_call", "ready_marker"]
 
@@ -43,7 +41,7 @@ def ready_marker(call: Recording) -> Path:
 
 
 def compile_call(call: Recording, config: Config, target: Target) -> list[Binary]:
-    driver.set_active(offline.StandInDriver(target, cache_folder()))
+    compile_for(target)
     rebuilt = Rebuilder(call)
     if (launch := rebuilt.launches.get(config)) is None:
         return []
@@ -59,7 +57,7 @@ def compile_call(call: Recording, config: Config, target: Target) -> list[Binary
         except (AttributeError, TypeError):
             return []  # it wants real tensors, so the timing worker compiles this one
     compiled = rebuilt.kernel.run(grid=(1,), warmup=True, **arguments)
-    offline.build_launcher(compiled, target)
+    build_launcher(compiled, target)
     if "running" in call:
         if rebuilt.kernel.cache_key != call["code"]["hash"]:
             raise Unreplayable("a module that it uses differs from the application's")

@@ -14,14 +14,13 @@ from time import monotonic
 from typing import Any
 
 from tuner import client
-from tuner.client.later import later
+from tuner.client import reporter
+from tuner.compat.triton import cache_folder
 from tuner.core.errors import BadInput, summary
 from tuner.core.space import INCUMBENT, Config
 from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE, VllmKernel
-from tuner.kernels.fp8.scheme import BLOCK
-from tuner.kernels.runtime.binaries import cache_folder
-from tuner.kernels.runtime.binding import target_of
-from tuner.kernels.runtime.tensors import dtype_name
+from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.runtime.tensors import dtype_name, target_of
 
 Fields = dict[str, Any]
 
@@ -49,7 +48,7 @@ class _Answer:
             if monotonic() > self._report_at:
                 uses, self._uses, self._report_at = self._uses, 0, monotonic() + _REPORT_SECONDS
                 variant = client.Variant(None, cache_folder(), None)
-                later(lambda: self._site.report(uses, variant))
+                reporter.submit(lambda: self._site.report(uses, variant))
         return self.config
 
 

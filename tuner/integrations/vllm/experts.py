@@ -8,9 +8,9 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from tuner.integrations.vllm.fallback import give_up, refusal_of, refuse
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.api import fused_moe
+from tuner.kernels.quant.scheme import BLOCK
 
 __all__ = ["TritonExperts", "TunerExperts", "objection"]
 

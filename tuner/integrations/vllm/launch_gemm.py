@@ -11,10 +11,10 @@ from torch import Tensor
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import CPU, Target
 from tuner.integrations.vllm.offline import import_quietly, placeholder
-from tuner.kernels.fp8.reference import random_weights
-from tuner.kernels.fp8.scheme import BLOCK, native_dtype, scale_shape
+from tuner.kernels.quant.reference import random_weights
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, native_fp8
 from tuner.kernels.runtime.plan import Operand
-from tuner.kernels.runtime.tensors import TORCH_DTYPES
+from tuner.kernels.runtime.tensors import torch_dtype
 
 _vllm = import_quietly("vllm.model_executor.layers.quantization.utils.fp8_utils")
 _TILES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -33,19 +33,19 @@ def own_choice(shape: Shape) -> dict[str, Any]:
 
 def inputs(shape: Shape, device: str) -> dict[str, Any]:
     m, n, k = shape["m"], shape["n"], shape["k"]
-    w, w_scale = random_weights("fp8_block", n, k, device=device)
+    w, w_scale = random_weights(FP8_BLOCK, n, k, device=device)
     x = (48 * torch.randn(m, k, device=device)).clamp(-240, 240).to(w.dtype)
     x_scale = (0.5 + torch.rand(m, cdiv(k, BLOCK), device=device)) / 48
     return {"x": x, "w": w, "x_scale": x_scale, "w_scale": w_scale, "dtype": shape["dtype"]}
 
 
 def placeholders(shape: Shape, target: Target) -> dict[str, Any]:
-    m, n, k, fp8 = shape["m"], shape["n"], shape["k"], native_dtype(target)
+    m, n, k, fp8 = shape["m"], shape["n"], shape["k"], native_fp8(target)
     operands = {
         "x": Operand.dense(fp8, m, k),
         "w": Operand.dense(fp8, n, k),
         "x_scale": Operand.dense("fp32", m, cdiv(k, BLOCK)),
-        "w_scale": Operand.dense("fp32", *scale_shape("fp8_block", n, k)),
+        "w_scale": Operand.dense("fp32", *FP8_BLOCK.scale_shape(n, k)),
     }
     return {n: placeholder(each) for n, each in operands.items()} | {"dtype": shape["dtype"]}
 
@@ -58,5 +58,5 @@ def run(inputs: Mapping[str, Any], config: Mapping[str, Any]) -> Tensor:
 def _multiply(inputs: Mapping[str, Any]) -> Tensor:
     tensors = (inputs[name] for name in ("x", "w", "x_scale", "w_scale"))
     multiply = unwrap(_vllm.w8a8_triton_block_scaled_mm)  # this process may be under injection
-    result: Tensor = multiply(*tensors, [BLOCK, BLOCK], TORCH_DTYPES[inputs["dtype"]])
+    result: Tensor = multiply(*tensors, [BLOCK, BLOCK], torch_dtype(inputs["dtype"]))
     return result

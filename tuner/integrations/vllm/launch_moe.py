@@ -12,10 +12,10 @@ from torch import Tensor
 from tuner.core.fields import Shape
 from tuner.core.target import Target
 from tuner.integrations.vllm.offline import import_quietly, placeholder
-from tuner.kernels.fp8.reference import quant_of
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.tunable import TUNABLE as MOE
+from tuner.kernels.quant.reference import quant_of
+from tuner.kernels.quant.scheme import BLOCK
 
 _vllm = import_quietly("vllm.model_executor.layers.fused_moe.fused_moe")
 _package = import_module("vllm.model_executor.layers.fused_moe")
@@ -54,7 +54,7 @@ def run(inputs: Mapping[str, Any], config: Mapping[str, Any]) -> Tensor:
 def _quantization(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if "w1_scale" not in inputs:
         return {}
-    quant = quant_of(inputs["w1"], inputs["w1_scale"])
+    quant = quant_of(inputs["w1"], inputs["w1_scale"]).name
     scales = {name: inputs[name] for name in ("w1_scale", "w2_scale")}
     if quant == "fp8_channel":
         scales = {name: torch.unsqueeze(scale, -1) for name, scale in scales.items()}

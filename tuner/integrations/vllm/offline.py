@@ -11,17 +11,16 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from tuner.compat.triton import build_launcher, compile_for
 from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.tunable import Binary
 from tuner.kernels.runtime import offline
-from tuner.kernels.runtime.binaries import cache_folder
 from tuner.kernels.runtime.plan import Operand
-from tuner.kernels.runtime.tensors import TORCH_DTYPES
+from tuner.kernels.runtime.tensors import torch_dtype
 
 _VLLMS_OPERATORS = ("_C", "_moe_C")
 
@@ -33,7 +32,7 @@ def import_quietly(name: str) -> Any:
 
 
 def placeholder(operand: Operand) -> torch.Tensor:
-    return torch.empty(operand.shape, dtype=TORCH_DTYPES[operand.dtype], device="meta")
+    return torch.empty(operand.shape, dtype=torch_dtype(operand.dtype), device="meta")
 
 
 class _WithoutCustomOperators(TorchDispatchMode):
@@ -58,11 +57,11 @@ def compile_launches(
             module.run(module.placeholders(shape, target), config)
     except Exception:
         return []
-    driver.set_active(offline.StandInDriver(target, cache_folder()))
+    compile_for(target)
     binaries = []
     for kernel, args, kwargs in launches:
         if kernel is module.KERNEL:
             compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
-            offline.build_launcher(compiled, target)
+            build_launcher(compiled, target)
             binaries.append(offline.binary_of(compiled))
     return binaries

@@ -8,7 +8,7 @@ from functools import cache, wraps
 from typing import Any
 
 from tuner import client
-from tuner.client import later, servers
+from tuner.client import reporter, servers
 from tuner.client.hold import Hold
 from tuner.core.errors import summary
 from tuner.integrations.vllm import census, plugin
@@ -99,7 +99,7 @@ def _warmed_up(worker: Any) -> None:
 
 def _stopped(worker: Any) -> None:
     _release(worker)
-    later.flush()
+    reporter.flush()
 
 
 _STEPS = {

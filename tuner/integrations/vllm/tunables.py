@@ -10,10 +10,10 @@ from tuner.core.fields import Count, OneOf, Shape, Size, dtype_field, next_power
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Cost, Tunable
-from tuner.kernels.fp8.scheme import BLOCK, QUANT
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
 from tuner.kernels.moe.config import operand_bytes
 from tuner.kernels.moe.tunable import TUNABLE as MOE
+from tuner.kernels.quant.scheme import BLOCK, QUANT
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")

@@ -5,15 +5,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import next_power_of_two
-from tuner.kernels.attention.backends import BACKENDS, result_dtype
 from tuner.kernels.attention.tunable import TUNABLE
-from tuner.kernels.runtime.dispatch import Dispatcher, needs_operator
-from tuner.kernels.runtime.tensors import config_from_text, config_to_text
 
 _NO_LIMIT = 2**30
 # Keywords of flash-attn and vLLM that are not supported, with the value that switches each off.
@@ -23,7 +18,7 @@ _UNSUPPORTED = {
     "seqused_q": None, "leftpad_k": None,
 }  # fmt: skip
 
-_dispatch = Dispatcher(TUNABLE, BACKENDS)
+_operator = TUNABLE.operator
 
 
 def flash_attn_varlen_func(
@@ -69,8 +64,8 @@ def flash_attn_varlen_func(
     if dropout_p or return_attn_probs or unsupported:
         _refuse(dropout_p, return_attn_probs, unsupported)
     tensors = (
-        q, k, v, _dense(cu_seqlens_q), _dense(cu_seqlens_k), _dense(seqused_k), block_table,
-        _dense(s_aux), alibi_slopes, q_descale, k_descale, v_descale,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
+        s_aux, alibi_slopes, q_descale, k_descale, v_descale, out, None,
     )  # fmt: skip
     left, right = _window(window_size)
     longest = _count("max_seqlen_q", max_seqlen_q), _count("max_seqlen_k", max_seqlen_k)
@@ -79,31 +74,7 @@ def flash_attn_varlen_func(
         bool(causal), left, right, _number("softcap", softcap, 0) if softcap else 0.0,
         _count("num_splits", num_splits), bool(return_softmax_lse),
     )  # fmt: skip
-    if not needs_operator(q, k, v):
-        return _run((*tensors, out, None), longest, settings, config)
-    dtype = result_dtype(q, out)
-    result, lse = _operator(*tensors, *longest, *settings, dtype, config_to_text(config))
-    if out is not None:
-        if (out.shape, out.dtype) != (result.shape, dtype):
-            raise BadInput(
-                f"out must be {dtype} {list(result.shape)}, not {out.dtype} {list(out.shape)}"
-            )
-        result = out.copy_(result)
-    return (result, lse) if return_softmax_lse else result
-
-
-def _run(tensors: Any, longest: tuple[int, int], settings: tuple[Any, ...], config: Any) -> Any:
-    k, v = tensors[1:3]
-    try:
-        v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-    except AttributeError:
-        v_in_k = False  # the dispatcher names what is not a tensor
-    options = (longest[0], min(next_power_of_two(longest[1]), _NO_LIMIT), *settings, v_in_k)
-    return _dispatch(tensors, options, config)
-
-
-def _dense(vector: Any) -> Any:
-    return vector.contiguous() if isinstance(vector, Tensor) else vector
+    return _operator(tensors, (*longest, *settings, False), config)
 
 
 def _refuse(dropout_p: Any, return_attn_probs: Any, others: Mapping[str, Any]) -> None:
@@ -153,29 +124,3 @@ def _number(name: str, value: Any, above: float) -> float:
         pass
     kind = "a finite number" if above else "a finite number from 0 up"
     raise BadInput(f"{name} must be {kind}, not {quoted(value)}")
-
-
-@torch.library.custom_op("tuner::attention", mutates_args=())
-def _operator(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None,
-    seqused_k: Tensor | None, block_table: Tensor | None, s_aux: Tensor | None,
-    alibi_slopes: Tensor | None, q_descale: Tensor | None, k_descale: Tensor | None,
-    v_descale: Tensor | None, max_seqlen_q: int, max_seqlen_k: int, scale: float | None,
-    causal: bool, left: int, right: int, softcap: float, num_splits: int, with_lse: bool,
-    dtype: torch.dtype, config: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=dtype)
-    tensors = (
-        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, s_aux, alibi_slopes,
-        q_descale, k_descale, v_descale, out, None,
-    )  # fmt: skip
-    settings = (scale, causal, left, right, softcap, num_splits, with_lse)
-    result = _run(tensors, (max_seqlen_q, max_seqlen_k), settings, config_from_text(config))
-    return out, result[1] if with_lse else q.new_empty(0, dtype=torch.float32)
-
-
-@_operator.register_fake
-def _results_like(q: Tensor, _k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, with_lse, dtype, _ = others
-    lse = q.new_empty((q.shape[1], q.shape[0]) if with_lse else 0, dtype=torch.float32)
-    return q.new_empty((*q.shape[:2], v.shape[-1]), dtype=dtype), lse

@@ -3,8 +3,9 @@
 import random
 from typing import Any, NamedTuple
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
-from tuner.core.fields import DTYPE_BYTES, Count, Shape, cdiv
+from tuner.core.fields import Count, Shape, cdiv
 from tuner.core.tunable import Cost
 from tuner.kernels.attention.config import is_latent
 
@@ -108,7 +109,7 @@ def cost(shape: Shape) -> Cost:
             pairs += q_len * min(k_len, window)
         read += min(k_len, window + q_len - 1) if q_len else 0
     columns = shape["heads"] * (shape["head_dim"] + shape["v_dim"])
-    own = sum(queries) * columns * DTYPE_BYTES[shape["dtype"]]
+    own = sum(queries) * columns * nbytes(shape["dtype"])
     held = sum(page_counts(shape, keys)) * (shape["page"] or 1)
     return Cost(
         2 * pairs * columns, own + read * _token_bytes(shape), own + held * _token_bytes(shape)
@@ -122,7 +123,7 @@ def _causal_pairs(tokens: int, window: int) -> int:
 
 def _token_bytes(shape: Shape) -> int:
     columns = shape["head_dim"] + (not is_latent(shape)) * shape["v_dim"]
-    size: int = shape["kv_heads"] * columns * DTYPE_BYTES[shape["kv_dtype"]]
+    size: int = shape["kv_heads"] * columns * nbytes(shape["kv_dtype"])
     return size
 
 

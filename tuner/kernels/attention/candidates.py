@@ -3,8 +3,9 @@
 from functools import cache
 from importlib.util import find_spec
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
-from tuner.core.fields import DTYPE_BYTES, Shape
+from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.attention.arguments import DESCALES
@@ -81,7 +82,7 @@ def _padded_bytes(shape: Shape) -> int:
     """The gathered keys and values, and the mask."""
     columns = shape["kv_heads"] * (shape["head_dim"] + shape["v_dim"])
     rows = shape["q_len"] * shape["heads"] // shape["kv_heads"]
-    size: int = shape["seqs"] * shape["kv_len"] * (columns + rows) * DTYPE_BYTES[shape["dtype"]]
+    size: int = shape["seqs"] * shape["kv_len"] * (columns + rows) * nbytes(shape["dtype"])
     return size
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
-from tuner.core.fields import DTYPE_BYTES, Shape, next_power_of_two
+from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.runtime.options import TritonConfig
 
@@ -32,7 +33,7 @@ def is_latent(shape: Shape) -> bool:
 def key_bytes(shape: Shape) -> int:
     """What one key and its value take in a tile."""
     columns = sum(slices(shape["head_dim"])) + (not is_latent(shape)) * sum(slices(shape["v_dim"]))
-    return columns * DTYPE_BYTES[shape["kv_dtype"]]
+    return columns * nbytes(shape["kv_dtype"])
 
 
 def can_specialize(shape: Shape, target: Target) -> bool:
@@ -70,7 +71,7 @@ class Tiles(TritonConfig):
         if self.schedule != PORTABLE:
             raise BadInput(f"schedule must be {PORTABLE} or {SPECIALIZED}, not {self.schedule!r}")
         self.require("block_m", least=LEAST_TILE, most=256, power_of_two=True)
-        widest = max(slices(shape["head_dim"])) * DTYPE_BYTES[shape["kv_dtype"]]
+        widest = max(slices(shape["head_dim"])) * nbytes(shape["kv_dtype"])
         if self.block_n * widest > target.chip.shared_bytes and target.vendor != "cpu":
             raise BadInput(f"one block of keys overflows shared memory on {target.arch}")
         pipelined = target.vendor == "nvidia" and self.num_stages > 1
@@ -95,7 +96,7 @@ class Tiles(TritonConfig):
         """An estimate: only compiling tells."""
         if self.schedule == SPECIALIZED:
             return self._ring_bytes(shape, self.query_stages(shape, target))
-        size = DTYPE_BYTES[shape["dtype"]]
+        size = nbytes(shape["dtype"])
         queries = self.block_m * sum(slices(shape["head_dim"])) * size
         block = self.block_n * key_bytes(shape)
         if shape["kv_dtype"] == "fp8":  # widened on its way to the matrix unit

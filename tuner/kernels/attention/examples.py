@@ -63,7 +63,7 @@ def inputs(shape: Shape, device: str) -> dict[str, Any]:
     """Keywords of `flash_attn_varlen_func`. Pages are in random order."""
     import torch
 
-    from tuner.kernels.runtime.tensors import TORCH_DTYPES, random_tensor
+    from tuner.kernels.runtime.tensors import random_tensor, torch_dtype
 
     def indices(values: list[int]) -> "Tensor":
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -83,7 +83,7 @@ def inputs(shape: Shape, device: str) -> dict[str, Any]:
     else:
         tensors["cu_seqlens_k"] = indices([0, *accumulate(keys)])
     for name in tensors.keys() & {"k", "v"}:
-        tensors[name] = tensors[name].to(TORCH_DTYPES[operands[name].dtype])
+        tensors[name] = tensors[name].to(torch_dtype(operands[name].dtype))
     tensors.setdefault("v", tensors["k"][..., : shape["v_dim"]])
     for name in operands.keys() & {"k_descale", "v_descale"}:
         tensors[name] = torch.full((1, 1), 0.75, device=device).expand(operands[name].shape)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tuner.core.fields import DTYPE_BYTES, Shape, cdiv, next_power_of_two
+from tuner.core.dtypes import nbytes
+from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.attention.candidates import other_configs
@@ -180,7 +181,7 @@ def _portable_default(shape: Shape, target: Target) -> Config:
 
 def _fitted(shape: Shape, target: Target, rows: int) -> Config:
     """The largest usual tile that fits registers and shared memory."""
-    size, nvidia = DTYPE_BYTES[shape["dtype"]], target.vendor == "nvidia"
+    size, nvidia = nbytes(shape["dtype"]), target.vendor == "nvidia"
     columns = max(sum(slices(shape["head_dim"])), sum(slices(shape["v_dim"]))) * size // 2
     block_m = min(rows, 128 if columns <= 128 else 64 if columns <= 256 else LEAST_TILE)
     budget = _BLOCK_BYTES if nvidia or target.vendor == "cpu" else _BLOCK_BYTES // 2

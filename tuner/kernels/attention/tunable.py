@@ -1,22 +1,22 @@
 """`attention` as a Tunable. Imports neither torch nor Triton until a worker needs them."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from tuner.core.dtypes import SHAPE_DTYPES
 from tuner.core.errors import BadInput
-from tuner.core.fields import DTYPE_BYTES, Flag, OneOf, Shape, Size, dtype_field
+from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field, next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.attention import arguments, batches, candidates, examples, space
 from tuner.kernels.attention.config import Tiles
 from tuner.kernels.attention.request import Options, Tensors
-from tuner.kernels.runtime.plan import Call, Operand, Plan
-from tuner.kernels.runtime.planned import PlannedTunable
+from tuner.kernels.runtime.family import Family
+from tuner.kernels.runtime.plan import Call, Operand, Output
 
 
-class Attention(PlannedTunable):
+class Attention(Family):
     name = "attention"
     fields = (
         batches.SEQS,
@@ -25,27 +25,31 @@ class Attention(PlannedTunable):
         Size("heads", least=1, most=4096),
         Size("kv_heads", least=1, most=4096),
         Size("head_dim", least=1, most=576),
-        dtype_field(words=tuple(DTYPE_BYTES)),
+        dtype_field(words=SHAPE_DTYPES),
         batches.Q_TOKENS,
         Size("v_dim", least=1, most=512, derived=True),
-        dtype_field("kv_dtype", tuple(DTYPE_BYTES), derived=True),
+        dtype_field("kv_dtype", SHAPE_DTYPES, derived=True),
         Size("page", default=16),
         Flag("causal", default=True),
         Size("window", least=-1, default=0),
         OneOf("batch", words=("decode", "prefill", "mixed"), derived=True),
     )
-    tensors = Tensors._fields
-    options = Options._fields
+    Tensors, Options = Tensors, Options
+    output_names, fills_outputs = ("out", "lse"), False
     other_backends = candidates.BACKENDS
 
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
 
-    def sources(self) -> Sequence[Path]:
-        here = Path(__file__).parent
-        shared = here.parent / "runtime" / "device.py"
-        return [*sorted(here.glob("device/*.py")), here / "planner.py", here / "config.py", shared]
+    def takes_layout(self, name: str, operand: Operand) -> bool:
+        vectors = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "s_aux")
+        return name not in vectors or operand.is_contiguous
+
+    def canonical_options(self, tensors: Any, options: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        k, v = tensors[1:3]
+        v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+        return (options[0], min(next_power_of_two(options[1]), 2**30), *options[2:-1], v_in_k)
 
     def complete(self, shape: dict[str, Any]) -> None:
         if shape["heads"] % shape["kv_heads"]:
@@ -81,7 +85,7 @@ class Attention(PlannedTunable):
             raise BadInput(f"{target.arch} reads float8_e4m3fn, not float8_e4m3fnuz")
 
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
-        candidates.check_call(config.backend, call, self._shape_of(call), target)
+        candidates.check_call(config.backend, call, self.shape_of(call), target)
 
     def cost(self, shape: Shape) -> Cost:
         return batches.cost(shape)
@@ -89,11 +93,11 @@ class Attention(PlannedTunable):
     def fields_of(self, call: Call) -> Mapping[str, Any]:
         return arguments.fields_of(call)
 
-    def outputs(self, call: Call) -> Mapping[str, Operand]:
+    def outputs(self, call: Call) -> Mapping[str, Output]:
         (tokens, heads, _), v_dim = call.operands["q"].shape, call.operands["v"].shape[-1]
-        outputs = {"out": Operand.dense(arguments.result_dtype(call), tokens, heads, v_dim)}
+        outputs = {"out": Output(arguments.result_dtype(call), (tokens, heads, v_dim))}
         if call.options["with_lse"]:
-            outputs["lse"] = Operand.dense("fp32", heads, tokens)
+            outputs["lse"] = Output("fp32", (heads, tokens))
         return outputs
 
     def example(self, shape: Shape, target: Target) -> Call:
@@ -106,10 +110,8 @@ class Attention(PlannedTunable):
         ends = (self.example(end, target) for end in (shape, self.low_end(shape)))
         return [call.to_json() for end in ends for call in examples.as_vllm_lays_out(end)]
 
-    def plan(self, call: Call, config: Config, target: Target) -> Plan:
-        from tuner.kernels.attention.planner import plan
-
-        return plan(call, self._shape_of(call), Tiles.read(config), target)
+    def plan(self, call: Call, config: Config, target: Target) -> Any:
+        return self._module("kernel").plan(call, self.shape_of(call), Tiles.read(config), target)
 
     def inputs(self, shape: Shape, device: str) -> Any:
         return examples.inputs(shape, device)
@@ -122,14 +124,11 @@ class Attention(PlannedTunable):
     def reference(self, inputs: Any) -> Any:
         from tuner.kernels.attention.reference import reference
 
-        tensors = Tensors(**{name: inputs[name] for name in self.tensors if name in inputs})
+        tensors = Tensors(**{name: inputs[name] for name in Tensors._fields if name in inputs})
         longest = inputs["max_seqlen_q"], inputs["max_seqlen_k"]
         return reference(
             tensors, Options(*longest, None, inputs["causal"], *inputs["window_size"])
         )[0]
-
-    def _shape_of(self, call: Call) -> Shape:
-        return self.shape(self.fields_of(call))
 
 
 TUNABLE = Attention()

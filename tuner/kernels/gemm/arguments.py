@@ -1,43 +1,65 @@
-"""Checks that the arguments of `linear` fit together, and reads its shape from them."""
+"""The arguments of `linear`, the checks that they fit together, and the shape that they make."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+from tuner.core.dtypes import FP8
 from tuner.core.errors import BadInput
-from tuner.kernels.fp8.scheme import BLOCK, LARGEST, Scales, read_scales
-from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED, Scales, read_scales
+from tuner.kernels.runtime.plan import Call, Operand, Output
+
+
+class Tensors(NamedTuple):
+    x: Any
+    w: Any
+    bias: Any = None
+    out: Any = None
+    x_scale: Any = None
+    w_scale: Any = None
+
+
+class Options(NamedTuple):
+    out_dtype: str | None = None
 
 
 def fields_of(call: Call) -> dict[str, Any]:
-    if "x" not in call.operands or "w" not in call.operands:
-        raise BadInput("x and w must be tensors, not None")
     x, w, bias = call.operands["x"], call.operands["w"], call.operands.get("bias")
     if not x.shape or len(w.shape) != 2 or x.shape[-1] != w.shape[1]:
         raise BadInput(f"x must be [..., k] and w [n, k], not {list(x.shape)} and {list(w.shape)}")
     dtype = result_dtype(call)
     if bias and (bias.dtype, bias.shape) != (dtype, w.shape[:1]):
         raise BadInput(f"bias must be {dtype} [{w.shape[0]}], not {bias.dtype} {list(bias.shape)}")
-    if w.dtype != x.dtype and (w.dtype not in LARGEST or x.dtype in LARGEST):
+    if w.dtype != x.dtype and (w.dtype not in FP8 or x.dtype in FP8):
         raise BadInput(f"x has dtype {x.dtype}, but w has {w.dtype}")
-    if w.dtype in LARGEST:
-        quant = weight_scales(call).quant
+    if w.dtype in FP8:
+        scheme = weight_scales(call).scheme
         given_activation_scales(call)
     elif "w_scale" in call.operands or "x_scale" in call.operands:
         raise BadInput(f"scales go with fp8 weights, but w has dtype {w.dtype}")
     else:
-        quant = "none"
+        scheme = UNQUANTIZED
     (m, k), n = as_matrix(x).shape, w.shape[0]
-    return {"m": m, "n": n, "k": k, "dtype": dtype, "quant": quant}
+    return {"m": m, "n": n, "k": k, "dtype": dtype, "quant": scheme.name}
+
+
+def outputs(call: Call) -> dict[str, Output]:
+    x, w = call.operands["x"], call.operands["w"]
+    return {"out": Output(result_dtype(call), (*x.shape[:-1], w.shape[0]))}
+
+
+def takes_layout(name: str, operand: Operand) -> bool:
+    """One stride must lead from row to row."""
+    return len(operand.shape) <= 2 or operand.is_contiguous
 
 
 def result_dtype(call: Call) -> str:
     x, asked = call.operands["x"], call.options["out_dtype"]
-    if x.dtype not in LARGEST:
+    if x.dtype not in FP8:
         if asked not in (None, x.dtype):
             raise BadInput(f"out_dtype is for an fp8 x; this result is {x.dtype}, not {asked}")
         return x.dtype
     dtype = str(asked or (call.operands["out"].dtype if "out" in call.operands else "bf16"))
-    if dtype in LARGEST:
+    if dtype in FP8:
         raise BadInput("the result must be bf16, fp16 or fp32, not fp8")
     return dtype
 
@@ -49,19 +71,19 @@ def weight_scales(call: Call) -> Scales:
 def given_activation_scales(call: Call) -> Scales | None:
     """The scales of an x that is fp8 already. None if `linear` is to quantize it."""
     x, scale = as_matrix(call.operands["x"]), call.operands.get("x_scale")
-    blocked = weight_scales(call).quant == "fp8_block"
-    if x.dtype not in LARGEST:
+    blocked = weight_scales(call).scheme.block
+    if x.dtype not in FP8:
         if scale and (blocked or scale.dtype != "fp32" or scale.span != 1):
             raise BadInput("to quantize x, x_scale must be one fp32 number, and w not in blocks")
         return None
     scales = read_scales("x_scale", x, scale, rows_per_block=1)
-    if scales.quant == "fp8_block" and not blocked and x.shape[1] > BLOCK:
+    if scales.scheme.block and not blocked and x.shape[1] > BLOCK:
         raise BadInput("x_scale is in blocks, so w_scale must be too")
     return scales
 
 
 def as_matrix(operand: Operand) -> Operand:
-    """Fold the leading dimensions, which the caller has made foldable, into rows."""
+    """Fold the leading dimensions, which `takes_layout` keeps foldable, into rows."""
     if len(operand.shape) == 2 and operand.shape[0] > 1:
         return operand
     *leading, width = operand.shape

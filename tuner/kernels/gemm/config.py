@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import DTYPE_BYTES, Shape
+from tuner.core.fields import Shape
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import BLOCK, native_dtype
+from tuner.kernels.quant.scheme import scheme_of, weight_bytes
 from tuner.kernels.runtime.options import TritonConfig
 
 SCHEDULES = ("pointers", "descriptors", "persistent")
-
-
-def operand_bytes(shape: Shape) -> int:
-    return DTYPE_BYTES[shape["dtype"] if shape["quant"] == "none" else "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +27,7 @@ class Tiles(TritonConfig):
         return self.schedule == "persistent"
 
     def stage_bytes(self, shape: Shape) -> int:
-        return (self.block_m + self.block_n) * self.block_k * operand_bytes(shape)
+        return weight_bytes(shape, (self.block_m + self.block_n) * self.block_k)
 
     def check(self, shape: Shape, target: Target) -> None:
         self.require("block_m", "block_n", least=16, most=256, power_of_two=True)
@@ -45,22 +41,17 @@ class Tiles(TritonConfig):
             )
         if self.stage_bytes(shape) > target.chip.shared_bytes:
             raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
-        if shape["quant"] != "none":
-            self._check_fp8(shape, target)
+        scheme = scheme_of(shape)
+        scheme.weight_dtype(shape["dtype"], target)
+        scheme.check_tile(self.block_n, self.block_k)
+        if self.persistent and scheme.is_quantized:
+            raise BadInput(f"the persistent schedule takes no {scheme.name}")
         if self.schedule == "pointers":
             return
         if not target.has_tma:
             raise BadInput(f"{target.arch} has no tensor descriptors")
         rows = (shape["k"], shape["n"]) if self.persistent else (shape["k"],)
-        if any(not size or size * operand_bytes(shape) % 16 for size in rows):
+        if any(not size or weight_bytes(shape, size) % 16 for size in rows):
             raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
         if self.persistent and (self.swap or self.split_k > 1):
             raise BadInput("the persistent schedule takes neither swap nor split_k")
-
-    def _check_fp8(self, shape: Shape, target: Target) -> None:
-        native_dtype(target)
-        self.require("block_k", least=32, most=1024)
-        if shape["quant"] == "fp8_block":
-            self.require("block_n", "block_k", least=16, most=BLOCK)
-        if self.persistent:
-            raise BadInput("the persistent schedule takes no fp8")

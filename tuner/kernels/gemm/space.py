@@ -6,7 +6,8 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
-from tuner.kernels.gemm.config import SCHEDULES, Tiles, operand_bytes
+from tuner.kernels.gemm.config import SCHEDULES, Tiles
+from tuner.kernels.quant.scheme import scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
@@ -22,13 +23,13 @@ def default(shape: Shape, target: Target) -> Config:
     if target.chip.matrix != "wgmma" or rows <= _SKINNY_ROWS or not aligned:
         return _portable_default(shape, target)
     fills_the_chip = 2 * cdiv(shape["m"], 128) * cdiv(shape["n"], 128) > target.units
-    if shape["quant"] != "none" and fills_the_chip:
+    if scheme_of(shape).is_quantized and fills_the_chip:
         return _config(target, 64, 128, 128, schedule="descriptors", num_stages=4)
     if not fills_the_chip or rows < 256:
-        depth = min(256 // operand_bytes(shape), 128)
-        return _config(target, 64, 64, depth, schedule="descriptors", num_stages=5)
+        block_k = min(256 // weight_bytes(shape), 128)
+        return _config(target, 64, 64, block_k, schedule="descriptors", num_stages=5)
     return _config(
-        target, 128, 128, 128 // operand_bytes(shape), schedule="persistent", num_stages=5
+        target, 128, 128, 128 // weight_bytes(shape), schedule="persistent", num_stages=5
     )
 
 
@@ -37,7 +38,7 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     block_m = min(_rows(shape), 128)
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
-    block_k = min((256 if skinny else 128) // operand_bytes(shape), 128)
+    block_k = min((256 if skinny else 128) // weight_bytes(shape), 128)
     if block_m == 128 and (_is_rdna(target) or target.capability >= 120):
         block_k //= 2  # or it would spill
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
@@ -51,7 +52,7 @@ def _portable_default(shape: Shape, target: Target) -> Config:
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
     ours = [_portable_default(shape, target), _config(target, 32, 32, 32, num_stages=1)]
-    return ours if target.vendor == "cpu" or shape["quant"] != "none" else [*ours, BLAS]
+    return ours if target.vendor == "cpu" or scheme_of(shape).is_quantized else [*ours, BLAS]
 
 
 def space(shape: Shape, target: Target) -> Space:
@@ -74,7 +75,7 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    if shape["quant"] != "none":
+    if scheme_of(shape).is_quantized:
         deeper = [c.but(block_k=128) for c in _starts(shape, target)]
         shorter = [c.but(num_stages=3) for c in deeper if c["num_stages"] > 3 and rows > 256]
         return Space(axes, keep, list(filter(keep, deeper + shorter)))
@@ -88,7 +89,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     count = cdiv(shape["m"], tiles.block_m) * cdiv(shape["n"], tiles.block_n)
     steps = cdiv(shape["k"], tiles.block_k)
     threads = tiles.num_warps * target.chip.wave
-    accumulators = tiles.block_m * tiles.block_n * (1 if shape["quant"] == "none" else 2)
+    accumulators = tiles.block_m * tiles.block_n * (2 if scheme_of(shape).is_quantized else 1)
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
         tiles.stage_bytes(shape) * buffers <= target.chip.shared_bytes

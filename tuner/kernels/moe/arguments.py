@@ -2,26 +2,40 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput, quoted
-from tuner.kernels.fp8.scheme import BLOCK, LARGEST, Scales, read_scales
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS, Activation
+from tuner.kernels.quant.scheme import BLOCK, FP8_MAX, UNQUANTIZED, Scales, read_scales
 from tuner.kernels.runtime.plan import Call, Operand
 
-REQUIRED = ("x", "w1", "w2", "topk_weights", "topk_ids")
-TENSORS = (
-    *REQUIRED, "out", "expert_map", "w1_bias", "w2_bias",
-    "w1_scale", "w2_scale", "a1_scale", "a2_scale",
-)  # fmt: skip
-DEFAULT_OPTIONS = {
-    "activation": "silu",
-    "apply_router_weight_on_input": False,
-    "global_num_experts": -1,
-    "gemm1_alpha": None,
-    "gemm1_beta": None,
-    "gemm1_clamp_limit": None,
-}
+
+class Tensors(NamedTuple):
+    x: Any
+    w1: Any
+    w2: Any
+    topk_weights: Any
+    topk_ids: Any
+    out: Any = None
+    expert_map: Any = None
+    w1_bias: Any = None
+    w2_bias: Any = None
+    w1_scale: Any = None
+    w2_scale: Any = None
+    a1_scale: Any = None
+    a2_scale: Any = None
+
+
+class Options(NamedTuple):
+    activation: str = "silu"
+    apply_router_weight_on_input: bool = False
+    global_num_experts: int | None = -1
+    gemm1_alpha: float | None = None
+    gemm1_beta: float | None = None
+    gemm1_clamp_limit: float | None = None
+
+
+DEFAULT_OPTIONS = Options()._asdict()
 
 _FLOATS = ("bf16", "fp16", "fp32")
 _INDICES = ("i32", "i64")
@@ -44,8 +58,6 @@ class Layer:
 
     @classmethod
     def of(cls, call: Call) -> "Layer":
-        if missing := [name for name in REQUIRED if name not in call.operands]:
-            raise BadInput(f"{missing[0]} must be a tensor, not None")
         x, activation = call.operands["x"], activation_of(call.options)
         experts, k, n = _check_weights(call, activation)
         return cls(
@@ -71,6 +83,12 @@ def fields_of(call: Call) -> dict[str, Any]:
     return {"activation": call.options["activation"]} | {n: getattr(layer, n) for n in names}
 
 
+def takes_layout(name: str, operand: Operand) -> bool:
+    if name in ("x", "out"):
+        return operand.strides[-1] == 1
+    return operand.is_contiguous or name not in ("topk_weights", "topk_ids", "expert_map")
+
+
 def activation_of(options: Any) -> Activation:
     name = ACTIVATION.parse(options["activation"])
     activation = ACTIVATIONS[name]
@@ -90,8 +108,8 @@ def activation_of(options: Any) -> Activation:
 
 def weight_scales(call: Call, name: str) -> Scales:
     """Of w1 or w2. Strides of zero if they are not fp8."""
-    if call.operands[name].dtype not in LARGEST:
-        return Scales("none", (0,), 0, 0)
+    if call.operands[name].dtype not in FP8_MAX:
+        return Scales(UNQUANTIZED, (0,))
     scales = call.operands.get(f"{name}_scale")
     return read_scales(f"{name}_scale", call.operands[name], scales, BLOCK)
 
@@ -112,7 +130,7 @@ def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
         )
     if w1.dtype != w2.dtype:
         raise BadInput(f"w1 has dtype {w1.dtype}, but w2 has {w2.dtype}")
-    if w1.dtype != x.dtype and w1.dtype not in LARGEST:
+    if w1.dtype != x.dtype and w1.dtype not in FP8_MAX:
         raise BadInput(f"x has dtype {x.dtype}, but w1 and w2 have {w1.dtype}")
     for name, weights in (("w1_bias", w1), ("w2_bias", w2)):
         bias = call.operands.get(name)
@@ -143,11 +161,11 @@ def _global_experts(call: Call, experts: int) -> int:
 
 def _quant(call: Call) -> str:
     operands = call.operands
-    if operands["w1"].dtype not in LARGEST:
+    if operands["w1"].dtype not in FP8_MAX:
         if given := [name for name in operands if name.endswith("_scale")]:
             raise BadInput(f"{given[0]} goes with fp8 weights, not with {operands['w1'].dtype}")
         return "none"
-    quants = {weight_scales(call, name).quant for name in ("w1", "w2")}
+    quants = {weight_scales(call, name).scheme.name for name in ("w1", "w2")}
     blocked = "fp8_block" in quants
     if blocked and len(quants) > 1:
         raise BadInput("w1_scale and w2_scale must both be in blocks, or neither")

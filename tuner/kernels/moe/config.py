@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import DTYPE_BYTES, Shape, next_power_of_two
+from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.activations import ACTIVATIONS
+from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.options import TritonConfig
 
 MOST_UNSORTED_PAIRS = 512
@@ -16,7 +17,7 @@ MOST_TOKENWISE_TOKENS = 64
 
 
 def operand_bytes(shape: Shape) -> int:
-    return DTYPE_BYTES[shape["dtype"] if shape["quant"] == "none" else "fp8"]
+    return nbytes(shape["dtype"] if shape["quant"] == "none" else "fp8")
 
 
 def most_pairs(m: int, top_k: int) -> int:

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-import triton.language as tl
-
 from tuner.kernels.moe.arguments import Layer
-
-
-def constant(fields: Any) -> Any:
-    """Triton marks the tuple as constant, but not what is in it."""
-    return fields._make(map(tl.constexpr, fields))
 
 
 def activation_constants(layer: Layer) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tuner.core.fields import cdiv, next_power_of_two
 from tuner.core.target import Target
-from tuner.kernels.fp8.planner import quantize
 from tuner.kernels.moe.arguments import Layer
 from tuner.kernels.moe.config import Stream, Tiles, most_pairs
 from tuner.kernels.moe.device import routing
+from tuner.kernels.quant.kernel import quantize
+from tuner.kernels.quant.scheme import SCHEMES
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, Pointer, Unfit
 
@@ -138,7 +139,7 @@ class Pass(ABC, Generic[Settings]):
 
     def _quantized(self, rows: Rows, name: str, fixed_scale: str) -> Rows:
         made = quantize(
-            rows.start, rows.matrix, name, self.layer.quant, self.target,
+            rows.start, rows.matrix, name, SCHEMES[self.layer.quant], self.target,
             fixed_scale=self._optional(fixed_scale),
         )  # fmt: skip
         values = self._sorted_rows(name, made.values.dtype, made.values.shape[1])

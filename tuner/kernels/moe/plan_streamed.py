@@ -2,18 +2,19 @@
 
 from typing import Any, NamedTuple
 
+from tuner.core.dtypes import DTYPES
 from tuner.core.fields import cdiv
-from tuner.kernels.fp8.scheme import BLOCK, LARGEST
 from tuner.kernels.moe.arguments import weight_scales
 from tuner.kernels.moe.config import Stream
 from tuner.kernels.moe.device.routing import GROUP
 from tuner.kernels.moe.device.stream import stream_experts
 from tuner.kernels.moe.device.stream_products import STRIP
 from tuner.kernels.moe.device.stream_rings import ROWS, swizzled
-from tuner.kernels.moe.plan_constants import activation_constants, constant
+from tuner.kernels.moe.plan_constants import activation_constants
 from tuner.kernels.moe.plan_pass import Pass, Rows
+from tuner.kernels.quant.scheme import BLOCK, FP8_MAX
 from tuner.kernels.runtime.options import launch_options
-from tuner.kernels.runtime.plan import ITEM_BYTES, Descriptor, Operand, Plan, Pointer, Unfit
+from tuner.kernels.runtime.plan import Descriptor, Operand, Plan, Pointer, Unfit
 
 _REGISTERS = 168  # a thread, on average over the roles
 
@@ -32,7 +33,7 @@ class Constants(NamedTuple):
     ALPHA: float
     BETA: float
     LIMIT: float
-    LARGEST: float
+    FP8_MAX: float
 
 
 class StreamedPass(Pass[Stream]):
@@ -55,7 +56,7 @@ class StreamedPass(Pass[Stream]):
             WORKERS=self.tiles.block_m // ROWS.value, WIDTH=tiles.width, COLUMNS=columns,
             DEPTH=tiles.depth, STAGES=tiles.stages,
             **activation_constants(layer),
-            LARGEST=LARGEST.get(dtype, 0.0),
+            FP8_MAX=FP8_MAX.get(dtype, 0.0),
         )  # fmt: skip
         options = launch_options(self.target) | {"maxnreg": _REGISTERS}
         ups = cdiv(layer.n, columns)
@@ -68,7 +69,7 @@ class StreamedPass(Pass[Stream]):
             weights=Pointer("sorted_weights") if layer.weigh_input else None,
             x_scale=x.scales, hidden_scale=Pointer("hidden_scale") if x.scales else None,
             n=layer.n, k=layer.k, lag=self._lag(ups), span=self.tiles.span,
-            part_rows=layer.part_rows, x_stride=x.matrix.strides[0], C=constant(constants),
+            part_rows=layer.part_rows, x_stride=x.matrix.strides[0], C=constants,
             **self._matrix("w1", gated=True), **self._matrix("w2", gated=False),
         )  # fmt: skip
         return results
@@ -80,12 +81,12 @@ class StreamedPass(Pass[Stream]):
         return int(GROUP.value) + cdiv(self.target.units, ups)
 
     def _clipping(self, rows: Rows, width: int) -> Descriptor:
-        layout = swizzled(8 * ITEM_BYTES[rows.matrix.dtype], 3)
+        layout = swizzled(DTYPES[rows.matrix.dtype].bits, 3)
         return rows.clipping(ROWS.value, ROWS.value, width)._replace(layout=layout)
 
     def _matrix(self, name: str, gated: bool) -> dict[str, Any]:
         tiles = self._weight_tiles(name, self.tiles.width, self.tiles.depth, gated)
-        bits = 8 * ITEM_BYTES[self.call.operands[name].dtype]
+        bits = DTYPES[self.call.operands[name].dtype].bits
         bias, scales = self.call.operands.get(f"{name}_bias"), weight_scales(self.call, name)
         return {
             name: tiles._replace(layout=swizzled(bits, len(tiles.block))),

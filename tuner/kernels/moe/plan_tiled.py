@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from tuner.core.fields import cdiv
-from tuner.kernels.fp8.scheme import BLOCK, LARGEST
 from tuner.kernels.moe.arguments import weight_scales
 from tuner.kernels.moe.config import Gemm, Tiles
 from tuner.kernels.moe.device import grouped
-from tuner.kernels.moe.plan_constants import activation_constants, constant
+from tuner.kernels.moe.plan_constants import activation_constants
 from tuner.kernels.moe.plan_pass import Pass, Rows
+from tuner.kernels.quant.scheme import BLOCK, FP8_MAX
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
 
 
@@ -35,7 +35,7 @@ class Constants(NamedTuple):
     BETA: float = 0.0
     LIMIT: float = 0.0
     DTYPE: str = ""
-    LARGEST: float = 0.0
+    FP8_MAX: float = 0.0
 
 
 class TiledPass(Pass[Tiles]):
@@ -55,7 +55,7 @@ class TiledPass(Pass[Tiles]):
             scales = Operand.dense("fp32", self._pairs, cdiv(layer.n, BLOCK))
             self._scratch["hidden_scale"] = scales
             hidden = hidden._replace(scales=Pointer("hidden_scale"), scale_strides=scales.strides)
-            constants = constants._replace(DTYPE=layer.dtype, LARGEST=LARGEST[fp8])
+            constants = constants._replace(DTYPE=layer.dtype, FP8_MAX=FP8_MAX[fp8])
         arguments |= {"out": hidden.start, "out_scale": hidden.scales}
         if self.tiles.path == "sorted":
             arguments["tokens"], weights = Pointer("tokens"), Pointer("sorted_weights")
@@ -142,7 +142,7 @@ class TiledPass(Pass[Tiles]):
             "scale_expert_stride": scales.leading[0],
             "scale_row_stride": scales.row,
             "scale_k_stride": scales.column,
-            "C": constant(constants),
+            "C": constants,
             **own,
         }
         programs = self._most_tiles * cdiv(n, columns)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from tuner.core.fields import cdiv
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import LARGEST
 from tuner.kernels.moe.arguments import Layer, weight_scales
 from tuner.kernels.moe.config import Tokenwise
 from tuner.kernels.moe.device.tokenwise import tokenwise_moe
-from tuner.kernels.moe.plan_constants import activation_constants, constant
+from tuner.kernels.moe.plan_constants import activation_constants
+from tuner.kernels.quant.scheme import FP8_MAX
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 
@@ -26,7 +26,7 @@ class Constants(NamedTuple):
     BETA: float
     LIMIT: float
     WEIGH_INPUT: bool
-    LARGEST: float
+    FP8_MAX: float
 
 
 def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -> Plan:
@@ -35,7 +35,7 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -
         UP_N=tiles.up_n // activation.parts, UP_K=tiles.up_k,
         DOWN_N=tiles.down_n, DOWN_K=tiles.down_k,
         **activation_constants(layer),
-        WEIGH_INPUT=layer.weigh_input, LARGEST=LARGEST.get(call.operands["w1"].dtype, 0.0),
+        WEIGH_INPUT=layer.weigh_input, FP8_MAX=FP8_MAX.get(call.operands["w1"].dtype, 0.0),
     )  # fmt: skip
     ups = layer.m * layer.top_k * cdiv(layer.n, constants.UP_N)
     downs = layer.m * cdiv(layer.k, constants.DOWN_N)
@@ -43,7 +43,7 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -
 
     def launch(phases: str, programs: int, **unused: Any) -> Launch:
         counters = Pointer(COUNTERS) if phases == "both" else None
-        own = {"PHASES": phases, "C": constant(constants._replace(**unused)), "counters": counters}
+        own = {"PHASES": phases, "C": constants._replace(**unused), "counters": counters}
         return Launch(
             tokenwise_moe, (programs,), arguments | own, tiles.options(target, tiles.warps, 1)
         )

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuner.core.fields import Shape
-from tuner.kernels.fp8.reference import dequantize, quant_of, random_weights, round_trip
 from tuner.kernels.moe.activations import ACTIVATIONS, Activation
 from tuner.kernels.moe.arguments import DEFAULT_OPTIONS, activation_of
+from tuner.kernels.quant.reference import dequantize, quant_of, random_weights, round_trip
+from tuner.kernels.quant.scheme import scheme_of
 from tuner.kernels.runtime.tensors import random_tensor
 
 _SKEW = 0.5  # of the experts' popularity, against the tokens' own scores
@@ -72,6 +73,10 @@ def _activate(rows: Tensor, activation: Activation) -> Tensor:
     return function(gate) * (up + activation.beta)
 
 
+def inputs(shape: Shape, device: str) -> dict[str, Any]:
+    return input_sets(shape, device, 1)[0]
+
+
 def input_sets(shape: Shape, device: str, count: int) -> list[dict[str, Any]]:
     """Sets that differ in their tokens and routing.
 
@@ -101,7 +106,7 @@ def _weights(shape: Shape, device: str) -> dict[str, Tensor]:
         if shape["quant"] == "none":
             weights[name] = random_tensor(shape["dtype"], *size, device=device, scale=depth**-0.5)
         else:
-            pair = random_weights(shape["quant"], *size, device=device)
+            pair = random_weights(scheme_of(shape), *size, device=device)
             weights[name], weights[f"{name}_scale"] = pair
     return weights
 

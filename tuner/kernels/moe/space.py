@@ -10,7 +10,6 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
-from tuner.kernels.fp8.scheme import BLOCK
 from tuner.kernels.moe.config import (
     GEMM_FIELDS,
     MOST_UNSORTED_PAIRS,
@@ -22,6 +21,7 @@ from tuner.kernels.moe.config import (
     operand_bytes,
     streaming_problem,
 )
+from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32

@@ -1,37 +1,31 @@
 """One layout of a kernel's arguments, bound to the config that it runs on for now."""
 
-import math
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from time import monotonic
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tuner import client
-from tuner.client.later import later
-from tuner.core.errors import BadInput, TunerError, summary
+from tuner.client import reporter
+from tuner.client.selector import Selector
+from tuner.compat import torch as compat
+from tuner.core.errors import BadInput
+from tuner.core.key import Key
 from tuner.core.space import TRITON, Config
-from tuner.core.target import CPU, Target
-from tuner.kernels.runtime.plan import ITEM_BYTES, Call, Unfit
+from tuner.core.target import CPU
+from tuner.kernels.runtime.plan import Call, Operand, Unfit
 from tuner.kernels.runtime.planned import PlannedTunable
-from tuner.kernels.runtime.tensors import allocator, operand_of
+from tuner.kernels.runtime.tensors import Tensors, allocator, is_interpreting, operand_of, target_of
 
-Tensors = Sequence[torch.Tensor | None]
 Backend = Callable[[Tensors, tuple[Any, ...]], Any]
-"""Takes what the dispatcher takes, fills the outputs that were passed, and returns all outputs."""
+"""Takes what an operator takes, fills the outputs that were passed, and returns all outputs."""
+
+REFERENCE = "reference"  # the backend that serves CPU tensors, unless TRITON_INTERPRET=1
 
 
-class Runner(Protocol):
-    signatures: tuple[str, ...]
-
-    def is_ready(self) -> bool: ...
-    def load(self) -> None: ...
-    def __call__(self, tensors: Tensors) -> None: ...
-
-
-class Binding:
+class Binding(Selector):
+    tunable: PlannedTunable
     run: Backend
 
     def __init__(
@@ -42,182 +36,145 @@ class Binding:
         options: tuple[Any, ...],
         config: Config | None,
     ) -> None:
-        self._tunable, self._backends = tunable, backends
-        given = {n: t for n, t in zip(tunable.tensors, tensors, strict=True) if t is not None}
-        self._device = _common_device(given)
+        self._backends, self._names = backends, tunable.Tensors._fields
+        given = {n: t for n, t in zip(self._names, tensors, strict=True) if t is not None}
+        self._device = common_device(given)
         operands = {name: operand_of(tensor) for name, tensor in given.items()}
-        call = Call(operands, dict(zip(tunable.options, options, strict=True)))
-        self._shape = tunable.shape(tunable.fields_of(call))
-        self._call = tunable.with_outputs(call)
-        self._lay_out_outputs(call)
-        self._target = target_of(self._device)
-        self._runner: Runner | None = None
-        self._unusable: set[Config] = set()
-        self.config: Config | None = None
-        self.uses, self.expires = 0, math.inf
+        call = Call(operands, dict(zip(tunable.Options._fields, options, strict=True)))
+        self._shape, target = tunable.shape_of(call), target_of(self._device)
+        super().__init__(tunable, Key.of(tunable, self._shape, target), target)
+        self._lay_out(call)
+        self._launcher: Any = None
 
-        if config is not None and (problem := tunable.problem(config, self._shape, self._target)):
+        if config is not None and (problem := tunable.problem(config, self._shape, target)):
             raise BadInput(f"{tunable.name} cannot use this config: {problem}")
-        if self._target == CPU and not _interpreting():
-            self.run = self._run_reference
+        if target == CPU and not is_interpreting():
+            self._serve_with(backends[REFERENCE])
             return
-        tunable.check_call(self._call, self._target)
-        if config is not None:
-            self._adopt(config, self._prepare(config))
+        tunable.check_call(self._call, target)
+        if config is None:
+            self.review()
         else:
-            self.review()
+            self.load(config)
 
-    def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
-        self.uses += 1
-        if monotonic() > self.expires:
-            self.review()
-        return self.run(tensors, options)
+    def is_ready(self, config: Config) -> bool:
+        launcher = self._launcher_of(config)
+        return launcher is None or bool(launcher.is_ready())
 
-    def review(self) -> None:
-        """Ask what is best now, and move to it if that costs the application nothing."""
-        if self.config is not None and self._capturing():
-            return
-        site = client.current().site(self._tunable, self._shape, self._target)
-        choice = site.choice()
-        if self.config is None and site.running is not None:
-            self._try(site.running)  # as the other sizes in this bucket do
-        waiting = False
-        if self.config is None or site.is_banned(self.config):
-            self._adopt_first(site)
-        elif choice.source == "tuned" and choice.config != self.config:
-            waiting = not self._try(choice.config, only_if_ready=True)
-        site.running = self.config
-        if choice.source != "tuned" or (waiting and choice.config not in self._unusable):
-            self._report(site, self.uses, exact=waiting)
-        self.uses, self.expires = 0, monotonic() + client.RECHECK_SECONDS
+    def load(self, config: Config) -> None:
+        if (launcher := self._launcher_of(config)) is None:
+            self._serve_with(self._backends[config.backend])
+        else:
+            launcher.load()
+            self._launcher = launcher
+            self._serve_with(self._launch)
 
-    def _adopt_first(self, site: client.Site) -> None:
-        for config in self._candidates(site):
-            if self._try(config):
-                return
-        raise TunerError(f"no config of {self._tunable.name} launches here: {self._failure}")
+    def may_switch(self) -> bool:
+        return self._device.type != "cuda" or not compat.is_capturing()
 
-    def _candidates(self, site: client.Site) -> Iterator[Config]:
-        yield site.choice().config
-        spare = [
-            self._tunable.default(site.bucket, self._target),
-            *self._tunable.fallbacks(site.bucket, self._target),
-        ]
-        yield from sorted(spare, key=site.is_banned)
+    def reject(self, config: Config, error: Exception) -> None:
+        super().reject(config, error)
+        if not isinstance(error, Unfit):
+            client.warn_once(f"a config of {self.tunable.name} failed: {self.rejected[config]}")
 
-    def _try(self, config: Config, only_if_ready: bool = False) -> bool:
-        if config in self._unusable:
-            return False
-        try:
-            if problem := self._tunable.problem(config, self._shape, self._target):
-                raise Unfit(problem)
-            runner = self._prepare(config)
-            if only_if_ready and runner is not None and not runner.is_ready():
-                return False
-            self._adopt(config, runner)
-        except Exception as error:
-            self._unusable.add(config)
-            self._failure = summary(error)
-            if not isinstance(error, Unfit):
-                client.warn_once(f"a config of {self._tunable.name} failed: {self._failure}")
-            return False
-        return True
+    def report(self, site: client.Site, uses: int, awaited: Config | None) -> None:
+        if self.target == CPU:
+            site.report(uses)
+        else:
+            reporter.submit(lambda: site.report(uses, self._variant(exact=awaited is not None)))
 
-    def _prepare(self, config: Config) -> Runner | None:
+    def _variant(self, exact: bool) -> client.Variant:
+        """What the daemon needs in order to compile a winner for this process."""
+        from tuner.compat.triton import cache_folder
+
+        # Layouts that share binaries now will most likely share the winner's too.
+        similar = self._launcher.signatures if self._launcher and not exact else None
+        return client.Variant(self._call.to_json(), cache_folder(), similar)
+
+    def _launcher_of(self, config: Config) -> Any:
+        """None for a backend other than Triton. Raises if the config cannot serve this call."""
+        if problem := self.tunable.problem(config, self._shape, self.target):
+            raise Unfit(problem)
         if config.backend != TRITON:
-            self._tunable.check_backend(self._call, config, self._target)
+            self.tunable.check_backend(self._call, config, self.target)
             return None
-        plan = self._tunable.plan(self._call, config, self._target)
-        if self._target == CPU:
-            from tuner.kernels.runtime.interpreter import Interpreter
+        with client.fork_guard():  # a child would wait for ever for a module half imported
+            from tuner.kernels.runtime.launcher import launcher_for
 
-            return Interpreter(plan, self._call, self._tunable.tensors, self._device)
-        from tuner.kernels.runtime.launcher import Launcher
+            plan = self.tunable.plan(self._call, config, self.target)
+        return launcher_for(self.target)(plan, self._call, self._names, self.target, self._device)
 
-        return Launcher(plan, self._call, self._tunable.tensors, self._target, self._device)
+    def _lay_out(self, call: Call) -> None:
+        """Work out which tensors are allocated, which are staged, and which might be aliases."""
+        slot_of, outputs = self._names.index, self.tunable.outputs(call)
+        passed = [name for name in outputs if name in call.operands]
+        for name in passed:
+            if any(n > 1 and not step for n, step in zip(*call.operands[name][1:3], strict=True)):
+                raise BadInput(f"{name} is expanded, so its elements share memory")
+        staged = {
+            name: Operand.dense(operand.dtype, *operand.shape)
+            for name, operand in call.operands.items()
+            if not self.tunable.takes_layout(name, operand)
+            or (name in passed and operand.may_overlap)
+        }
+        self._call = self.tunable.with_outputs(Call({**call.operands, **staged}, call.options))
+        operands = self._call.operands
+        self._outputs = [(slot_of(n), allocator(operands[n], self._device)) for n in outputs]
+        self._staged = [(slot_of(n), allocator(o, self._device)) for n, o in staged.items()]
+        self._passed = list(map(slot_of, passed))
+        extents = {n: o.nbytes for n, o in call.operands.items() if passed and n not in staged}
+        self._written = [(slot_of(n), size) for n, size in extents.items() if n in outputs]
+        self._read = [(slot_of(n), size) for n, size in extents.items() if n not in outputs]
 
-    def _adopt(self, config: Config, runner: Runner | None) -> None:
-        if runner is None:
-            run = self._backends[config.backend]
-        else:
-            runner.load()
-            self._runner, run = runner, self._launch
-        self._unguarded = run
-        self.config, self.run = config, self._run_unless_aliased if self._passed else run
-
-    def _run_reference(self, given: Tensors, options: tuple[Any, ...]) -> Any:
-        with torch._C._DisableAutocast():
-            return self._backends["reference"](given, options)
+    def _serve_with(self, backend: Backend) -> None:
+        self._backend = backend
+        self.run = self._run_with_copies if self._passed or self._staged else backend
+        self.is_library_call = self.run is backend and backend != self._launch
 
     def _launch(self, given: Tensors, _options: tuple[Any, ...]) -> Any:
         tensors = list(given)
         for slot, allocate in self._outputs:
             if tensors[slot] is None:
                 tensors[slot] = allocate()
-        self._runner(tensors)  # type: ignore[misc]
+        self._launcher(tensors)
         if len(self._outputs) == 1:
             return tensors[slot]
         return tuple(tensors[slot] for slot, _ in self._outputs)
 
-    def _run_unless_aliased(self, given: Tensors, options: tuple[Any, ...]) -> Any:
-        """An input that shares memory with an output is copied first."""
-        tensors: list[Any] = list(given)
-        for written, written_bytes in self._passed:
-            start = tensors[written].data_ptr()
-            for read, read_bytes in self._inputs:
-                if -written_bytes < start - tensors[read].data_ptr() < read_bytes:
-                    tensors[read] = _copy_with_layout(tensors[read])
-        return self._unguarded(tensors, options)
+    def _run_with_copies(self, given: Any, options: tuple[Any, ...]) -> Any:
+        """Copies tensors whose layout the kernel does not take, and inputs that alias an output."""
+        tensors = list(given)
+        for slot, allocate in self._staged:
+            tensors[slot] = allocate().copy_(given[slot])
+        for written, written_bytes in self._written:
+            start = given[written].data_ptr()
+            for read, read_bytes in self._read:
+                if -written_bytes < start - given[read].data_ptr() < read_bytes:
+                    tensors[read] = _copy_with_layout(given[read])
+        result = self._backend(tensors, options)
+        # A launch is invisible to autograd, which may have saved what it overwrote.
+        compat.increment_versions([given[slot] for slot in self._passed])
+        return self._copy_back(given, result) if self._staged else result
 
-    def _lay_out_outputs(self, call: Call) -> None:
-        slot_of, outputs = self._tunable.tensors.index, self._tunable.outputs(call)
-        self._outputs = [(slot_of(n), allocator(o, self._device)) for n, o in outputs.items()]
-        given = {} if outputs.keys().isdisjoint(call.operands) else call.operands
-        extents = {n: o.span * ITEM_BYTES[o.dtype] for n, o in given.items()}
-        self._passed = [(slot_of(n), size) for n, size in extents.items() if n in outputs]
-        self._inputs = [(slot_of(n), size) for n, size in extents.items() if n not in outputs]
-
-    def _report(self, site: client.Site, uses: int, exact: bool) -> None:
-        if self._target == CPU:
-            site.report(uses)
-        else:
-            later(lambda: site.report(uses, self._variant(exact)))
-
-    def _variant(self, exact: bool) -> client.Variant:
-        """What the daemon needs in order to compile a winner for this process."""
-        from tuner.kernels.runtime.binaries import cache_folder
-
-        # Layouts that share binaries now will most likely share the winner's too.
-        similar = self._runner.signatures if self._runner and not exact else None
-        return client.Variant(self._call.to_json(), cache_folder(), similar)
-
-    def _capturing(self) -> bool:
-        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    def _copy_back(self, given: Any, result: Any) -> Any:
+        results = result if len(self._outputs) > 1 else (result,)
+        returned = tuple(
+            made if given[slot] is None or given[slot] is made else given[slot].copy_(made)
+            for (slot, _), made in zip(self._outputs, results, strict=True)
+        )
+        return returned if len(returned) > 1 else returned[0]
 
 
-def _common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
-    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
-    for name, other in others:
-        if other != device:
-            raise BadInput(f"{first} is on {device}, but {name} is on {other}")
+def common_device(tensors: Mapping[str, Tensor]) -> torch.device:
+    first = next(iter(tensors), "")
+    device = tensors[first].device if tensors else torch.device("cpu")
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise BadInput(f"{first} is on {device}, but {name} is on {tensor.device}")
     return device
 
 
-def _copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+def _copy_with_layout(tensor: Tensor) -> Tensor:
     """The same strides, and an address that is aligned at least as well."""
     memory = tensor.as_strided((operand_of(tensor).span,), (1,)).clone()
     return memory.as_strided(tensor.shape, tensor.stride())
-
-
-@cache
-def target_of(device: torch.device) -> Target:
-    if device.type != "cuda" or _interpreting():
-        return CPU
-    from tuner.devices import torch_probe
-
-    return torch_probe.target_of(device.index)
-
-
-@cache
-def _interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

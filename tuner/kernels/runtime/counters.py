@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from tuner.compat.torch import is_capturing
+
 _RESERVE = 1 << 18
-_LEAST_PER_STREAM = 1 << 12
+_MIN_PER_STREAM = 1 << 12
 _ALIGNMENT = 4  # counters, so 16 bytes
 
 
@@ -25,13 +27,13 @@ class Counters:
 
     def take(self, count: int, stream: int) -> tuple[int, torch.Tensor | None]:
         """An address, and the tensor to hold until the launch if the memory is not kept here."""
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if is_capturing():
             return self._take_for_graph(count)
         address, size = self._by_stream.get(stream, (0, 0))
         if size < count or self._left < _RESERVE // 2:
             with self._lock:
                 if size < count:
-                    size = max(2 * count, _LEAST_PER_STREAM)
+                    size = max(2 * count, _MIN_PER_STREAM)
                     address = self._zeros(size)
                     self._by_stream[stream] = address, size
                 if self._left < _RESERVE // 2:
@@ -52,6 +54,7 @@ class Counters:
         stream = torch.cuda.current_stream(self._device)
 
         def allocate() -> torch.Tensor:
+            torch.cuda.set_device(self._device)  # a new thread would make a context on GPU 0
             with torch.cuda.stream(stream):
                 return torch.zeros(count, dtype=torch.int32, device=self._device)
 

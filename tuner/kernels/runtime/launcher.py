@@ -1,128 +1,173 @@
-"""Runs a plan on a GPU. All that does not depend on addresses is worked out once.
+"""Runs a plan: through Triton's public launch, on its interpreter, or directly."""
 
-Compiled kernels are called directly, with addresses as integers: Triton's own launch path
-would bind and specialize every argument again, which costs more than a decode kernel runs.
-"""
-
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
-from tuner.core.target import Target
-from tuner.kernels.runtime import binaries, descriptors
+from tuner.client.session import fork_guard
+from tuner.compat import triton as compat
+from tuner.compat.torch import current_device, current_stream
+from tuner.core.dtypes import nbytes
+from tuner.core.target import CPU, Target
+from tuner.kernels.runtime import binaries
+from tuner.kernels.runtime.binaries import Specialization
 from tuner.kernels.runtime.counters import counters_on
-from tuner.kernels.runtime.plan import (
-    COUNTERS,
-    ITEM_BYTES,
-    Call,
-    Descriptor,
-    Launch,
-    Operand,
-    Plan,
-    Pointer,
-)
-from tuner.kernels.runtime.tensors import allocator
+from tuner.kernels.runtime.plan import COUNTERS, Call, Descriptor, Operand, Plan, Pointer
+from tuner.kernels.runtime.tensors import Tensors, allocator
 
 _SCRATCH_ALIGNMENT = 256
-_STREAM = 3  # the position of the stream among a compiled kernel's launch arguments
 
-_loaded: dict[tuple[str, int], Any] = {}
-
-
-class _Step(NamedTuple):
-    run: Any
-    arguments: list[Any]
-    pointers: list[tuple[int, int, int]]  # position in arguments, slot, offset in bytes
-    descriptors: list[tuple[int, int, int, Callable[[int], Any]]]
+_loaded: dict[tuple[str, int], Any] = {}  # by signature and device
+_interpreter_lock = threading.Lock()  # it patches triton.language while it runs
 
 
 class Launcher:
-    """Called with the tensors that `names` names, outputs included."""
+    """Launches as `kernel[grid](...)`. Called with the tensors that `names` names, outputs too."""
 
     def __init__(
         self, plan: Plan, call: Call, names: Sequence[str], target: Target, device: torch.device
     ) -> None:
-        self._index = device.index
-        self._counters, self._counter_count = counters_on(device), plan.counters
-        self._buffers = plan.buffers(call)
-        self._places = {name: (slot, 0) for slot, name in enumerate(names)}
-        self._scratch_bytes = 0
-        for name, buffer in plan.scratch.items():
-            self._places[name] = len(names), self._scratch_bytes
-            self._scratch_bytes += buffer.span * ITEM_BYTES[buffer.dtype]
-            self._scratch_bytes += -self._scratch_bytes % _SCRATCH_ALIGNMENT
-        self._allocate_scratch = allocator(Operand.dense("byte", self._scratch_bytes), device)
-        self._places[COUNTERS] = len(names) + 1, 0
-        self._launches = []
-        for launch in plan.needed:
-            arguments = binaries.stand_ins(launch, self._buffers, target)
-            signature = binaries.signature(launch, arguments, target)
-            self._launches.append((launch, arguments, signature))
-        self.signatures = tuple(signature for _, _, signature in self._launches)
-        self._steps: list[_Step] = []
+        self._plan, self._call, self._names, self._device = plan, call, names, device
+        self._needed = [] if target == CPU else binaries.specializations(plan, call, target)
+        self.signatures = tuple(each.signature for each in self._needed)
 
     def is_ready(self) -> bool:
         """Whether `load` would compile nothing."""
         return all(
-            (signature, self._index) in _loaded or binaries.ready_marker(signature).exists()
+            (signature, self._device.index) in _loaded or binaries.ready_marker(signature).exists()
             for signature in self.signatures
         )
 
     def load(self) -> None:
         """Raises if a launch does not compile or does not fit the card."""
-        self._steps = [self._step(*launch) for launch in self._launches]
+        for each in self._needed:
+            if (key := (each.signature, self._device.index)) not in _loaded:
+                with _on(self._device):
+                    compiled = each.compile()
+                    compat.load_kernel(compiled)
+                _loaded[key] = compiled
 
-    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        if torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
+    def __call__(self, tensors: Tensors) -> None:
+        with _on(self._device):
+            self._launch_all(tensors, binaries.with_constexpr_fields)
+
+    def _launch_all(self, tensors: Tensors, constant: Callable[[Any], Any]) -> torch.Tensor:
+        """Returns the counters."""
+        given = zip(self._names, tensors, strict=True)
+        buffers = {name: tensor.detach() for name, tensor in given if tensor is not None}
+        for name, scratch in self._plan.scratch.items():
+            buffers[name] = allocator(Operand.dense(scratch.dtype, scratch.span), self._device)()
+        buffers[COUNTERS] = torch.zeros(self._plan.counters, dtype=torch.int32, device=self._device)
+
+        def resolve(value: Any) -> Any:
+            if isinstance(value, Descriptor):
+                return binaries.tensor_descriptor(value, resolve(value.base))
+            if not isinstance(value, Pointer):
+                return constant(value)
+            tensor = buffers[value.name]
+            start = int(tensor.storage_offset()) + value.offset
+            return tensor.as_strided((1,), (1,), start) if value.offset else tensor
+
+        for launch in self._plan.needed:
+            arguments = {name: resolve(value) for name, value in launch.arguments.items()}
+            launch.kernel[launch.grid](**arguments, **launch.options)
+        return buffers[COUNTERS]
+
+
+class InterpreterLauncher(Launcher):
+    def load(self) -> None:
+        compat.patch_interpreter()
+
+    def __call__(self, tensors: Tensors) -> None:
+        # Constants stay plain: in Triton 3.9's interpreter, constexpr * tensor gives a constexpr.
+        with fork_guard(), _interpreter_lock:
+            counters = self._launch_all(tensors, lambda value: value)
+        if counters.any():
+            raise RuntimeError("the launches did not leave their counters at zero")
+
+
+class _PackedLaunch(NamedTuple):
+    run: Callable[..., None]
+    template: list[Any]
+    pointers: list[tuple[int, int, int]]  # position in the template, slot, offset in bytes
+    descriptors: list[tuple[int, int, int, Callable[[int], Any]]]
+
+
+class DirectLauncher(Launcher):
+    """Calls compiled kernels with addresses as integers. All else is packed once, in `load`.
+
+    Triton's own launch would bind and specialize every argument again, which costs more than a
+    decode kernel runs. A call has one address for each slot: tensors, scratch, counters.
+    """
+
+    def load(self) -> None:
+        super().load()
+        self._index, self._counter_count = self._device.index, self._plan.counters
+        self._counters, self._buffers = counters_on(self._device), self._plan.buffers(self._call)
+        self._places = {name: (slot, 0) for slot, name in enumerate(self._names)}
+        self._places[COUNTERS] = len(self._names) + 1, 0
+        size = 0
+        for name, scratch in self._plan.scratch.items():
+            self._places[name] = len(self._names), size
+            size += scratch.nbytes + -scratch.nbytes % _SCRATCH_ALIGNMENT
+        self._scratch = allocator(Operand.dense("u8", size), self._device) if size else None
+        self._packed = list(map(self._pack, self._needed))
+
+    def __call__(self, tensors: Tensors) -> None:
+        if current_device() != self._index:
+            with _on(self._device):
                 return self(tensors)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = current_stream(self._index)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if self._scratch_bytes:
-            scratch = self._allocate_scratch()
-            addresses.append(scratch.data_ptr())
-        else:
+        if self._scratch is None:
             addresses.append(0)
+        else:
+            scratch = self._scratch()
+            addresses.append(scratch.data_ptr())
         if self._counter_count:
             address, _held = self._counters.take(self._counter_count, stream)
             addresses.append(address)
-        for run, template, pointers, described in self._steps:
+        for run, template, pointers, descriptors in self._packed:
             arguments = template.copy()
-            arguments[_STREAM] = stream
+            arguments[compat.STREAM_POSITION] = stream
             for position, slot, offset in pointers:
                 arguments[position] = addresses[slot] + offset
-            for position, slot, offset, at in described:
+            for position, slot, offset, at in descriptors:
                 arguments[position] = at(addresses[slot] + offset)
             run(*arguments)
         return None
 
-    def _step(self, launch: Launch, stand_ins: list[Any], signature: str) -> _Step:
-        kernel = _loaded.get((signature, self._index))
-        if kernel is None:
-            with torch.cuda.device(self._index):
-                kernel = binaries.build(launch, stand_ins)
-                kernel._init_handles()
-            _loaded[signature, self._index] = kernel
-        grid = (*launch.grid, 1, 1)[:3]
-        # After the grid: stream, function, metadata, and the three that profilers' hooks use.
-        head = [*grid, None, kernel.function, kernel.packed_metadata, None, None, None]
-        planned = [launch.arguments[name] for name in launch.kernel.arg_names]
-        pairs = list(zip(planned, stand_ins, strict=True))
-        described = [stand_in for value, stand_in in pairs if isinstance(value, Descriptor)]
-        run, prepared = descriptors.prepare(kernel.run, described)
-        step = _Step(run, head, [], [])
-        for value, stand_in in pairs:
-            position = len(step.arguments)
-            step.arguments.append(stand_in)
+    def _pack(self, each: Specialization) -> _PackedLaunch:
+        planned = map(each.launch.arguments.__getitem__, each.launch.kernel.arg_names)
+        pairs = list(zip(planned, each.arguments, strict=True))
+        run, template, encoders = compat.direct_launch(
+            _loaded[each.signature, self._index],
+            each.launch.grid,
+            [argument for value, argument in pairs if isinstance(value, Descriptor)],
+        )
+        packed = _PackedLaunch(run, template, [], [])
+        for value, argument in pairs:
+            position = len(template)
+            template.append(argument)
             if isinstance(value, Pointer):
-                step.pointers.append((position, *self._place(value)))
+                packed.pointers.append((position, *self._place(value)))
             elif isinstance(value, Descriptor):
-                at, fixed = prepared.pop(0)
-                step.descriptors.append((position, *self._place(value.base), at))
-                step.arguments.extend(fixed)
-        return step
+                at, fixed = encoders.pop(0)
+                packed.descriptors.append((position, *self._place(value.base), at))
+                template.extend(fixed)
+        return packed
 
     def _place(self, pointer: Pointer) -> tuple[int, int]:
         slot, start = self._places[pointer.name]
-        return slot, start + pointer.offset * ITEM_BYTES[self._buffers[pointer.name].dtype]
+        return slot, start + nbytes(self._buffers[pointer.name].dtype, pointer.offset)
+
+
+def launcher_for(target: Target) -> type[Launcher]:
+    return InterpreterLauncher if target == CPU else DirectLauncher if compat.IS_KNOWN else Launcher
+
+
+def _on(device: torch.device) -> Any:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

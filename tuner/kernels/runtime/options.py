@@ -10,7 +10,7 @@ from tuner.core.fields import next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class TritonConfig:
                 raise BadInput(f"{name} must be {kind} from {least} to {most}, not {quoted(value)}")
 
     def require_warps(self, *names: str, target: Target) -> None:
-        self.require(*names, least=1, most=_MOST_THREADS // target.chip.wave, power_of_two=True)
+        self.require(*names, least=1, most=_MAX_THREADS // target.chip.wave, power_of_two=True)
 
     def options(self, target: Target, warps: int, stages: int) -> dict[str, Any]:
         """Launch options. Each vendor's backend raises on the other's.

@@ -1,6 +1,6 @@
 """A call and its launches as plain data.
 
-A planner turns a `Call` and a config into a `Plan` without touching a tensor. So an application,
+A family turns a `Call` and a config into a `Plan` without touching a tensor. So an application,
 a compile worker that has no GPU, and `tuner check` all arrive at the very same binaries.
 """
 
@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
 
-ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "fp8_fnuz": 1, "i32": 4, "i64": 8}
 COUNTERS = "counters"
 
 
@@ -21,7 +21,7 @@ class Unfit(BadInput):
 class Operand(NamedTuple):
     """A tensor without its data. Strides count elements."""
 
-    dtype: str  # a key of ITEM_BYTES, or torch's name for a dtype that no kernel takes
+    dtype: str  # a key of DTYPES, or torch's name for a dtype that no kernel takes
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     aligned: bool = True  # to 16 bytes
@@ -42,11 +42,38 @@ class Operand(NamedTuple):
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     @property
+    def nbytes(self) -> int:
+        return nbytes(self.dtype, self.span)
+
+    @property
+    def is_contiguous(self) -> bool:
+        dense = Operand.dense(self.dtype, *self.shape).strides
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        return 0 in self.shape or all(size == 1 or own == step for size, own, step in axes)
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two of its elements may be one place in memory."""
+        reach = 0
+        for step, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and step <= reach:
+                return 0 not in self.shape
+            reach += step * (size - 1)
+        return False
+
+    @property
     def tileable(self) -> bool:
         """Whether a tensor descriptor can describe it."""
         *outer, inner = self.strides
-        whole = all(step and step * ITEM_BYTES[self.dtype] % 16 == 0 for step in outer)
+        whole = all(step and nbytes(self.dtype, step) % 16 == 0 for step in outer)
         return self.aligned and inner == 1 and whole and self.span > 0
+
+
+class Output(NamedTuple):
+    """A tensor that a call returns. While torch traces the call, its sizes are symbols."""
+
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -87,7 +114,10 @@ class Descriptor(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """`arguments` has every parameter of `kernel`: a Pointer, a Descriptor, None or a scalar."""
+    """`arguments` has every parameter of `kernel`: a Pointer, a Descriptor, None or a scalar.
+
+    Compile-time constants go as one named tuple, to a parameter `C: tl.constexpr`.
+    """
 
     kernel: Any
     grid: tuple[int, ...]

@@ -1,7 +1,7 @@
-"""The base of the built-in Tunables: those whose launches are planned as data."""
+"""What the runtime needs to know of a kernel in order to check, plan and compile its calls."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tuner.core.errors import BadInput, quoted
@@ -9,21 +9,28 @@ from tuner.core.fields import Shape
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Tunable
-from tuner.kernels.runtime.plan import Call, Operand, Plan
+from tuner.kernels.runtime.plan import Call, Operand, Output, Plan
 
 
 class PlannedTunable(Tunable):
-    tensors: Sequence[str]  # the tensor arguments in the dispatcher's order, outputs included
-    options: Sequence[str] = ()  # the scalar arguments, likewise
+    """A Tunable whose launches are planned as data. No method but `plan` needs Triton or torch."""
+
+    Tensors: Any  # a NamedTuple of the tensor arguments, outputs included
+    Options: Any  # a NamedTuple of the others: int, float, bool or str, `| None` or in a tuple
+    output_names: Sequence[str] = ("out",)  # those that a call may leave out come last
     other_backends: Sequence[str] = ()
+    fills_outputs = True  # False if a call leaves parts of `out=` as they are
+    saved_for_backward: Sequence[str] = ()
+    # Maps (tensors, options) to the options that a binding is keyed by. It runs on every call.
+    canonical_options: Callable[[Any, Any], tuple[Any, ...]] | None = None
 
     @abstractmethod
     def fields_of(self, call: Call) -> Mapping[str, Any]:
         """The call's shape fields. Raises BadInput if its arguments do not fit together."""
 
     @abstractmethod
-    def outputs(self, call: Call) -> Mapping[str, Operand]:
-        """The dense tensors that the call returns, in order. It may already hold some."""
+    def outputs(self, call: Call) -> Mapping[str, Output]:
+        """The tensors that the call returns, in order. It may already hold some."""
 
     @abstractmethod
     def example(self, shape: Shape, target: Target) -> Call:
@@ -36,6 +43,10 @@ class PlannedTunable(Tunable):
     @abstractmethod
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
         """The launches of a Triton config that passed `check`. `call` holds its outputs."""
+
+    def takes_layout(self, name: str, operand: Operand) -> bool:
+        """If not, the kernel gets a contiguous copy of that tensor."""
+        return True
 
     def check_call(self, call: Call, target: Target) -> None:
         """Raise BadInput if no config could serve this call on this target."""
@@ -54,19 +65,23 @@ class PlannedTunable(Tunable):
             return str(error)
         return None
 
+    def shape_of(self, call: Call) -> Shape:
+        for name in self.Tensors._fields:
+            if name not in call.operands and name not in self.Tensors._field_defaults:
+                raise BadInput(f"{name} must be a tensor, not None")
+        return self.shape(self.fields_of(call))
+
     def with_outputs(self, call: Call) -> Call:
         """Add the outputs that the caller left to be allocated, and check those it passed."""
-        outputs = self.outputs(call)
-        for name, wanted in outputs.items():
-            given = call.operands.get(name, wanted)
-            if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
+        operands = dict(call.operands)
+        for name, wanted in self.outputs(call).items():
+            given = operands.setdefault(name, Operand.dense(wanted.dtype, *wanted.shape))
+            if given[:2] != wanted:
                 raise BadInput(
                     f"{name} must be {wanted.dtype} {list(wanted.shape)}, "
                     f"not {given.dtype} {list(given.shape)}"
                 )
-            if any(n > 1 and not step for n, step in zip(given.shape, given.strides, strict=True)):
-                raise BadInput(f"{name} is expanded, so its elements share memory")
-        return Call({**outputs, **call.operands}, call.options)
+        return Call(operands, call.options)
 
     def compile(self, shape: Shape, config: Config, target: Target, call: Any) -> list[Binary]:
         if config.backend != TRITON or target.vendor == "cpu":

@@ -15,9 +15,9 @@ first axes. Starting `BLOCK_M - count` into the second axis makes the hardware c
 import triton
 import triton.language as tl
 
-from tuner.kernels.fp8.device import BLOCK, scale_for, to_fp8
 from tuner.kernels.moe.device.activation import activate, activate_gated
 from tuner.kernels.moe.device.routing import locate, locate_unsorted
+from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow
 
 
@@ -162,11 +162,11 @@ def _tile(x, out, shared, place, members, ROWS: tl.constexpr, C: tl.constexpr):
     if out_scale is not None:  # the tile is one block wide, so it can quantize itself
         total = narrow(total, tl.dtype(C.DTYPE)).to(tl.float32)
         column = first_column + tl.arange(0, BLOCK)[None, :]
-        scale, factor = scale_for(tl.max(tl.where(column < n, tl.abs(total), 0.0), 1), C.LARGEST)
+        scale, factor = scale_for(tl.max(tl.where(column < n, tl.abs(total), 0.0), 1), C.FP8_MAX)
         of_row = out_scale + (first_row + row) * tl.cdiv(n, BLOCK)
         tl.store(of_row + first_column // BLOCK, scale, row < count)
         cells = out + first_row.to(tl.int64) * n + (row[:, None] * n + column)
-        quantized = to_fp8(total, factor[:, None], out.dtype.element_ty, C.LARGEST)
+        quantized = to_fp8(total, factor[:, None], out.dtype.element_ty, C.FP8_MAX)
         tl.store(cells, quantized, (row[:, None] < count) & (column < n))
     elif C.HALVED_STORE:  # which leaves shared memory for one more stage
         left, right = _halves(total)

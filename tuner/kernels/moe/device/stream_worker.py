@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tuner.kernels.fp8.device import BLOCK, scale_for, to_fp8
 from tuner.kernels.moe.device.activation import activate_gated
 from tuner.kernels.moe.device.stream_products import (
     STRIP,
@@ -25,6 +24,7 @@ from tuner.kernels.moe.device.stream_rings import (
     store_tile,
     swizzled,
 )
+from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
 
 
 @gluon.jit
@@ -130,13 +130,13 @@ def _store_quantized(strips, place, wide: gl.constexpr, C: gl.constexpr):
     """Two strips, which make one block, rounded to `wide` and then to fp8. Returns their scales."""
     start, count, first, n = place
     left, right = strips[0].to(wide).to(gl.float32), strips[1].to(wide).to(gl.float32)
-    scale, factor = scale_for(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), C.LARGEST)
+    scale, factor = scale_for(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), C.FP8_MAX)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, left.type.layout))[:, None]
     column = first // STRIP * STRIP + gl.arange(0, STRIP, gl.SliceLayout(0, left.type.layout))
     cells = start + (row * n + column[None, :])
     dtype: gl.constexpr = start.dtype.element_ty
-    gl.store(cells, to_fp8(left, factor[:, None], dtype, C.LARGEST), row < count)
-    gl.store(cells + STRIP, to_fp8(right, factor[:, None], dtype, C.LARGEST), row < count)
+    gl.store(cells, to_fp8(left, factor[:, None], dtype, C.FP8_MAX), row < count)
+    gl.store(cells + STRIP, to_fp8(right, factor[:, None], dtype, C.FP8_MAX), row < count)
     return scale
 
 

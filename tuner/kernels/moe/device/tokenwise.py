@@ -8,9 +8,9 @@ Both cut their long axis into segments of BLOCK elements, which are also fp8's b
 import triton
 import triton.language as tl
 
-from tuner.kernels.fp8.device import BLOCK, scale_for, to_fp8
 from tuner.kernels.moe.device.activation import activate, activate_gated
 from tuner.kernels.moe.device.routing import experts_of
+from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
 from tuner.kernels.runtime.device import await_previous_kernel, narrow
 
 _RUN = tl.constexpr(8)  # neighbouring elements, which one thread loads and so can add up alone
@@ -25,9 +25,9 @@ def _no_sums(DEPTH: tl.constexpr, ROWS: tl.constexpr):
 def _products(weights, vector, factors, C: tl.constexpr):
     """weights [segments, rows, BLOCK] times vector [segments, 1, BLOCK], added up in runs."""
     vector = vector.to(tl.float32)
-    if C.LARGEST != 0.0:
-        scale, factor = scale_for(tl.max(tl.abs(vector), 2, keep_dims=True), C.LARGEST)
-        vector = to_fp8(vector, factor, weights.dtype, C.LARGEST).to(tl.float32) * scale
+    if C.FP8_MAX != 0.0:
+        scale, factor = scale_for(tl.max(tl.abs(vector), 2, keep_dims=True), C.FP8_MAX)
+        vector = to_fp8(vector, factor, weights.dtype, C.FP8_MAX).to(tl.float32) * scale
     products = weights.to(tl.float32) * (vector * factors)
     return tl.sum(products.reshape(weights.shape[0], weights.shape[1], BLOCK // _RUN, _RUN), 3)
 

@@ -42,7 +42,7 @@ def ask(site, monkeypatch):
     from tuner.client import lookup as module
 
     monkeypatch.setenv("TUNER_HOME", str(site.home))
-    monkeypatch.setattr(module, "_answers", {})
+    monkeypatch.setattr(module, "_selectors", {})
     return lambda device=MI300X, **sizes: tuner.lookup("linear", **fields(**sizes), device=device)
 
 
@@ -184,14 +184,14 @@ def test_distinct_shapes_leave_memory_and_spool_bounded(site):
 def test_a_launch_s_reports_are_written_while_it_runs_at_exit_and_after_a_fork(site):
     done = site.python("""
         import os, threading
-        from tuner.client.later import later
+        from tuner.client import reporter
 
         def report(word):
-            later(lambda: print(word, threading.current_thread().name, flush=True))
+            reporter.submit(lambda: print(word, threading.current_thread().name, flush=True))
 
         def in_the_background(word):
             done = threading.Event()
-            report(word), later(lambda: 1 / 0), later(done.set), done.wait()
+            report(word), reporter.submit(lambda: 1 / 0), reporter.submit(done.set), done.wait()
 
         report("first"), in_the_background("second")
         if os.fork() == 0:

@@ -13,7 +13,7 @@ from tuner.core.errors import summary
 _DELAY_SECONDS = 0.02  # the caller's launch is over by then, so the two do not vie for the GIL
 
 
-class _Clerk:
+class _Reporter:
     def __init__(self) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
         self.wake, self.working = threading.Event(), threading.Lock()
@@ -34,33 +34,33 @@ class _Clerk:
                     warn_once(f"a miss could not be reported: {summary(error)}", "home")
 
 
-_clerk = _Clerk()
+_reporter = _Reporter()
 
 
-def later(task: Callable[[], object]) -> None:
+def submit(task: Callable[[], object]) -> None:
     """At the latest when the process exits in the ordinary way."""
-    clerk = _clerk
-    clerk.tasks.append(task)
-    if not clerk.started:
+    reporter = _reporter
+    reporter.tasks.append(task)
+    if not reporter.started:
         # The first is done at once, so that even a process that is killed leaves a trace.
-        clerk.flush()
+        reporter.flush()
         try:
-            threading.Thread(target=clerk.run, name="tuner-misses", daemon=True).start()
+            threading.Thread(target=reporter.run, name="tuner-misses", daemon=True).start()
         except RuntimeError:  # the interpreter is shutting down
             return
-        clerk.started = True
-    elif not clerk.wake.is_set():
-        clerk.wake.set()
+        reporter.started = True
+    elif not reporter.wake.is_set():
+        reporter.wake.set()
 
 
 def flush() -> None:
     """Do now what is waiting. A child of multiprocessing needs this: it exits without atexit."""
-    _clerk.flush()
+    _reporter.flush()
 
 
 def _renew() -> None:
-    global _clerk
-    _clerk = _Clerk()
+    global _reporter
+    _reporter = _Reporter()
 
 
 atexit.register(flush)

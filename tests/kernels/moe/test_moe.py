@@ -15,7 +15,7 @@ from support.moe import (
 )
 
 from tuner import BadInput, kernels
-from tuner.kernels.moe import planner
+from tuner.kernels.moe import kernel
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.reference import reference
 
@@ -139,7 +139,7 @@ def test_no_tokens():
 
 
 def test_scratch_memory_is_bounded_by_passes(monkeypatch):
-    monkeypatch.setattr(planner, "MOST_PAIRS", 40)
+    monkeypatch.setattr(kernel, "MOST_PAIRS", 40)
     assert_right(layer(53, 3, 16, 48, 2) | {"apply_router_weight_on_input": True}, tiles())
 
 

@@ -19,10 +19,10 @@ APPLICATION = """
     import torch, triton, triton.language as tl
     import tuner
     from tuner.integrations.autotune import binding
-    from tuner.kernels.runtime.offline import StandInDriver
+    from tuner.compat.triton import compile_for
 
     target = tuner.Target.parse(sys.argv[1])
-    triton.runtime.driver.set_active(StandInDriver(target, ""))
+    compile_for(target)
     torch.cuda.is_available, torch.cuda.init = lambda: True, lambda: None
     torch._C._cuda_getDevice = torch.cuda.current_device = lambda: 0
     binding._target_of_gpu, tuner.client.RECHECK_SECONDS = lambda index: target, 0

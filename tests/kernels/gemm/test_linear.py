@@ -16,7 +16,6 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.trial import Winner
 from tuner.db import Store
-from tuner.kernels.gemm import api
 from tuner.kernels.gemm.tunable import TUNABLE
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -122,7 +121,7 @@ def test_autocast_changes_no_backend_s_dtype():
 
 def test_a_blas_winner_is_served_by_the_short_key(site, monkeypatch):
     monkeypatch.setenv("TUNER_HOME", str(site.home))
-    monkeypatch.setattr(api, "_on_blas", {})
+    TUNABLE.operator.bindings.clear()
     x, w, bias = rand(3, 56), rand(24, 56), rand(24)
     key = Key.of(
         TUNABLE, TUNABLE.shape({"m": 3, "n": 24, "k": 56, "dtype": "bf16"}), local_target()
@@ -136,7 +135,7 @@ def test_a_blas_winner_is_served_by_the_short_key(site, monkeypatch):
     for _ in range(2):
         assert_right(kernels.linear(x, w), x, w)
         assert_right(kernels.linear(x, w, bias), x, w, bias)
-    assert len(api._on_blas) == 2
+    assert len(TUNABLE.operator.bindings) == 4  # each by its layout, and by its alias
     assert kernels.linear(x, w.clone().requires_grad_()).requires_grad
     with pytest.raises(BadInput, match="bias must be"):
         kernels.linear(x, w, bias[:1])

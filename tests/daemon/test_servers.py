@@ -200,12 +200,12 @@ def test_a_worker_that_finds_no_room_for_its_context_waits_for_more(tmp_path):
 def test_a_child_of_multiprocessing_loses_no_miss_by_announcing(site):
     code = """
         import multiprocessing, tuner
-        from tuner.client.later import later
+        from tuner.client import reporter
         from tuner.client.servers import announce
 
         def rank():
             for n in (1, 2, 3):
-                later(lambda n=n: tuner.lookup("toy", m=1, n=n))
+                reporter.submit(lambda n=n: tuner.lookup("toy", m=1, n=n))
             announce("model")
 
         multiprocessing.get_context("fork").Process(target=rank).start()

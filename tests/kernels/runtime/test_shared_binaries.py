@@ -14,8 +14,8 @@ if side == "launch":
     from tuner.kernels.runtime import binding, launcher
 
     binding.target_of = lambda device: target
-    launcher.Launcher.load = lambda self: None
-    launcher.Launcher.__call__ = lambda self, tensors: launched.extend(self.signatures)
+    launcher.DirectLauncher.load = lambda self: None
+    launcher.DirectLauncher.__call__ = lambda self, tensors: launched.extend(self.signatures)
 for kernel, fields in cases:
     tunable = registry.find(kernel)
     shape = tunable.bucket(tunable.shape({**fields, "dtype": "bf16"}))
@@ -29,9 +29,7 @@ for kernel, fields in cases:
             continue
         call = tunable.with_outputs(tunable.example(shape, target))
         plan = tunable.plan(call, config, target)
-        for launch in plan.needed:
-            arguments = binaries.stand_ins(launch, plan.buffers(call), target)
-            launched.append(binaries.signature(launch, arguments, target))
+        launched += (each.signature for each in binaries.specializations(plan, call, target))
 print(json.dumps(found))
 """
 HEADS = {"heads": 8, "kv_heads": 2, "head_dim": 128, "page": 16}

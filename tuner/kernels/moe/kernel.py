@@ -1,9 +1,11 @@
 """From a call of `fused_moe` and a config to its launches."""
 
-from tuner.core.fields import DTYPE_BYTES, cdiv
+from tuner.core.dtypes import nbytes
+from tuner.core.fields import cdiv
+from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.moe.arguments import Layer
-from tuner.kernels.moe.config import Settings, Stream, Tokenwise
+from tuner.kernels.moe.config import Stream, Tokenwise, read
 from tuner.kernels.moe.plan_tiled import TiledPass
 from tuner.kernels.moe.plan_tokenwise import plan_tokenwise
 from tuner.kernels.runtime.plan import Call, Plan
@@ -13,8 +15,8 @@ MOST_PAIRS = 2**18
 _ALIGNED_TOKENS = 16  # so that every pass finds its rows aligned as the first one does
 
 
-def plan(call: Call, settings: Settings, target: Target) -> Plan:
-    layer = Layer.of(call)
+def plan(call: Call, config: Config, target: Target) -> Plan:
+    layer, settings = Layer.of(call), read(config)
     if not layer.m:
         return Plan([])
     if isinstance(settings, Tokenwise):
@@ -34,7 +36,7 @@ def plan(call: Call, settings: Settings, target: Target) -> Plan:
 
 def _tokens_in_a_pass(layer: Layer) -> int:
     """Passes of equal size, as few as keep scratch memory within bounds."""
-    per_token = layer.top_k * (layer.n + layer.k) * DTYPE_BYTES[layer.dtype]
+    per_token = layer.top_k * (layer.n + layer.k) * nbytes(layer.dtype)
     if layer.quant != "none":
         per_token += layer.k + layer.top_k * layer.n
     most = min(MOST_SCRATCH_BYTES // per_token, MOST_PAIRS // layer.top_k)

@@ -44,7 +44,7 @@ def put(site, *winners):
 def ship(site, tmp_path, monkeypatch):
     monkeypatch.delenv("TUNER_SHIPPED")
     monkeypatch.setenv("TUNER_HOME", str(site.home))
-    monkeypatch.setattr(lookup, "_answers", {})
+    monkeypatch.setattr(lookup, "_selectors", {})
     monkeypatch.setattr(shipped, "FOLDER", tmp_path)
     path = tmp_path / "sm_90-132.json"
     return lambda *winners, text=None: path.write_text(text or winners_file.dump(winners, None))

@@ -1,0 +1,123 @@
+"""The one policy for choosing a config at a call site, reporting misses and switching to winners.
+
+Built-in kernels, autotuned kernels, engines' kernels and `tuner.lookup` all follow it. They differ
+only in what it takes to load a config, and in how they tell that loading would not stall.
+"""
+
+import math
+from collections.abc import Iterator
+from time import monotonic
+from typing import TypeVar
+
+from tuner.client import session
+from tuner.client.session import RECHECK_SECONDS, Choice, Site
+from tuner.core.errors import TunerError, summary
+from tuner.core.key import Key
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.core.tunable import Tunable
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Selector:
+    """A caller counts its calls in `uses`, and calls `review` once the clock is past `expires`.
+
+    That is left to the caller, since a method call is too dear for a warm launch. Threads may share
+    a selector: at worst, two of them do the same work.
+    """
+
+    launches = True  # False if the application launches `choice` itself, out of our sight
+    choice: Choice  # as of the last review
+
+    def __init__(self, tunable: Tunable, key: Key, target: Target) -> None:
+        self.tunable, self.key, self.target = tunable, key, target
+        self.config: Config | None = None
+        self.rejected: dict[Config, str] = {}  # what cannot serve this call site, and why
+        self.uses, self.expires = 0, math.inf
+
+    def load(self, config: Config) -> None:
+        """Make `config` the one that calls run on. Raise, and change nothing, if it cannot be."""
+
+    def is_ready(self, config: Config) -> bool:
+        """Whether `load` and the next call would compile nothing. It may raise as `load` does."""
+        return True
+
+    def may_switch(self) -> bool:
+        """False during a graph capture, say."""
+        return True
+
+    def fallbacks(self, site: Site) -> Iterator[Config]:
+        """What to try, in order, if the chosen config cannot be loaded."""
+        yield Config(self.tunable.default(site.bucket, self.target))
+        yield from map(Config, self.tunable.fallbacks(site.bucket, self.target))
+
+    def report(self, site: Site, uses: int, awaited: Config | None) -> None:
+        """Tell the daemon of a miss, or of an `awaited` winner that is not ready here."""
+        site.report(uses)
+
+    def site(self) -> Site:
+        return session.current().site_of(self.tunable, self.key, self.target)
+
+    def review(self) -> None:
+        """Ask what is best now, and switch to it if that costs the application nothing."""
+        if self.config is not None and not self.may_switch():
+            return
+        site = self.site()
+        self.choice = site.choice()
+        awaited = self._follow(site) if self.launches else None
+        if self.choice.source != "tuned" or awaited is not None:
+            self.report(site, self.uses, awaited)
+        self.uses, self.expires = 0, monotonic() + RECHECK_SECONDS
+
+    def reject(self, config: Config, error: Exception) -> None:
+        self.rejected[config] = summary(error)
+
+    def load_first(self, site: Site) -> None:
+        """Load the first candidate that works, even if that takes a compile."""
+        if not any(map(self._try, self._candidates(site))):
+            last = next(reversed(self.rejected.values()))
+            raise TunerError(f"no config of {self.tunable.name} launches here: {last}")
+
+    def _follow(self, site: Site) -> Config | None:
+        """Returns the winner, if it is still to be compiled."""
+        if self.config is None or site.is_banned(self.config):
+            self.load_first(site)
+        winner, source = self.choice
+        is_due = source == "tuned" and winner != self.config
+        is_awaited = is_due and not self._try(winner, only_if_ready=True)
+        site.running = self.config
+        return winner if is_awaited and winner not in self.rejected else None
+
+    def _candidates(self, site: Site) -> Iterator[Config]:
+        # Another size in a running bucket must not be the first to compile its winner.
+        if site.running is not None and not site.is_banned(site.running):
+            yield site.running
+        if not site.is_banned(chosen := site.choice().config):
+            yield chosen
+        yield from sorted(self.fallbacks(site), key=site.is_banned)  # a banned one beats none
+
+    def _try(self, config: Config, only_if_ready: bool = False) -> bool:
+        if config in self.rejected:
+            return False
+        try:
+            if only_if_ready and not self.is_ready(config):
+                return False
+            self.load(config)
+        except Exception as error:
+            self.reject(config, error)
+            return False
+        self.config = config
+        return True
+
+
+class SelectorTable(dict[K, V]):
+    """Selectors by call signature. It starts afresh when full, so a read is a plain dict's."""
+
+    capacity = 16384
+
+    def __setitem__(self, signature: K, selector: V) -> None:
+        if len(self) >= self.capacity:
+            self.clear()
+        super().__setitem__(signature, selector)

@@ -1,0 +1,1 @@
+"""Quantization schemes, and the quantizing of activations, for all kernel families."""
