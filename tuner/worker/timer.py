@@ -53,7 +53,11 @@ class Timer:
                 self._benches.clear()
                 bench = Workbench(tunable, known.bucket, self._device)
             self._benches[known] = bench
-        return {"held_bytes": torch.cuda.memory_reserved() if self._device == "cuda" else 0}
+        disagreements = self._benches[known].disagreements.items()
+        return {
+            "held_bytes": torch.cuda.memory_reserved() if self._device == "cuda" else 0,
+            "disagreements": [{"config": c, "detail": detail} for c, detail in disagreements],
+        }
 
     def incumbent(self, key: list[str]) -> Reply:
         known = Key(*key)

@@ -1,7 +1,7 @@
 """One shape's inputs and reference, and the checks and timings that are made on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +41,11 @@ class Workbench:
         self._tunable, self._bucket, self._device = tunable, bucket, device
         self._input_sets = tunable.input_sets(bucket, device, self._sets_to_stay_cold())
         self._expected = self._expectation(self._input_sets[0])
+
+    @property
+    def disagreements(self) -> Mapping[Config, str]:
+        """The configs whose results differed while the reference was chosen, and how."""
+        return getattr(self._expected, "disagreements", {})
 
     def check(self, config: Config) -> float:
         """The error of one call. Raises Wrong past the tolerance, as every method here does."""
