@@ -1,0 +1,1 @@
+"""A fourth kernel family: this folder, and the entry point beside it."""
