@@ -110,7 +110,7 @@ def test_the_limit_is_that_of_the_card_that_is_here():
     assert peaks_of("gfx942:38", here, None, None) is None
 
 
-def test_a_chart_is_logarithmic_and_keeps_its_dots_inside():
+def test_a_chart_is_logarithmic_and_keeps_its_markers_inside():
     points = [Point(winner(key(m), 10.0 * m, None), "", m, None) for m in (1, 16, 256)]
     first, middle, last = chart.lay_out(points).series["tuned"]
     assert middle[:2] == pytest.approx(((first.x + last.x) / 2, (first.y + last.y) / 2), abs=0.1)
@@ -121,6 +121,7 @@ def test_a_chart_is_logarithmic_and_keeps_its_dots_inside():
     assert not chart.lay_out(points + points).joined
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_builds_the_page_that_was_written(site, filled, tmp_path):
     path = tmp_path / "r.html"

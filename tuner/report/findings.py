@@ -20,7 +20,7 @@ from tuner.exchange.keys import installed, is_current
 from tuner.models.layers import layer_text
 from tuner.report.limits import Peaks
 
-MOST_LAYERS, MOST_REJECTIONS = 300, 200
+MAX_LAYERS, MAX_REJECTIONS = 300, 200
 
 _TOKEN_FIELDS = ("m", "q_tokens")
 
@@ -29,15 +29,15 @@ class Point(NamedTuple):
     winner: Winner
     batch: str  # the bucketed fields
     tokens: int | None
-    least_us: float | None
+    roofline_us: float | None
 
     @property
     def gain(self) -> float | None:
         return self.winner.default_us and self.winner.default_us / self.winner.time_us
 
     @property
-    def share_of_limit(self) -> float | None:
-        return self.least_us and self.least_us / self.winner.time_us
+    def roofline_share(self) -> float | None:
+        return self.roofline_us and self.roofline_us / self.winner.time_us
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Findings:
     coverage: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
     outcomes: Counter[str] = field(default_factory=Counter)  # of trials
     rejections: list[Rejection] = field(default_factory=list)
-    troubles: list[tuple[Key, str]] = field(default_factory=list)  # jobs that came to nothing
+    failed_jobs: list[tuple[Key, str]] = field(default_factory=list)  # with their causes
     peaks: dict[str, Peaks | None] = field(default_factory=dict)
 
     @property
@@ -82,7 +82,7 @@ def gather(
     planned: Mapping[Key, str] | None,
     peaks_of: Callable[[str], Peaks | None],
 ) -> Findings:
-    """With `planned`, the keys of a model and their layers' names, nothing else is looked at."""
+    """`planned` maps a model's keys to its layers' names, and limits the report to them."""
     found = Findings()
 
     def wanted(key: Key) -> bool:
@@ -99,7 +99,7 @@ def gather(
     for key, state in states.items():
         coverage[key.target, planned[key] if planned else key.kernel][state] += 1
     found.coverage = dict(coverage if planned else sorted(coverage.items()))
-    found.troubles = [(job.key, job.reason or "") for job in jobs if states[job.key] == "failed"]
+    found.failed_jobs = [(job.key, job.reason or "") for job in jobs if states[job.key] == "failed"]
     if store:
         with store.database.read() as connection:
             _add_trials(connection, {key_id(key): key for key in states}, found)
@@ -122,48 +122,48 @@ def _layers(
         layer.points.sort(key=lambda point: point.tokens or 0)
     if names:
         return list(layers.values())
-    return sorted(layers.values(), key=lambda it: (it.outdated, -len(it.points)))
+    return sorted(layers.values(), key=lambda layer: (layer.outdated, -len(layer.points)))
 
 
 def _point(winner: Winner, peaks: Peaks | None) -> tuple[str, Point]:
-    """With its layer's sizes. The kernel may be missing here, or have had other fields."""
+    """The layer's sizes, and the point. The kernel may be uninstalled, or have new fields."""
     bucket = winner.key.bucket
     if (tunable := installed(winner.key.kernel)) is None:
         counts = [name for name in _TOKEN_FIELDS if name in bucket]
-        sizes, least_us = shape_text({n: v for n, v in bucket.items() if n not in counts}), None
+        sizes, roofline_us = shape_text({n: v for n, v in bucket.items() if n not in counts}), None
     else:
         counts = [name for name in bucketed_fields(tunable) if name in bucket]
-        sizes, least_us = layer_text(tunable, bucket), None
+        sizes, roofline_us = layer_text(tunable, bucket), None
         with suppress(Exception):
-            least_us = peaks.least_us(tunable.cost(bucket), bucket) if peaks else None
+            roofline_us = peaks.roofline_us(tunable.cost(bucket), bucket) if peaks else None
     values = (bucket[name] for name in (*_TOKEN_FIELDS, *counts) if name in counts)
     tokens = next((value for value in values if type(value) is int and value > 0), None)
-    return sizes, Point(winner, shape_text({n: bucket[n] for n in counts}), tokens, least_us)
+    return sizes, Point(winner, shape_text({n: bucket[n] for n in counts}), tokens, roofline_us)
 
 
 def _add_trials(connection: Connection, keys: Mapping[str, Key], found: Findings) -> None:
     trials, bans = tables.trials, tables.bans
     groups = trials.c.id, trials.c.outcome
-    for its_id, outcome, count in connection.execute(
+    for trial_id, outcome, count in connection.execute(
         select(*groups, func.count()).group_by(*groups)
     ):
-        if its_id in keys:
+        if trial_id in keys:
             found.outcomes[outcome] += count
     revoked = select(bans).where(bans.c.reason == "revoked").order_by(bans.c.revision.desc())
     for row in connection.execute(revoked):
         if row.id in keys:
             found.outcomes["revoked"] += 1
             found.rejections.append(_rejection(keys, row, "revoked", "by `tuner revoke`"))
-    # What was wrong, crashed or hung matters more than what merely did not fit.
-    harmless = trials.c.outcome.in_([Outcome.UNFIT, Outcome.NO_MEMORY])
+    # Wrong results, crashes and hangs sort before configs that did not fit.
+    did_not_fit = trials.c.outcome.in_([Outcome.UNFIT, Outcome.NO_MEMORY])
     failed = select(trials).where(trials.c.outcome != Outcome.OK)
-    with connection.execute(failed.order_by(harmless, trials.c.number.desc())) as rows:
+    with connection.execute(failed.order_by(did_not_fit, trials.c.number.desc())) as rows:
         for row in rows:
-            if len(found.rejections) >= MOST_REJECTIONS:
+            if len(found.rejections) >= MAX_REJECTIONS:
                 break
             if row.id in keys:
                 found.rejections.append(_rejection(keys, row, row.outcome, row.detail))
-    del found.rejections[MOST_REJECTIONS:]
+    del found.rejections[MAX_REJECTIONS:]
 
 
 def _rejection(keys: Mapping[str, Key], row: Any, outcome: str, detail: str) -> Rejection:

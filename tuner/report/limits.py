@@ -1,4 +1,4 @@
-"""The least time in which a card could make a call, going by its nominal peaks."""
+"""The roofline: the shortest time that a card's nominal peaks allow a call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from tuner.core.fields import Shape
 from tuner.core.target import Device
 from tuner.core.tunable import Cost
 from tuner.exchange.cards import cards_of
+from tuner.kernels.quant.scheme import SCHEMES, Fp8Scheme
 
 
 @dataclass(frozen=True)
@@ -15,26 +16,27 @@ class Peaks:
     gigabytes_per_second: float
     origin: str
 
-    def least_us(self, cost: Cost, shape: Shape) -> float:
-        tflops = self.tflops * (2 if str(shape.get("quant")).startswith("fp8") else 1)
+    def roofline_us(self, cost: Cost, shape: Shape) -> float:
+        is_fp8 = isinstance(SCHEMES.get(shape.get("quant", "")), Fp8Scheme)
+        tflops = self.tflops * (2 if is_fp8 else 1)
         return max(cost.flops / tflops / 1e6, cost.bytes / self.gigabytes_per_second / 1e3)
 
 
 def peaks_of(
     target: str, devices: Sequence[Device], tflops: float | None, bandwidth: float | None
 ) -> Peaks | None:
-    """Those of the card that is here. Without one, the target's fastest, which flatters nothing."""
-    names = [_letters(device.name) for device in devices if str(device.target) == target]
+    """The local card's, or else those of the target's fastest, so that no share is overstated."""
+    names = [_normalized(device.name) for device in devices if str(device.target) == target]
     cards = cards_of(target)
-    here = [card for card in cards if any(_letters(card.name) in name for name in names)]
+    local = [card for card in cards if any(_normalized(card.name) in name for name in names)]
     if tflops and bandwidth:
         return Peaks(tflops, bandwidth, "as given")
     if not cards:
         return None
-    card = max(here or cards, key=lambda card: card.gigabytes_per_second)
+    card = max(local or cards, key=lambda card: card.gigabytes_per_second)
     origin = card.name.replace("_", " ") + (", in part as given" if tflops or bandwidth else "")
     return Peaks(tflops or card.tflops, bandwidth or card.gigabytes_per_second, origin)
 
 
-def _letters(name: str) -> str:
+def _normalized(name: str) -> str:
     return "".join(filter(str.isalnum, name.upper()))

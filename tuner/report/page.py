@@ -9,7 +9,7 @@ import tuner
 from tuner.core.fields import shape_text
 from tuner.core.trial import Outcome
 from tuner.report import chart
-from tuner.report.findings import MOST_LAYERS, MOST_REJECTIONS, Findings, mean_of
+from tuner.report.findings import MAX_LAYERS, MAX_REJECTIONS, Findings, mean_of
 
 _ABSENT = "–"
 
@@ -37,8 +37,8 @@ def render(findings: Findings, model: str | None = None, uncovered: Sequence[str
         rejected={name: count for name, count in outcomes.most_common() if name != Outcome.OK},
         trials=outcomes.total() - outcomes["revoked"],
         chart=chart,
-        most_layers=MOST_LAYERS,
-        most_rows=MOST_REJECTIONS,
+        max_layers=MAX_LAYERS,
+        max_rows=MAX_REJECTIONS,
         version=tuner.__version__,
         now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
