@@ -7,17 +7,16 @@ relative to a float32 product of the unquantized activations and the dequantized
 """
 
 import argparse
-import math
 import statistics
 
 import torch
 
 from tuner import kernels
-from tuner.benchmark.timing import compare
+from tuner.worker.measure import cold_set_count, compare
 
 LAYERS = {"Qwen3-30B-A3B qkv": (5120, 2048), "DeepSeek-V3 tp8 o": (7168, 2048)}
 TOKENS = (1, 16, 128, 1024, 4096)
-_BLOCK, _COLD_BYTES = 128, 200e6
+_BLOCK = 128
 
 
 def ours(x: torch.Tensor, w: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -47,22 +46,22 @@ def main() -> None:
     parser.add_argument("--report-only", action="store_true", help="only report the misses")
     report_only = parser.parse_args().report_only
     torch.manual_seed(0)
-    contenders, ratios = {"tuner": ours, "vllm": vllm}, []
+    implementations, ratios = {"tuner": ours, "vllm": vllm}, []
     for name, (n, k) in LAYERS.items():
         for m in TOKENS:
             if report_only:
                 ours(*operands(m, n, k))
                 continue
-            count = max(math.ceil(_COLD_BYTES / (n * k + 2 * m * (n + k))), 2)
+            count = cold_set_count(n * k + 2 * m * (n + k), "cuda")
             input_sets = [operands(m, n, k) for _ in range(count)]
-            expected, us = reference(*input_sets[0]), compare(contenders, input_sets)
-            for who, call in contenders.items():
+            expected, us = reference(*input_sets[0]), compare(implementations, input_sets)
+            for label, call in implementations.items():
                 error = (call(*input_sets[0]).float() - expected).norm() / expected.norm()
-                print(f"{name} {m}: {who} {us[who]:.1f} us, error {error:.6f}")
+                print(f"{name} {m}: {label} {us[label]:.1f} us, error {error:.6f}")
             ratios.append(us["vllm"] / us["tuner"])
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        print(f"vllm / tuner geomean {mean:.2f}  least {min(ratios):.2f}  n={len(ratios)}")
+        print(f"vllm / tuner geomean {mean:.2f}  min {min(ratios):.2f}  n={len(ratios)}")
 
 
 if __name__ == "__main__":

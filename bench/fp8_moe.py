@@ -22,9 +22,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuner import kernels
-from tuner.benchmark.timing import compare
-from tuner.kernels.quant.reference import dequantize, random_weights, round_trip
+from tuner.kernels.quant.reference import dequantize, random_weights
 from tuner.kernels.quant.scheme import FP8_BLOCK
+from tuner.worker.measure import cold_set_count, compare
 
 Case = dict[str, Any]
 
@@ -37,15 +37,13 @@ CASES: list[Case] = [
     for name, sizes in _MODELS.items()
     for m in (1, 16, 128, 1024, 4096)
 ]
-_COLD_BYTES = 400e6
 
 
 @dataclass
-class Work:
+class Workload:
     inputs: list[tuple[Tensor, ...]]
-    reference: Callable[..., Tensor]  # with activations quantized as both contenders do
-    unquantized: Callable[..., Tensor]
-    contenders: dict[str, Callable[..., Tensor]]
+    reference: Callable[..., Tensor]  # activations are not quantized
+    implementations: dict[str, Callable[..., Tensor]]
 
 
 @lru_cache(maxsize=1)
@@ -54,7 +52,7 @@ def _weights(experts: int, n: int, k: int) -> tuple[Tensor, Tensor, Tensor, Tens
     return (*first, *random_weights(FP8_BLOCK, experts, k, n, device="cuda"))
 
 
-def work(case: Case) -> Work:
+def workload(case: Case) -> Workload:
     m, experts, n, k, top_k = (case[name] for name in ("m", "experts", "n", "k", "top_k"))
     w1, w1_scale, w2, w2_scale = _weights(experts, n, k)
 
@@ -63,18 +61,14 @@ def work(case: Case) -> Work:
         scores, ids = (torch.randn(m, experts, device="cuda") + popularity).topk(top_k)
         return torch.randn(m, k, device="cuda").bfloat16(), scores.softmax(-1), ids.int()
 
-    def layer(rounding: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-        def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-            rows, out = rounding(x), torch.zeros(m, k, device="cuda")
-            for expert in ids.unique().tolist():
-                token, slot = torch.where(ids == expert)
-                gate, up = (rows[token] @ dequantize(w1[expert], w1_scale[expert]).T).chunk(2, 1)
-                hidden = rounding(functional.silu(gate) * up)
-                result = hidden @ dequantize(w2[expert], w2_scale[expert]).T
-                out.index_add_(0, token, result * weights[token, slot, None])
-            return out
-
-        return run
+    def reference(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        rows, out = x.float(), torch.zeros(m, k, device="cuda")
+        for expert in ids.unique().tolist():
+            token, slot = torch.where(ids == expert)
+            gate, up = (rows[token] @ dequantize(w1[expert], w1_scale[expert]).T).chunk(2, 1)
+            result = (functional.silu(gate) * up) @ dequantize(w2[expert], w2_scale[expert]).T
+            out.index_add_(0, token, result * weights[token, slot, None])
+        return out
 
     def ours(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         return kernels.fused_moe(x, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale)
@@ -87,27 +81,27 @@ def work(case: Case) -> Work:
         result: Tensor = fused_experts(x, w1, w2, weights, ids, quant_config=scheme)
         return result
 
-    sets = math.ceil(_COLD_BYTES / (min(experts, m * top_k) * 3 * n * k))
-    return Work(
-        [routed() for _ in range(max(sets, 2))],
-        layer(lambda rows: round_trip(rows.bfloat16(), FP8_BLOCK, w1.dtype)),
-        layer(Tensor.float),
+    # Under skewed routing, the sets have many of their experts in common.
+    count = cold_set_count(min(experts, m * top_k) * 3 * n * k / 2, "cuda")
+    return Workload(
+        [routed() for _ in range(count)],
+        reference,
         {"tuner": ours, "vllm": vllm} if find_spec("vllm") else {"tuner": ours},
     )
 
 
 def measure(case: Case) -> Case:
-    each = work(case)
+    each = workload(case)
     # A few tokens say little about an error, so those cases use all their sets.
     samples = each.inputs[: math.ceil(16 / case["m"])]
-    exact = torch.cat([each.unquantized(*inputs) for inputs in samples])
+    exact = torch.cat([each.reference(*inputs) for inputs in samples])
     errors = {
         name: float(
             (torch.cat([call(*inputs) for inputs in samples]) - exact).norm() / exact.norm()
         )
-        for name, call in each.contenders.items()
+        for name, call in each.implementations.items()
     }
-    return {**case, "us": compare(each.contenders, each.inputs), "errors": errors}
+    return {**case, "us": compare(each.implementations, each.inputs), "errors": errors}
 
 
 def summarize(rows: list[Case]) -> None:
@@ -126,8 +120,8 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     if arguments.report_only:
-        for each in map(work, CASES):
-            each.contenders["tuner"](*each.inputs[0])
+        for each in map(workload, CASES):
+            each.implementations["tuner"](*each.inputs[0])
         return
     rows = []
     for row in map(measure, CASES):

@@ -6,17 +6,17 @@ then `tuner wait`, then run it again. It fails if a result is wrong or over 15% 
 """
 
 import argparse
-import math
 from functools import partial
 from typing import Any
 
 import torch
 
 from tuner import kernels
-from tuner.benchmark.timing import compare
+from tuner.worker.measure import cold_set_count, compare
+from tuner.worker.verify import Gate
 
 MODEL_LIMIT, PAGE, HEADS, KV_HEADS, DIM = 131072, 16, 32, 8, 128
-MOST_RATIO, MOST_ERROR, COLD_BYTES = 1.15, 1e-2, 200e6
+MAX_RATIO, TOLERANCE = 1.15, 1e-2
 BATCHES = {
     "1 x 200": [200],
     "1 x 2000": [2000],
@@ -39,7 +39,7 @@ def inputs(lengths: list[int]) -> tuple[torch.Tensor, ...]:
     return random(len(lengths), HEADS, DIM), k, v, table.cuda(), table[:, : max(pages)].cuda()
 
 
-def contenders(lengths: list[int]) -> dict[str, Any]:
+def variants(lengths: list[int]) -> dict[str, Any]:
     attend = partial(
         kernels.flash_attn_varlen_func,
         cu_seqlens_q=torch.arange(len(lengths) + 1, dtype=torch.int32, device="cuda"),
@@ -54,7 +54,7 @@ def contenders(lengths: list[int]) -> dict[str, Any]:
 
 
 def replay_error(lengths: list[int], tensors: tuple[torch.Tensor, ...]) -> float:
-    """Against SDPA, of a graph that was captured while every sequence had one key."""
+    """Against SDPA, of a graph that was captured while every sequence had one key. Raises Wrong."""
     q, k, v, table, _ = tensors
     used = torch.ones(len(lengths), dtype=torch.int32, device="cuda")
     starts = torch.arange(len(lengths) + 1, dtype=torch.int32, device="cuda")
@@ -75,8 +75,7 @@ def replay_error(lengths: list[int], tensors: tuple[torch.Tensor, ...]) -> float
         )
         operands = (t.float() for t in (row.view(KV_HEADS, -1, DIM), *own))
         rows.append(torch.nn.functional.scaled_dot_product_attention(*operands).flatten(0, 1))
-    expected = torch.stack(rows)
-    return float((out - expected).norm() / expected.norm())
+    return Gate(torch.stack(rows), TOLERANCE).check(out, "when replayed on longer sequences")
 
 
 def main() -> int:
@@ -85,15 +84,15 @@ def main() -> int:
     arguments, failed = parser.parse_args(), False
     torch.manual_seed(0)
     for name, lengths in BATCHES.items():
-        calls, first = contenders(lengths), inputs(lengths)
+        calls, first = variants(lengths), inputs(lengths)
         if arguments.report_only:
             for call in calls.values():
                 call(*first)
             continue
-        count = min(math.ceil(COLD_BYTES / (2 * first[1].nbytes)), 64)
-        times = compare(calls, [first, *(inputs(lengths) for _ in range(max(count - 1, 1)))])
+        count = cold_set_count(2 * first[1].nbytes, "cuda")
+        times = compare(calls, [first, *(inputs(lengths) for _ in range(count - 1))])
         ratio, error = times["limit"] / times["tight"], replay_error(lengths, first)
-        failed |= not (ratio <= MOST_RATIO and error < MOST_ERROR)
+        failed |= ratio > MAX_RATIO
         print(
             f"{name:22} tight {times['tight']:6.1f} us   at {MODEL_LIMIT} {times['limit']:6.1f} us"
             f"   ratio {ratio:.2f}   error {error:.1e}"

@@ -3,8 +3,9 @@
     python bench/host_time.py [--report-only]
 
 Calls are timed in bursts that fit the GPU's launch queue, with no synchronization inside one. The
-contenders take turns, and each keeps its median. A miss is the first call on a shape never seen,
-whose config is compiled already, less a warm call.
+three take turns, and each keeps its median. A miss is the first call on a shape never seen,
+whose config is compiled already, less a warm call. Only public calls are used, so that the script
+can compare releases.
 """
 
 import argparse
@@ -30,11 +31,11 @@ _BURST, _ROUNDS, _MISSES = 100, 31, 40
 def _plain_gemm(x, w, out, m, n, k, x_stride, w_stride, out_stride, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    steps, total = tl.arange(0, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
-    for first in range(0, k, BLOCK):
-        x_tile = tl.load(x + rows * x_stride + first + steps[None, :], rows < m, 0.0)
-        total = tl.dot(x_tile, tl.load(w + columns * w_stride + first + steps[:, None]), total)
-    tl.store(out + rows * out_stride + columns, total, rows < m)
+    ks, acc = tl.arange(0, BLOCK), tl.zeros((BLOCK, BLOCK), tl.float32)
+    for k_start in range(0, k, BLOCK):
+        x_tile = tl.load(x + rows * x_stride + k_start + ks[None, :], rows < m, 0.0)
+        acc = tl.dot(x_tile, tl.load(w + columns * w_stride + k_start + ks[:, None]), acc)
+    tl.store(out + rows * out_stride + columns, acc, rows < m)
 
 
 def autotuned_linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -76,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--report-only", action="store_true", help="only report the misses")
     report_only = parser.parse_args().report_only
-    contenders = {
+    implementations = {
         "tuner": kernels.linear,
         "F.linear": functional.linear,
         "autotune": autotuned_linear,
@@ -86,7 +87,7 @@ def main() -> None:
         kernels.linear(x, w)
         if report_only:
             continue
-        us = warm_us({name: partial(call, x, w) for name, call in contenders.items()})
+        us = warm_us({name: partial(call, x, w) for name, call in implementations.items()})
         config, source = tuner.lookup("linear", m=m, n=n, k=k, dtype="bf16")
         print(
             f"m={m} n={n} k={k} ({source}, {config.get('schedule', config.backend)}):",

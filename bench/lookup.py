@@ -3,7 +3,7 @@
     python bench/lookup.py
 
 Each figure is the median over fresh processes, which take turns between the two homes. The
-yardstick is one SELECT by primary key through `sqlite3`, on the smaller snapshot.
+baseline is one SELECT by primary key through `sqlite3`, on the smaller snapshot.
 """
 
 import json
@@ -68,11 +68,11 @@ def fill(home: Home, count: int) -> Path | None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         homes = {count: Home(Path(scratch, str(count))) for count in (1_000, 100_000)}
-        yardstick, _ = (fill(home, count) for count, home in homes.items())
+        baseline, _ = (fill(home, count) for count, home in homes.items())
         runs: dict[int, list[dict[str, float]]] = {count: [] for count in homes}
         for _ in range(_PROCESSES):
             for count, home in homes.items():
-                command = [sys.executable, "-c", _MEASURE, str(yardstick)]
+                command = [sys.executable, "-c", _MEASURE, str(baseline)]
                 environment = {**os.environ, "TUNER_HOME": str(home.root)}
                 runs[count].append(json.loads(subprocess.check_output(command, env=environment)))
     for count, rows in runs.items():

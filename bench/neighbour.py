@@ -1,4 +1,4 @@
-"""What the daemon costs a process that keeps the GPU busy, and how soon it gives way to one.
+"""What the daemon costs a process that keeps the GPU busy, and how soon it yields to one.
 
     python bench/neighbour.py
 

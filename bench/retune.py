@@ -14,7 +14,7 @@ import torch
 from tuner.core import registry
 from tuner.core.home import Home
 from tuner.db import Store
-from tuner.worker.workbench import Workbench
+from tuner.worker.harness import Harness
 
 
 @torch.no_grad()
@@ -33,8 +33,8 @@ def main() -> None:
             ratios.append(1.0)
             print(f"{key}: the same config")
             continue
-        bench = Workbench(registry.of(key), key.bucket, "cuda")
-        before, after = map(median, bench.race([first[key], second[key]], lambda: True))
+        harness = Harness(registry.of(key), key.bucket, "cuda")
+        before, after = map(median, harness.race([first[key], second[key]]))
         ratios.append(after / before)
         print(f"{key}: {before:.1f} us, then {after:.1f} us: {ratios[-1]:.3f}")
     print(

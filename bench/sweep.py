@@ -3,7 +3,7 @@
     python bench/sweep.py --out tests/search/sweeps --seconds 150
     python bench/sweep.py --count sm_90:132      # configs and binaries; needs no GPU
 
-Each config is checked and timed once, as the daemon does it, in a shuffled order. Then the leaders
+Each config is checked and timed once, as the daemon does it, in a shuffled order. Then the fastest
 race in turns. A shape is written when it ends, and is skipped if its file exists.
 """
 
@@ -37,10 +37,10 @@ from tuner.devices import detect
 
 FORMAT, VERSION = "tuner-sweep", 1
 
-_LEADERS = 16
+_FINALISTS = 16
 _TRIAL_SECONDS, _RACE_SECONDS, _PREPARE_SECONDS = 10.0, 60.0, 60.0
 _LIBRARY_SECONDS = 60.0  # another backend's first trial imports it
-_MOST_RESTARTS = 3  # of the timing worker, for one shape
+_MAX_RESTARTS = 3  # of the timing worker, for one shape
 
 Grid = Mapping[str, tuple[Any, ...]]
 
@@ -169,9 +169,9 @@ class Sweep:
 def covering(needs: Mapping[Config, frozenset[str]], known: set[str]) -> list[Config]:
     """Few configs that together hold every binary that is not `known`."""
     chosen, known = [], set(known)
-    for least in range(max(map(len, needs.values())), 0, -1):
+    for min_new in range(max(map(len, needs.values())), 0, -1):
         for config, binaries in needs.items():
-            if len(binaries - known) >= least:
+            if len(binaries - known) >= min_new:
                 chosen.append(config)
                 known |= binaries
     return chosen
@@ -188,7 +188,7 @@ def compile_all(
     return {config: [futures[each] for each in binaries] for config, binaries in needs.items()}
 
 
-class Timing:
+class TimerProcess:
     """The timing worker, started again whenever a config has crashed or hung it."""
 
     def __init__(self, device: Device, cache: Path) -> None:
@@ -225,12 +225,12 @@ class Timing:
 
 
 def measure(
-    sweep: Sweep, waits: dict[Config, list[Future[Compiled]]], timing: Timing, deadline: float
+    sweep: Sweep, waits: dict[Config, list[Future[Compiled]]], timer: TimerProcess, deadline: float
 ) -> dict[Config, list[float]]:
     """Fills the sweep's results, and returns the race's rounds."""
-    most_restarts = timing.restarts + _MOST_RESTARTS
+    max_restarts = timer.restarts + _MAX_RESTARTS
     while waits:
-        if monotonic() > deadline or timing.restarts > most_restarts:
+        if monotonic() > deadline or timer.restarts > max_restarts:
             cause = "time is up" if monotonic() > deadline else "too many configs crash or hang"
             raise TunerError(f"{cause}, with {len(waits)} configs left")
         config = next((c for c, its in waits.items() if all(f.done() for f in its)), None)
@@ -240,12 +240,12 @@ def measure(
             sweep.results[config] = Outcome.UNFIT
         else:
             seconds = _TRIAL_SECONDS if config.backend == TRITON else _LIBRARY_SECONDS
-            reply = timing.ask("trial", sweep.key, seconds, config=config)
+            reply = timer.ask("trial", sweep.key, seconds, config=config)
             worked = reply["outcome"] == Outcome.OK
             sweep.results[config] = _rounded(reply["time_us"]) if worked else reply["outcome"]
     working = sweep.working()
-    racers = [c for rank, c in enumerate(working) if rank < _LEADERS or c == sweep.default]
-    reply = timing.ask("race", sweep.key, _RACE_SECONDS, configs=racers, patient=False)
+    racers = [c for rank, c in enumerate(working) if rank < _FINALISTS or c == sweep.default]
+    reply = timer.ask("race", sweep.key, _RACE_SECONDS, configs=racers, patient=False)
     if "rounds" not in reply:
         raise TunerError(f"the race failed: {reply}")
     return dict(zip(racers, reply["rounds"], strict=True))
@@ -255,13 +255,13 @@ def record(cases: Sequence[Case], device: Device, out: Path, cache: Path, second
     """Whether every case now has its file."""
     start, futures, complete = monotonic(), {}, True
     out.mkdir(parents=True, exist_ok=True)
-    compilers, timing = Compilers(Settings(compile_seconds=30), cache), Timing(device, cache)
+    compilers, timer = Compilers(Settings(compile_seconds=30), cache), TimerProcess(device, cache)
     try:
         sweeps = (Sweep(c, device.target) for c in cases if not (out / f"{c.name}.json").exists())
         for sweep, waits in [(each, compile_all(each, compilers, futures)) for each in sweeps]:
             name, began = sweep.case.name, monotonic()
             try:
-                race = measure(sweep, waits, timing, start + seconds)
+                race = measure(sweep, waits, timer, start + seconds)
             except TunerError as error:
                 print(f"{name}: not recorded: {error}", flush=True)
                 complete = False
@@ -274,7 +274,7 @@ def record(cases: Sequence[Case], device: Device, out: Path, cache: Path, second
                 flush=True,
             )
     finally:
-        timing.stop()
+        timer.stop()
         compilers.close()
     return complete
 
@@ -300,14 +300,14 @@ def _rounded(time_us: float) -> float:
 
 def _serve(target: Target) -> None:
     from tuner.worker.serve import Reply, serve
-    from tuner.worker.timer import Timer
+    from tuner.worker.timer import TimingWorker
 
-    class AloneTimer(Timer):
+    class ExclusiveWorker(TimingWorker):
         def probe(self) -> Reply:
             """A sweep has the GPU to itself, and the probe takes as long as a timing."""
             return {}
 
-    serve(lambda: AloneTimer(target, Settings.memory_fraction))
+    serve(lambda: ExclusiveWorker(target, Settings.memory_fraction))
 
 
 def main() -> None:

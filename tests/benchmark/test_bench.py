@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import pytest
+import torch
 
 from tuner.benchmark import suite, workloads
 from tuner.benchmark.results import Results, Row
@@ -44,6 +45,7 @@ def peers(site, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_every_group_is_timed_beside_its_peers(site, peers, tmp_path):
     saved = tmp_path / "new" / "bench.json"
     results = site.json(
@@ -65,6 +67,7 @@ def test_every_group_is_timed_beside_its_peers(site, peers, tmp_path):
         assert group["least"] == row["peers"][group["peer"]]["time_us"] / row["time_us"]
 
 
+@pytest.mark.slow
 def test_the_run_outlives_peers_that_are_missing_or_wrong_or_crash(site, peers):
     (peers / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
     (peers / "vllm/vllm_flash_attn.py").write_text("import _vllm_fa3_C")
@@ -82,6 +85,7 @@ def test_the_run_outlives_peers_that_are_missing_or_wrong_or_crash(site, peers):
     assert "linear" not in text
 
 
+@pytest.mark.slow
 def test_a_shape_is_tuned_first_and_then_runs_on_its_winner(site):
     site.configure(trials=2)
     shape = "linear m=3 n=32 k=32 dtype=fp16"
@@ -91,6 +95,7 @@ def test_a_shape_is_tuned_first_and_then_runs_on_its_winner(site):
     assert (row["source"], row["config"], row["shape"]["m"]) == ("tuned", winner["config"], 3)
 
 
+@pytest.mark.slow
 def test_a_spent_budget_is_a_failure_that_leaves_earlier_results(site, tmp_path):
     saved = tmp_path / "bench.json"
     saved.write_text("earlier")
@@ -122,7 +127,7 @@ def test_attention_is_tuned_under_the_keys_that_its_calls_have():
     attention, target = registry.find("attention"), Target.parse("sm_90:132")
     for case in suite.select(suite.full_suite(), ["attention"]):
         inputs = workloads.input_sets(case, "meta")[0]
-        operands = {name: operand_of(inputs[name]) for name in attention.tensors if name in inputs}
+        operands = {n: operand_of(value) for n, value in inputs.items() if torch.is_tensor(value)}
         longest = inputs["max_seqlen_q"], inputs["max_seqlen_k"]
         options = Options(*longest, None, inputs["causal"], *inputs["window_size"])
         called = attention.shape(attention.fields_of(Call(operands, options._asdict())))

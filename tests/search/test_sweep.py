@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 from support.installation import PLUGINS
 
 from bench import sweep
 from tuner.core.target import CPU, Device
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_crash_and_is_not_made_twice(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PLUGINS)
     monkeypatch.setenv("PYTHONPATH", str(PLUGINS))

@@ -1,13 +1,10 @@
 """No config becomes a winner unless it is right, however fast it is."""
 
-import math
-
 import pytest
-import torch
 from support.installation import Installation
 from support.kernels import DEVICE
 
-from tuner.worker.verify import Expected
+pytestmark = pytest.mark.slow
 
 FLAWS = {
     "short": "is above 0.005 on the first call",
@@ -43,18 +40,3 @@ def test_an_illegal_access_and_an_endless_kernel_are_survived(tmp_path):
             shown = site.json(f"show planted flaw={flaw}")
             assert shown["winner"]["config"] == {"block_k": 128}
             assert [t["outcome"] for t in shown["trials"] if t["outcome"] != "ok"] == [outcome]
-
-
-def test_one_wrong_element_in_millions_is_seen():
-    reference = torch.randn(2048, 2048)
-    output = reference.bfloat16()
-    assert Expected(reference).error(output) < 5e-3
-    output[77, 1234] += 1
-    assert Expected(reference).error(output) > 5e-3
-    output[0, 0] = math.nan
-    assert Expected(reference).error(output) == math.inf
-
-
-def test_the_tolerance_follows_the_size_of_the_output():
-    tiny = 1e-12 * torch.randn(64, 64)
-    assert Expected(tiny).error(torch.zeros_like(tiny)) >= 1

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tuner.benchmark.suite import Case
 from tuner.core.errors import TunerError
-from tuner.core.fields import Shape, next_power_of_two
+from tuner.core.fields import next_power_of_two
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,21 +25,21 @@ _VLLM_ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": "", "TUNER_VLLM": "off",
 }  # fmt: skip
 # How vLLM's Triton backend sizes its split-KV buffers.
-_VLLM_LEAST_GRID, _VLLM_SEGMENTS = 128, 16
+_VLLM_MIN_GRID, _VLLM_SEGMENTS = 128, 16
 
 
 class Peer(NamedTuple):
     kernel: str
     label: str
     load: Callable[[], Bind]
-    last_resort: bool = False  # timed only where no other peer is
+    is_fallback: bool = False  # timed only where no other peer is
 
 
-def refusal(shape: Shape) -> str | None:
-    """Why the calls below do not cover a user's shape."""
-    if shape.get("quant", "none") != "none" or shape.get("kv_dtype") == "fp8":
+def coverage_problem(case: Case) -> str | None:
+    """Why the calls below do not cover a user's shape, or None."""
+    if case.is_quantized or case.shape.get("kv_dtype") == "fp8":
         return "peers are not run in fp8"
-    if shape.get("activation", "silu") != "silu":
+    if case.shape.get("activation", "silu") != "silu":
         return "peers are run with silu only"
     return None
 
@@ -66,8 +67,8 @@ def _vllm_fa3() -> Bind:
     _keep_vllm_as_shipped()
     from vllm.vllm_flash_attn import fa_version_unsupported_reason, flash_attn_varlen_func
 
-    if reason := fa_version_unsupported_reason(3):
-        raise TunerError(reason)
+    if problem := fa_version_unsupported_reason(3):
+        raise TunerError(problem)
     return lambda inputs: partial(flash_attn_varlen_func, **inputs, fa_version=3)
 
 
@@ -78,7 +79,7 @@ def _vllm_attention() -> Bind:
 
     @cache
     def split_buffers(heads: int, kv_heads: int, dim: int, device: Any) -> dict[str, Any]:
-        seqs = _VLLM_LEAST_GRID // kv_heads
+        seqs = _VLLM_MIN_GRID // kv_heads
         sums = partial(torch.empty, seqs, heads, _VLLM_SEGMENTS, device=device)
         return {
             "seq_threshold_3D": seqs,
@@ -145,5 +146,5 @@ PEERS = {
     "vllm_fa3": Peer("attention", "FlashAttention-3", _vllm_fa3),
     "flash_attn": Peer("attention", "flash-attn, unpaged", _flash_attn),
     "vllm_attention": Peer("attention", "vLLM's Triton attention", _vllm_attention),
-    "sdpa": Peer("attention", "SDPA, unpaged", _sdpa, last_resort=True),
+    "sdpa": Peer("attention", "SDPA, unpaged", _sdpa, is_fallback=True),
 }

@@ -8,13 +8,14 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, shape_text
 from tuner.core.key import Key
 from tuner.core.target import Target
+from tuner.kernels.quant.scheme import scheme_of
 
 KERNELS = ("linear", "attention", "moe")
 GROUPS = tuple(f"{kernel}-{phase}" for kernel in KERNELS for phase in ("decode", "prefill"))
 
 Sequences = tuple[int, int, int]  # how many, and the queries and keys of each
 
-_MOST_DECODE_TOKENS = 128
+_MAX_DECODE_TOKENS = 128
 
 _LINEAR_ROWS = (2, 16, 128, 4096)
 _LINEAR_LAYERS = {  # n, k
@@ -44,6 +45,10 @@ class Case(NamedTuple):
     shape: Shape
     batch: Sequence[Sequences] = ()  # attention's lengths; without them, those that tuning uses
 
+    @property
+    def is_quantized(self) -> bool:
+        return "quant" in self.shape and scheme_of(self.shape).is_quantized
+
     def key(self, target: Target) -> Key:
         return Key.of(registry.find(self.kernel), self.shape, target)
 
@@ -69,7 +74,7 @@ def tiny_suite() -> list[Case]:
 
 def own_case(kernel: str, shape: Shape) -> Case:
     if kernel not in KERNELS:
-        raise BadInput(f"only {', '.join(KERNELS)} have peers to stand beside, not {kernel}")
+        raise BadInput(f"only {', '.join(KERNELS)} have peers to compare with, not {kernel}")
     if empty := next(
         (n for n in ("m", "n", "k", "seqs", "q_len", "kv_len") if shape.get(n) == 0), ""
     ):
@@ -123,7 +128,7 @@ def _moe(name: str, m: int, experts: int, n: int, k: int, top_k: int, dtype: str
 
 
 def _by_tokens(kernel: str, name: str, **fields: Any) -> Case:
-    phase = "decode" if fields["m"] <= _MOST_DECODE_TOKENS else "prefill"
+    phase = "decode" if fields["m"] <= _MAX_DECODE_TOKENS else "prefill"
     shape = registry.find(kernel).shape(fields)
     return Case(f"{kernel}-{phase}", name, str(fields["m"]), kernel, shape)
 

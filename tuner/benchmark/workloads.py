@@ -1,6 +1,5 @@
 """A case's inputs, as keywords of tuner's public kernels, and the least work that they take."""
 
-import math
 from itertools import accumulate
 from statistics import fmean
 from typing import Any
@@ -14,18 +13,16 @@ from tuner.core.tunable import Cost
 from tuner.kernels.attention.batches import page_counts
 from tuner.kernels.attention.examples import options_of
 from tuner.kernels.runtime.tensors import random_tensor
+from tuner.worker.measure import cold_set_count
 
 Inputs = dict[str, Any]
-
-_COLD_BYTES = 600e6 if torch.version.hip else 200e6  # AMD's Infinity Cache holds 256 MiB
-_MOST_SETS = 64
 
 
 def input_sets(case: Case, device: str) -> list[Inputs]:
     """Enough of them to overflow the last-level cache."""
     # Under skewed routing, the sets have many of their experts in common.
     touched = _expected_cost(case).bytes / (2 if case.kernel == "moe" else 1)
-    count = 1 if device == "cpu" else min(max(math.ceil(_COLD_BYTES / touched), 2), _MOST_SETS)
+    count = cold_set_count(touched, device)
     if case.batch:
         return [_paged_batch(case, device) for _ in range(count)]
     return registry.find(case.kernel).input_sets(case.shape, device, count)

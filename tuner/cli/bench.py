@@ -13,8 +13,8 @@ import click
 import tuner
 from tuner.benchmark import suite, tables
 from tuner.benchmark.peers import PEERS
-from tuner.benchmark.referee import Referee
 from tuner.benchmark.results import Results
+from tuner.benchmark.runner import Runner
 from tuner.benchmark.suite import Case
 from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write_output
 from tuner.cli.output import json_option, print_json, print_table, say
@@ -82,14 +82,14 @@ def bench(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results, ending = Results(device.name, str(device.target), _versions()), "the budget ran out"
-    with closing(Referee(device, wanted, chosen=bool(peers))) as referee:
+    with closing(Runner(device, wanted, chosen=bool(peers))) as runner:
         if tune:
             twins = [other for other in devices if other.target == device.target]
             results.tuning = _tune(cases, home, settings, twins, tuning_seconds)
         hold = Hold(home)  # else a daemon would start on the very misses that the cases report
         try:
             hold.acquire()
-            _measure(referee, cases, results, seconds, output)
+            _measure(runner, cases, results, seconds, output)
         except KeyboardInterrupt:
             ending = "interrupted"
         except TunerError as error:  # no worker starts any more
@@ -124,8 +124,8 @@ def _cases(
     tunable, shape = read_shape(kernel, fields)
     case = suite.own_case(tunable.name, shape)
     key = case.key(device.target)
-    if obstacle := Reach([device]).obstacle(key) or unsupported(key):
-        raise TunerError(f"{key} cannot be timed: {obstacle}")
+    if problem := Reach([device]).obstacle(key) or unsupported(key):
+        raise TunerError(f"{key} cannot be timed: {problem}")
     return [case]
 
 
@@ -152,15 +152,15 @@ def _tune(
 
 
 def _measure(
-    referee: Referee, cases: Sequence[Case], results: Results, seconds: float, output: Path | None
+    runner: Runner, cases: Sequence[Case], results: Results, seconds: float, output: Path | None
 ) -> None:
-    referee.begin(seconds)
-    results.limits, results.absent, began = referee.limits, referee.absent, monotonic()
+    runner.begin(seconds)
+    results.limits, results.absent, began = runner.limits, runner.absent, monotonic()
     for count, case in enumerate(cases, 1):
-        if not referee.has_time:
+        if not runner.has_time:
             return
-        row = referee.measure(case)
-        if row.failure and not referee.has_time:
+        row = runner.measure(case)
+        if row.failure and not runner.has_time:
             return
         results.rows.append(row)
         results.seconds = monotonic() - began

@@ -13,16 +13,17 @@ from tuner.core.space import Config
 from tuner.core.target import CPU, Target
 from tuner.core.trial import Outcome
 from tuner.devices.torch_probe import target_of
+from tuner.worker.harness import Harness
+from tuner.worker.measure import Contended, ContentionProbe, check_device
 from tuner.worker.serve import Reply, serve, tunable_of
-from tuner.worker.steadiness import Steadiness
-from tuner.worker.workbench import Disturbed, Workbench, Wrong
+from tuner.worker.verify import Wrong
 
 
-class Timer:
+class TimingWorker:
     def __init__(self, target: Target, memory_fraction: float) -> None:
         self._device = "cpu" if target == CPU else "cuda"
-        self._benches: dict[Key, Workbench] = {}
-        self._is_steady: Callable[[], bool] = lambda: True
+        self._harnesses: dict[Key, Harness] = {}
+        self._is_contended: Callable[[], bool] = lambda: False
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)
         torch.seed()
@@ -34,26 +35,26 @@ class Timer:
             if (found := target_of(0)) != target:
                 raise TunerError(f"torch sees {found} where {target} was detected")
             torch.cuda.set_per_process_memory_fraction(float(memory_fraction))
-            self._is_steady = Steadiness().holds
+            self._is_contended = ContentionProbe().is_contended
 
     def probe(self) -> Reply:
-        return {"disturbed": not self._is_steady()}
+        return {"disturbed": self._is_contended()}
 
     def prepare(self, key: list[str], wanted: list[list[str]]) -> Reply:
         """Make the inputs for `key`, and let go of those that are no longer `wanted`."""
         known, kept = Key(*key), {Key(*each) for each in wanted}
-        self._benches = {each: bench for each, bench in self._benches.items() if each in kept}
-        if known not in self._benches:
+        self._harnesses = {each: held for each, held in self._harnesses.items() if each in kept}
+        if known not in self._harnesses:
             tunable = tunable_of(known)
             try:
-                bench = Workbench(tunable, known.bucket, self._device)
+                harness = Harness(tunable, known.bucket, self._device)
             except torch.OutOfMemoryError:
-                bench = None  # retried outside this block, whose traceback holds the tensors
-            if bench is None:
-                self._benches.clear()
-                bench = Workbench(tunable, known.bucket, self._device)
-            self._benches[known] = bench
-        disagreements = self._benches[known].disagreements.items()
+                harness = None  # retried outside this block, whose traceback holds the tensors
+            if harness is None:
+                self._harnesses.clear()
+                harness = Harness(tunable, known.bucket, self._device)
+            self._harnesses[known] = harness
+        disagreements = self._harnesses[known].disagreements.items()
         return {
             "held_bytes": torch.cuda.memory_reserved() if self._device == "cuda" else 0,
             "disagreements": [{"config": c, "detail": detail} for c, detail in disagreements],
@@ -64,28 +65,30 @@ class Timer:
         return {"config": tunable_of(known).incumbent(known.bucket)}
 
     def trial(self, key: list[str], config: dict[str, Any]) -> Reply:
-        def attempt(bench: Workbench) -> Reply:
-            error, time_us = bench.check(Config(config)), bench.time(Config(config))
+        def attempt(harness: Harness) -> Reply:
+            error, time_us = harness.check(Config(config)), harness.time(Config(config))
             return {"error": error, "time_us": time_us, **self.probe()}
 
         return self._guarded(Key(*key), attempt)
 
     def race(self, key: list[str], configs: list[dict[str, Any]], patient: bool) -> Reply:
-        is_steady = self._is_steady if patient else lambda: True
+        is_contended = self._is_contended if patient else lambda: False
+        racers = list(map(Config, configs))
         return self._guarded(
-            Key(*key), lambda bench: {"rounds": bench.race(list(map(Config, configs)), is_steady)}
+            Key(*key), lambda harness: {"rounds": harness.race(racers, is_contended)}
         )
 
     def audit(self, key: list[str], config: dict[str, Any]) -> Reply:
-        return self._guarded(Key(*key), lambda bench: {"error": bench.audit(Config(config))})
+        return self._guarded(Key(*key), lambda harness: {"error": harness.audit(Config(config))})
 
-    def _guarded(self, key: Key, attempt: Callable[[Workbench], Reply]) -> Reply:
+    def _guarded(self, key: Key, attempt: Callable[[Harness], Reply]) -> Reply:
+        """A config's failure becomes an outcome. The daemon replaces the worker after a crash."""
         try:
-            return {"outcome": Outcome.OK, **attempt(self._benches[key])}
-        except Disturbed:
+            return {"outcome": Outcome.OK, **attempt(self._harnesses[key])}
+        except Contended:
             return {"disturbed": True}
         except Wrong as wrong:
-            self._benches.clear()  # it may have written where it should not
+            self._harnesses.clear()  # it may have written where it should not
             return {"outcome": Outcome.WRONG, "error": wrong.error, "detail": str(wrong)}
         except torch.OutOfMemoryError as error:
             failure = {"outcome": Outcome.NO_MEMORY, "detail": summary(error, 200)}
@@ -93,20 +96,20 @@ class Timer:
             if not self._device_survived():
                 cause = str(error).strip().partition("\n")[0]
                 return {"outcome": Outcome.CRASHED, "detail": cause[:300]}
+            self._harnesses.pop(key, None)  # it may have stopped with its inputs half written
             return {"outcome": Outcome.UNFIT, "detail": summary(error)}
-        if len(self._benches) == 1:
+        if len(self._harnesses) == 1:
             return failure
-        self._benches = {key: self._benches[key]}  # the other shapes' inputs were in its way
+        self._harnesses = {key: self._harnesses[key]}  # the other shapes' inputs were in its way
         return self._guarded(key, attempt)
 
     def _device_survived(self) -> bool:
-        """An illegal access or a device assert spoils the process's GPU context for good."""
         try:
-            self._is_steady()
+            check_device(self._device)
         except Exception:
             return False
         return True
 
 
 if __name__ == "__main__":
-    serve(lambda: Timer(Target.parse(sys.argv[1]), float(sys.argv[2])))
+    serve(lambda: TimingWorker(Target.parse(sys.argv[1]), float(sys.argv[2])))

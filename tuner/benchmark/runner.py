@@ -1,10 +1,10 @@
-"""Takes cases through the worker, and replaces the worker when a contender has broken it."""
+"""Runs cases in the benchmark's worker, and replaces it when an implementation has broken it."""
 
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from tuner.benchmark.peers import PEERS, refusal
+from tuner.benchmark.peers import PEERS, coverage_problem
 from tuner.benchmark.results import Row
 from tuner.benchmark.suite import Case
 from tuner.client.session import mode_from_environment
@@ -17,14 +17,14 @@ _STEP_SECONDS, _HEALTH_SECONDS = 180.0, 20.0  # a step may have to compile
 
 
 class _Failed(Exception):
-    """One step did. If that broke the worker, it has been stopped."""
+    """A request failed. If that broke the worker, it has been stopped."""
 
 
-class Referee:
+class Runner:
     """Its worker imports the peers at once, but looks up no winner before the first case."""
 
     def __init__(self, device: Device, peers: Sequence[str], *, chosen: bool) -> None:
-        """Peers that were `chosen` by name run even where they would be the last resort."""
+        """Peers that were `chosen` by name run even where they are only a fallback."""
         self._device, self._peers, self._chosen = device, peers, chosen
         self.absent: dict[str, str] = {}  # peers that take no further part, and why
         self.limits: dict[str, float] | None = None
@@ -56,8 +56,8 @@ class Referee:
         row = Row(case.group, case.name, case.size, case.kernel, case.shape)
         try:
             row.floor_us = self._floor_us(case, self._step("prepare", case=case))
-            ours = self._step("enter_tuner")
-            errors = self._enter_peers(case, row)
+            ours = self._step("add_tuner")
+            errors = self._add_peers(case, row)
             if not self._worker.is_alive and self.has_time:
                 return self.measure(case)  # without the peer that broke it
             times = self._step("race")["times"]
@@ -69,18 +69,18 @@ class Referee:
         row.peers = {name: {"time_us": times[name], "error": errors[name]} for name in errors}
         return row
 
-    def _enter_peers(self, case: Case, row: Row) -> dict[str, float]:
-        """The errors of those that are right."""
+    def _add_peers(self, case: Case, row: Row) -> dict[str, float]:
+        """The errors of the peers that pass the gate."""
         errors: dict[str, float] = {}
         for name in self._present():
             peer = PEERS[name]
-            if peer.kernel != case.kernel or (peer.last_resort and errors and not self._chosen):
+            if peer.kernel != case.kernel or (peer.is_fallback and errors and not self._chosen):
                 continue
-            if reason := refusal(case.shape):
-                row.left_out[name] = reason
+            if problem := coverage_problem(case):
+                row.left_out[name] = problem
                 continue
             try:
-                errors[name] = self._step("enter_peer", name=name)["error"]
+                errors[name] = self._step("add_peer", name=name)["error"]
             except _Failed as failed:
                 if not self.has_time:
                     raise
@@ -92,8 +92,7 @@ class Referee:
 
     def _floor_us(self, case: Case, cost: dict[str, float]) -> float | None:
         """The rate of products is known for 16-bit operands only."""
-        narrow = case.shape.get("quant", "none") != "none"
-        if self.limits is None or narrow or nbytes(case.shape["dtype"]) != 2:
+        if self.limits is None or case.is_quantized or nbytes(case.shape["dtype"]) != 2:
             return None
         rates = self.limits["tb_per_s"], self.limits["tflops"]
         return max(cost["bytes"] / rates[0], cost["flops"] / rates[1]) / 1e6
@@ -102,7 +101,7 @@ class Referee:
         reply = self._ask(method, min(_STEP_SECONDS, self._deadline - monotonic()), **arguments)
         if "failure" not in reply:
             return reply
-        if "failure" in self._ask("check_health", _HEALTH_SECONDS):
+        if "failure" in self._ask("check_device", _HEALTH_SECONDS):
             self._worker.stop()
         raise _Failed(reply["failure"] if self.has_time else "the budget ran out")
 
@@ -126,4 +125,4 @@ class Referee:
             "TUNER_MODE": "off" if mode_from_environment() == "off" else "frozen",
         }
         arguments = (str(target), *self._present())
-        return Worker("tuner.benchmark.arena", *arguments, environment=environment)
+        return Worker("tuner.benchmark.worker", *arguments, environment=environment)

@@ -1,0 +1,73 @@
+"""Checks and times a Tunable's configs at one shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from tuner.core.fields import Shape, shape_text
+from tuner.core.space import Config
+from tuner.core.tunable import Tunable
+from tuner.worker import measure
+from tuner.worker.verify import Gate, Poison
+
+_TRIAL_SECONDS = 0.004
+# An audit goes on while it is under both the calls and the seconds of any of these.
+_AUDIT_LIMITS = ((4, math.inf), (32, 1.0), (256, 0.1))
+
+
+class Harness:
+    """Holds cold input sets and the reference for `shape`, which may be any size in a bucket.
+
+    `check`, `time` and `audit` raise Wrong when an output fails the gate.
+    """
+
+    def __init__(self, tunable: Tunable, shape: Shape, device: str) -> None:
+        self._tunable, self._shape, self._device = tunable, shape, device
+        count = measure.cold_set_count(tunable.cost(shape).bytes, device)
+        self._input_sets = tunable.input_sets(shape, device, count)
+        self._gate = self._gate_for(self._input_sets[0])
+        self.disagreements = self._gate.disagreements
+
+    def check(self, config: Config) -> float:
+        """The error of one call."""
+        output = self._run_poisoned(self._input_sets[0], config)
+        return self._gate.check(output, "on the first call")
+
+    def time(self, config: Config) -> float:
+        """One short timing, in microseconds. On a GPU, the timed graph's output is checked too."""
+        timer = self._timer(config)
+        time_us = timer.microseconds(_TRIAL_SECONDS)
+        if self._device != "cpu" and not self._tunable.is_timed_by_launch:
+            self._gate.check(timer.output(), "when replayed in a graph")
+        return time_us
+
+    def race(
+        self, configs: Sequence[Config], is_contended: Callable[[], bool] = lambda: False
+    ) -> list[list[float]]:
+        """Each config's time in each round."""
+        return measure.race([self._timer(config) for config in configs], is_contended)
+
+    def audit(self, config: Config) -> float:
+        """The worst error over many calls on fresh data, here and at the bucket's low end."""
+        worst, low_end = 0.0, self._tunable.low_end(self._shape)
+        for shape in [self._shape] if low_end == self._shape else [self._shape, low_end]:
+            inputs = self._tunable.inputs(shape, self._device)
+            gate = self._gate_for(inputs)
+            calls, start = 0, perf_counter()
+            while any(calls < n and perf_counter() < start + span for n, span in _AUDIT_LIMITS):
+                calls += 1
+                when = f"on call {calls} at {shape_text(shape)}"
+                worst = max(worst, gate.check(self._run_poisoned(inputs, config), when))
+        return worst
+
+    def _gate_for(self, inputs: Any) -> Gate:
+        return Gate(self._tunable.reference(inputs), self._tunable.tolerance(self._shape))
+
+    def _run_poisoned(self, inputs: Any, config: Config) -> Any:
+        with Poison():
+            return self._tunable.run(inputs, config)
+
+    def _timer(self, config: Config) -> measure.Timer:
+        run: Any = self._tunable.launch if self._tunable.is_timed_by_launch else self._tunable.run
+        return measure.timer_for(lambda inputs: run(inputs, config), self._input_sets, self._device)
