@@ -9,9 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tuner.benchmark.suite import Case
 from tuner.core import registry
+from tuner.core.fields import cdiv
 from tuner.core.tunable import Cost
-from tuner.kernels.attention.batches import page_counts
-from tuner.kernels.attention.examples import options_of
 from tuner.kernels.runtime.tensors import random_tensor
 from tuner.worker.measure import cold_set_count
 
@@ -51,10 +50,10 @@ def _expected_cost(case: Case) -> Cost:
 
 
 def _paged_batch(case: Case, device: str) -> Inputs:
-    shape, options = case.shape, options_of(case.shape)
+    shape = case.shape
     queries = [q_len for count, q_len, _ in case.batch for _ in range(count)]
     keys = [kv_len for count, _, kv_len in case.batch for _ in range(count)]
-    pages = page_counts(shape, keys)
+    pages = [cdiv(kv_len, shape["page"]) for kv_len in keys]
     shuffled = torch.randperm(sum(pages), dtype=torch.int32).split(pages)
 
     def heads(*sizes: int) -> torch.Tensor:
@@ -67,8 +66,8 @@ def _paged_batch(case: Case, device: str) -> Inputs:
         "block_table": pad_sequence(list(shuffled), batch_first=True).to(device),
         "cu_seqlens_q": torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
         "seqused_k": torch.tensor(keys, dtype=torch.int32, device=device),
-        "max_seqlen_q": options.max_seqlen_q,
-        "max_seqlen_k": options.max_seqlen_k,
-        "causal": options.causal,
-        "window_size": (options.left, options.right),
+        "max_seqlen_q": shape["q_len"],
+        "max_seqlen_k": shape["kv_len"],
+        "causal": shape["causal"],
+        "window_size": (shape["window"] - 1, 0) if shape["window"] else (-1, -1),  # always causal
     }
