@@ -12,7 +12,7 @@ from tuner.client import RECHECK_SECONDS
 from tuner.core import registry
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.miss import MOST_SPOOL_FILES
+from tuner.core.miss import MAX_SPOOL_FILES
 from tuner.core.trial import Winner
 from tuner.db import Store
 
@@ -47,7 +47,7 @@ def ask(site, monkeypatch):
 
 
 def test_a_bucket_shares_a_winner_and_neighbours_borrow_it(site, ask):
-    near, far = publish(site), publish(site, n=512, k=128, config={"split_k": 5})
+    near, far = publish(site), publish(site, n=512, k=128, config={"block_n": 32})
     assert ask(m=9) == ask(m=16) == (near, "tuned")
     assert ask(m=17) == ask(n=4000) == ask(device="gfx942:80") == (near, "nearest")
     assert ask(n=500, k=128) == (far, "nearest")
@@ -178,7 +178,7 @@ def test_distinct_shapes_leave_memory_and_spool_bounded(site):
     """)
     early, late = map(int, done.stdout.split())
     assert late < 1.1 * early
-    assert len(list(site.home.glob("spool/*"))) == MOST_SPOOL_FILES
+    assert len(list(site.home.glob("spool/*"))) == MAX_SPOOL_FILES
 
 
 def test_a_launch_s_reports_are_written_while_it_runs_at_exit_and_after_a_fork(site):

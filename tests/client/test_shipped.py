@@ -57,21 +57,21 @@ def ask(device=H100, **changes):
 
 @pytest.mark.parametrize("outdated", [False, True])
 def test_it_serves_its_shape_and_near_ones_and_the_miss_is_reported(site, ship, outdated):
-    ship(winner(7, outdated=outdated), winner(9, m=64, outdated=outdated))
+    ship(winner(7, outdated=outdated), winner(5, m=64, outdated=outdated))
     assert ask() == (7, "nearest")
     assert len(list((site.home / "spool").iterdir())) == 1
     assert ask(m=8) == ask(n=5120) == (7, "nearest")
-    assert ask(m=64) == ask(m=128) == (9, "nearest")
+    assert ask(m=64) == ask(m=128) == (5, "nearest")
     assert ask(m=256) == ask(n=256) == ask(dtype="fp16") == ask("gfx942:304") == "default"
 
 
 def test_the_nearest_goes_first_and_a_local_one_wins_a_tie(site, ship):
     ship(winner(7), winner(9, m=2), winner(11, m=128))
-    put(site, winner(5, m=2, outdated=True), winner(3, m=128), winner(13, m=32, n=4000))
+    put(site, winner(5, m=2, outdated=True), winner(3, m=128), winner(12, m=32, n=4000))
     assert ask(m=128) == (3, "tuned")
     assert ask(m=2) == (5, "nearest")
     assert ask() == (7, "nearest")
-    assert ask(m=32) == (13, "nearest")
+    assert ask(m=32) == (12, "nearest")
 
 
 def test_it_obeys_the_shape(ship):

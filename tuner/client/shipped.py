@@ -1,52 +1,71 @@
-"""The winners that ship in configs/winners/, one file for each target.
+"""What a key without a winner borrows: local winners, and those that ship in configs/winners/.
 
-They were checked on another machine, perhaps with another kernel source or Triton build. So they
-are only ever borrowed, as a neighbour's winner is.
+Shipped winners were checked on another machine, perhaps with another kernel source or Triton
+build. So they are only ever borrowed, as a neighbour's winner is.
 """
 
+import heapq
 import json
 import os
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from operator import itemgetter
 from pathlib import Path
 
 from tuner.client.log import warn_once
-from tuner.client.snapshot import Snapshot, distance
+from tuner.client.snapshot import Candidate, Snapshot, distance
 from tuner.core.errors import summary
 from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.resources import shipped
 from tuner.core.snapshot import bucketed_fields, words_of
-from tuner.core.space import TRITON, Config
+from tuner.core.space import TRITON, Config, Space
+from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
 FOLDER = shipped("configs") / "winners"
 
 _FORMAT = ("tuner-winners", 1)
 # In doublings: the next bucket of the same layer, or the same bucket of a similar layer.
-_FARTHEST = 2.0
+_MAX_DISTANCE = 2.0
 
 
 def configs_to_borrow(snapshot: Snapshot, tunable: Tunable, key: Key) -> Iterator[Config]:
-    """Local and shipped winners of similar shapes, nearest first. They may not be allowed."""
-    found = [*snapshot.by_distance(tunable, key), *_near_shipped(tunable, key)]
-    # The sort is stable, so a local winner goes before a shipped one that is as near.
-    return iter(dict.fromkeys(config for _, config in sorted(found, key=lambda each: each[0])))
+    """Local and shipped winners, nearest first. `Tunable.problem` may still forbid them.
+
+    Those of other shapes must pass this shape's `Space.keep`. Nothing is read or built before it
+    is needed, since a miss mostly takes the first.
+    """
+    seen: set[Config] = set()
+    space = None
+    # The merge is stable, so a local winner goes before a shipped one that is as near.
+    local, shipped = snapshot.by_distance(tunable, key), _near_shipped(tunable, key)
+    for _, config, is_own in heapq.merge(local, shipped, key=itemgetter(0)):
+        if config in seen:
+            continue
+        if is_own or (space := space or _space_of(tunable, key)).admits(config):
+            seen.add(config)
+            yield config
 
 
-def _near_shipped(tunable: Tunable, key: Key) -> Iterator[tuple[float, Config]]:
+def _space_of(tunable: Tunable, key: Key) -> Space:
+    try:
+        return tunable.space(key.bucket, Target.parse(key.target))
+    except Exception:  # an autotuned kernel has a space only where its call is recorded
+        return Space({})
+
+
+def _near_shipped(tunable: Tunable, key: Key) -> list[Candidate]:
     if _variable("TUNER_SHIPPED") in ("0", "false", "no", "off"):
-        return
-    shape, bucketed = key.bucket, bucketed_fields(tunable)
-    triton_only = _variable("TUNER_BACKENDS") == TRITON
+        return []
+    shape, bucketed, found = key.bucket, bucketed_fields(tunable), []
     for other, config in _alike(FOLDER, key.target, key.kernel, tuple(words_of(shape))):
-        apart = distance(shape, other, bucketed)
-        if (
-            apart is not None
-            and apart <= _FARTHEST
-            and (config.backend == TRITON or not triton_only)
-        ):
-            yield apart, config
+        if (apart := distance(shape, other, bucketed, _MAX_DISTANCE)) is not None:
+            is_own = not apart and all(other.get(name, its) == its for name, its in shape.items())
+            found.append(Candidate(apart, config, is_own))
+    if found and _variable("TUNER_BACKENDS") == TRITON:
+        found = [each for each in found if each.config.backend == TRITON]
+    return sorted(found, key=itemgetter(0))
 
 
 @lru_cache

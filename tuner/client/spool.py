@@ -6,7 +6,7 @@ from time import monotonic
 from tuner.client.log import warn_once
 from tuner.core.errors import summary
 from tuner.core.home import Home, write_atomically
-from tuner.core.miss import LARGEST_SPOOL_FILE, MOST_SPOOL_FILES, Miss
+from tuner.core.miss import LARGEST_SPOOL_FILE, MAX_SPOOL_FILES, Miss
 
 _WRITES_PER_COUNT = 256  # listing the folder costs more than a write, so it is done this rarely
 _PAUSE_SECONDS = 2.0
@@ -40,11 +40,11 @@ class SpoolWriter:
         return False
 
     def _write_if_room(self, name: str, content: str) -> bool:
-        if self._room <= 0:
+        if (room := self._room) <= 0:
             waiting = len(os.listdir(self._home.folder("spool")))
-            self._room = min(MOST_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
-        if self._room <= 0:
+            room = min(MAX_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
+        if room <= 0:
             return False
-        self._room -= 1
+        self._room = room - 1
         write_atomically(f"{self._folder}/{name}.json", content, mode=0o600)
         return True

@@ -2,20 +2,15 @@
 
 import hashlib
 import json
-import os
-import sys
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
+from tuner.core.build import NO_TRITON as NO_TRITON
+from tuner.core.build import triton_build as triton_build
 from tuner.core.fields import Shape, shape_text
 from tuner.core.source import code_digest
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
-
-# Every distribution that installs the package `triton`, as a folder name spells it.
-_TRITON_DISTRIBUTIONS = ("triton", "triton_rocm", "pytorch_triton", "pytorch_triton_rocm")
-NO_TRITON = "none"
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -25,7 +20,7 @@ class Key(NamedTuple):
     kernel: str
     shape: str  # the bucket, as JSON in field order
     source: str  # digest of the kernel's code
-    build: str  # Triton's distribution and version
+    build: str  # Triton's version, build and switches
 
     @classmethod
     def of(cls, tunable: Tunable, shape: Shape, target: Target) -> "Key":
@@ -52,36 +47,3 @@ def digest(*parts: object) -> str:
 @cache
 def source_digest(tunable: Tunable) -> str:
     return code_digest(tunable.sources())
-
-
-@cache
-def triton_build() -> str:
-    """Such as `triton-3.6.0`, from the metadata folder beside the `triton` that would be imported.
-
-    importlib.metadata would take ten times as long as the rest of a first lookup.
-    """
-    for folder in sys.path:
-        if not Path(folder, "triton", "__init__.py").is_file():
-            continue
-        installed = (entry.name.lower().rpartition(".") for entry in os.scandir(folder or "."))
-        builds = sorted(
-            stem
-            for stem, _, suffix in installed
-            if suffix == "dist-info" and stem.partition("-")[0] in _TRITON_DISTRIBUTIONS
-        )
-        if builds:
-            return "+".join(builds)
-        break
-    return _build_from_metadata()
-
-
-def _build_from_metadata() -> str:
-    """For editable and other unusual installs."""
-    from importlib import metadata
-
-    for name in _TRITON_DISTRIBUTIONS:
-        try:
-            return f"{name}-{metadata.version(name)}"
-        except metadata.PackageNotFoundError:
-            continue
-    return NO_TRITON

@@ -10,11 +10,11 @@ from tuner.core.home import Home
 from tuner.core.key import Key, digest
 
 SPOOL_FORMAT = 1
-MOST_SPOOL_FILES = 10_000
+MAX_SPOOL_FILES = 10_000
 LARGEST_SPOOL_FILE = 64 * 1024
 RECORDED_MISS = "miss.json"
-_LONGEST_KEY_PART = 1024
-_MOST_USES = 2**53
+_MAX_KEY_PART = 1024
+_MAX_USES = 2**53
 
 
 class NewerFormat(BadInput):
@@ -46,9 +46,9 @@ class Miss(NamedTuple):
             raise BadInput("not a miss report") from None
         well_formed = (
             version == SPOOL_FORMAT
-            and all(_is_text(part, _LONGEST_KEY_PART) for part in miss.key)
+            and all(_is_text(part, _MAX_KEY_PART) for part in miss.key)
             and type(miss.uses) is int
-            and 0 <= miss.uses <= _MOST_USES
+            and 0 <= miss.uses <= _MAX_USES
             and isinstance(miss.call, dict | None)
             and (miss.cache is None or _is_text(miss.cache, 4096))
         )
@@ -72,5 +72,5 @@ def recordings_in(home: Home) -> dict[Path, Key | None]:
     return found
 
 
-def _is_text(value: Any, longest: int) -> bool:
-    return isinstance(value, str) and len(value) <= longest and value.isprintable()
+def _is_text(value: Any, max_length: int) -> bool:
+    return isinstance(value, str) and len(value) <= max_length and value.isprintable()

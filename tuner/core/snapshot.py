@@ -2,6 +2,9 @@
 
 A snapshot is a SQLite file that never changes once it is published. The file `current` beside
 it holds the name of the newest.
+
+Format 1 has two layouts. The first lacks the `PROVENANCE` columns, and calls the table `stamp`
+`origin`. Readers of either read both, and a publisher builds only on a file of its own layout.
 """
 
 import math
@@ -17,14 +20,16 @@ from tuner.core.tunable import Tunable
 
 SNAPSHOT_FORMAT = 1
 POINTER = "current"
-_LARGEST_POINTER = 256
+PROVENANCE = ("source", "build", "tuned_at")  # what orders the winners of one shape
+_MAX_POINTER_BYTES = 256
 
 SCHEMA = f"""
 PRAGMA user_version = {SNAPSHOT_FORMAT};
-CREATE TABLE origin (database TEXT NOT NULL, revision INTEGER NOT NULL);
+CREATE TABLE stamp (database TEXT NOT NULL, revision INTEGER NOT NULL);
 CREATE TABLE winners (
     id TEXT PRIMARY KEY, target TEXT NOT NULL, shape TEXT NOT NULL, config TEXT NOT NULL,
-    layer INTEGER NOT NULL, batch INTEGER NOT NULL, kind INTEGER NOT NULL, size REAL NOT NULL
+    layer INTEGER NOT NULL, batch INTEGER NOT NULL, kind INTEGER NOT NULL, size REAL NOT NULL,
+    source TEXT NOT NULL, build TEXT NOT NULL, tuned_at REAL NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX by_layer ON winners (layer, size);
 CREATE INDEX by_batch ON winners (batch, size);
@@ -50,13 +55,13 @@ class Place(NamedTuple):
             layer=_number(kind, [item for item in sizes.items() if item[0] not in bucketed]),
             batch=_number(kind, [item for item in sizes.items() if item[0] in bucketed]),
             kind=_number(kind),
-            size=sum(map(octave, sizes.values())),
+            size=sum(map(_octave, sizes.values())),
         )
 
 
 def newest_snapshot(home: Home) -> Path:
     """Raises OSError if there is no pointer, and ValueError if it holds junk."""
-    name = read_at_most(home.snapshots / POINTER, _LARGEST_POINTER).decode("ascii").strip()
+    name = read_at_most(home.snapshots / POINTER, _MAX_POINTER_BYTES).decode("ascii").strip()
     return home.snapshots / Path(name).name
 
 
@@ -72,7 +77,7 @@ def words_of(shape: Shape) -> list[tuple[str, object]]:
     return [(name, value) for name, value in shape.items() if type(value) is not int]
 
 
-def octave(size: int) -> float:
+def _octave(size: int) -> float:
     return math.log2(max(size, 1))
 
 

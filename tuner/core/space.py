@@ -52,9 +52,19 @@ class Space:
 
     An axis lists its values so that neighbours behave alike. `keep` prunes what is unlikely to be
     fast; what would be wrong belongs in `Tunable.problem`. `starts` are tried first, in order, and
-    need not lie on the axes: other backends are listed there.
+    need not lie on the axes: other backends are listed there. What `keep` rejects is not borrowed
+    from other shapes either.
     """
 
     axes: Mapping[str, Sequence[Any]]
     keep: Callable[[Config], bool] = lambda _: True
     starts: Sequence[Config] = ()
+
+    def admits(self, config: Config) -> bool:
+        """Whether another shape's winner may be served here. It need not lie on the axes."""
+        if config in self.starts:
+            return True
+        try:
+            return bool(self.keep(config))
+        except Exception:  # `keep` knows only the fields of its axes
+            return config.backend not in self.axes.get("backend", (TRITON,))

@@ -14,12 +14,12 @@ from filelock import FileLock
 from sqlalchemy import Connection, select, union_all
 
 from tuner.core.home import Home, write_atomically
-from tuner.core.snapshot import POINTER, SCHEMA, SNAPSHOT_FORMAT, Place, newest_snapshot
+from tuner.core.snapshot import POINTER, PROVENANCE, SCHEMA, SNAPSHOT_FORMAT, Place, newest_snapshot
 from tuner.db.engine import Database
 from tuner.db.tables import bans, origin, winners
 
 _KEPT = 3  # a reader may have read the pointer just before it moved
-_COLUMNS = ("id", "target", "shape", "config", *Place._fields)
+_COLUMNS = ("id", "target", "shape", "config", *Place._fields, *PROVENANCE)
 
 
 Stamp = tuple[str, int]  # a database, and its revision
@@ -117,8 +117,8 @@ def _write(path: Path, base: Path | None, changes: Changes) -> None:
                 f"INSERT OR REPLACE INTO winners VALUES ({', '.join('?' * len(_COLUMNS))})",
                 changes.winners,
             )
-            snapshot.execute("DELETE FROM origin")
-            snapshot.execute("INSERT INTO origin VALUES (?, ?)", changes.stamp)
+            snapshot.execute("DELETE FROM stamp")
+            snapshot.execute("INSERT INTO stamp VALUES (?, ?)", changes.stamp)
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
@@ -136,6 +136,6 @@ def _stamp_of(path: Path | None, verify: bool = False) -> Stamp | None:
     with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as snapshot:
         sound = not verify or snapshot.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
         if sound and snapshot.execute("PRAGMA user_version").fetchone() == (SNAPSHOT_FORMAT,):
-            found: Stamp | None = snapshot.execute("SELECT * FROM origin").fetchone()
+            found: Stamp | None = snapshot.execute("SELECT * FROM stamp").fetchone()
             return found
     return None
