@@ -1,4 +1,4 @@
-"""Products, for the two things that a target does not tell: engines' names, and nominal peaks."""
+"""GPU products, for what a target does not tell: their names in engines, and nominal peaks."""
 
 import re
 from typing import NamedTuple
@@ -35,6 +35,13 @@ CARDS = (
     Card("AMD_Radeon_R9700", "gfx1201:64", 191, 640),
     Card("AMD_Radeon_RX9070XT", "gfx1201:64", 195, 640),
 )
+
+# Further names from vLLM's table of PCI ids, for products whose peaks are not listed above.
+VLLM_ROCM_NAMES = {
+    "gfx942:304": ["AMD_Instinct_MI300X_HF"],
+    "gfx942:80": ["AMD_Instinct_MI308X"],
+    "gfx1150:16": ["AMD_Radeon_890M"],
+}
 
 _ARCHITECTURES = {
     "A100|A800|A30": "sm_80",

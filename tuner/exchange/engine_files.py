@@ -1,25 +1,32 @@
-"""Reads vLLM's and SGLang's config files. Their configs become starting points, never winners."""
+"""The format of vLLM's and SGLang's config files: a name that tells the layer, and a table."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from tuner.core import registry
+from tuner.core.dtypes import DTYPES, FLOATS, SPELLINGS
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import Flag, Size
-from tuner.core.target import Target
+from tuner.core.fields import Flag, Shape, Size
 from tuner.exchange import tiles
-from tuner.exchange.cards import architecture_of
 from tuner.exchange.files import Content, NotApplicable
-from tuner.exchange.hints import partial_key
 from tuner.exchange.tiles import EngineConfig
-from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.quant.scheme import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    UNQUANTIZED,
+    QuantScheme,
+    scheme_of,
+)
 
+Engine = Literal["vllm", "sglang"]
 Table = dict[int, EngineConfig]  # by token count
 
 BUCKETS = tuple(2**power for power in range(15))
-_MOST_ENTRIES = 4096
+ENGINE_SCHEMES = (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)  # those that file names tell
+MAX_JSON_VALUES = 200_000
+
+_MAX_ENTRIES = 4096
 _NUMBERS = (
     *tiles.BLOCKS,
     "num_warps",
@@ -28,62 +35,77 @@ _NUMBERS = (
     "matrix_instr_nonkdim",
     "kpack",
 )
-_SPELLINGS = {name.lower(): name for name in (*_NUMBERS, "USE_TMA")}
+_FIELDS = {field.name.lower(): field for field in (*map(Size, _NUMBERS), Flag("USE_TMA"))}
 _NAME_PART = re.compile(r"([a-z_]+)=(\[[^\]]*\]|[^,]*)")
-_UNQUANTIZED = ("", "bf16", "bfloat16", "fp16", "float16", "float32")
-# A MoE file does not name these. They matter little to whether its tiles are allowed.
-_TYPICAL_MOE = {"k": 4096, "top_k": 1}
+_SIZES = {"moe": {"e": "experts", "n": "n"}, "linear": {"n": "n", "k": "k"}}
+_FP8 = "fp8_w8a8"
 
 
 @dataclass(frozen=True)
-class Name:
+class FileName:
     """What a file's name says. A file for the down GEMM goes with the same name without it."""
 
     kernel: str
     sizes: tuple[tuple[str, int], ...]
     device: str
-    dtype: str
-    block: tuple[int, ...]
-    per_channel: bool
-    backend: str
-    down: bool
+    schemes: tuple[QuantScheme, ...]
+    is_down: bool
 
     @classmethod
-    def parse(cls, file_name: str) -> "Name | None":
+    def parse(cls, file_name: str) -> "FileName | None":
+        """None if it is no engine's. Raises NotApplicable if tuner has no such kernel."""
         stem = re.sub(r"( \([0-9]+\))?\.json$", "", file_name.lower())
         parts = dict(_NAME_PART.findall(stem.removesuffix("_down")))
-        if not {"n", "device_name"} <= parts.keys() or not parts.keys() & {"e", "k"}:
+        kernel = "moe" if "e" in parts else "linear"
+        if not {*_SIZES[kernel], "device_name"} <= parts.keys():
             return None
-        kernel, names = (
-            ("moe", {"e": "experts", "n": "n"})
-            if "e" in parts
-            else ("linear", {"n": "n", "k": "k"})
+        if (backend := parts.get("backend", "triton")) != "triton":
+            raise NotApplicable(f"it is for the {backend} backend, not for a Triton kernel")
+        sizes = tuple(
+            (ours, Size(theirs.upper(), least=1).parse(parts[theirs]))
+            for theirs, ours in _SIZES[kernel].items()
         )
-        return cls(
-            kernel,
-            tuple(
-                (ours, Size(its.upper(), least=1).parse(parts[its])) for its, ours in names.items()
-            ),
-            parts["device_name"],
-            parts.get("dtype", ""),
-            tuple(map(int, re.findall(r"[0-9]{1,9}", parts.get("block_shape", "")))),
-            Flag("per_channel_quant").parse(parts.get("per_channel_quant", False)),
-            parts.get("backend", "triton"),
-            stem.endswith("_down"),
-        )
+        return cls(kernel, sizes, parts["device_name"], _schemes(parts), stem.endswith("_down"))
 
-    def quants(self) -> tuple[str, ...]:
-        if self.backend != "triton":
-            raise NotApplicable(f"it is for the {self.backend} backend, not for a Triton kernel")
-        if self.dtype in _UNQUANTIZED:
-            return ("none",)
-        if self.dtype != "fp8_w8a8":
-            raise NotApplicable(f"tuner has no kernel for {self.dtype}")
-        if self.block not in ((), (BLOCK, BLOCK)):
-            raise NotApplicable(f"tuner has no kernel for fp8 in blocks of {list(self.block)}")
-        if self.block:
-            return ("fp8_block",)
-        return ("fp8_channel",) if self.per_channel else ("fp8_tensor", "fp8_channel")
+
+def _schemes(parts: dict[str, str]) -> tuple[QuantScheme, ...]:
+    dtype = parts.get("dtype", "")
+    if not dtype or SPELLINGS.get(dtype, dtype) in FLOATS:
+        return (UNQUANTIZED,)
+    if dtype == f"{_FP8}_channelwise":  # SGLang's GEMM
+        return (FP8_CHANNEL,)
+    if dtype != _FP8:
+        raise NotApplicable(f"tuner has no kernel for {dtype}")
+    if block := list(map(int, re.findall(r"[0-9]{1,9}", parts.get("block_shape", "")))):
+        if block != [FP8_BLOCK.block] * 2:
+            raise NotApplicable(f"tuner has no kernel for fp8 in blocks of {block}")
+        return (FP8_BLOCK,)
+    per_channel = Flag("per_channel_quant").parse(parts.get("per_channel_quant", False))
+    return (FP8_CHANNEL,) if per_channel else (FP8_TENSOR, FP8_CHANNEL)
+
+
+def moe_stems(engine: Engine, shape: Shape, device: str) -> list[str]:
+    """The layer's own file name without its suffix, then the others that the engine may open."""
+    scheme, tail = scheme_of(shape), f"N={shape['n']},device_name={device}"
+    if scheme.is_quantized:
+        tail += f",dtype={_FP8}"
+    elif DTYPES[shape["dtype"]].bits == 32:
+        tail += f",dtype={DTYPES[shape['dtype']].torch}"
+    if scheme.block:
+        space = " " if engine == "sglang" else ""
+        tail += f",block_shape=[{scheme.block},{space}{scheme.block}]"
+    experts, tails = [shape["experts"]], [tail]
+    if engine == "sglang":
+        if scheme.per_channel:  # only some releases ask for this name
+            tails.insert(0, f"{tail},per_channel_quant=True")
+        if not has_fused_shared_expert(shape["experts"]):
+            experts.append(shape["experts"] + 1)
+    return [f"E={count},{tail}" for count in experts for tail in tails]
+
+
+def has_fused_shared_expert(experts: int) -> bool:
+    """SGLang appends a shared expert to the routed ones, whose count is even: 256 becomes 257."""
+    return experts > 1 and experts % 2 == 1
 
 
 def looks_like_table(document: Any) -> bool:
@@ -91,74 +113,31 @@ def looks_like_table(document: Any) -> bool:
 
 
 def read_table(document: Any, content: Content) -> Table:
-    """Entries without tiles are counted as skipped."""
     if not looks_like_table(document):
         raise BadInput("it must be an object that maps token counts to configs")
-    if len(document) > _MOST_ENTRIES:
-        raise BadInput(f"it is too large: the limit is {_MOST_ENTRIES} token counts")
+    if len(document) > _MAX_ENTRIES:
+        raise BadInput(f"it is too large: the limit is {_MAX_ENTRIES} token counts")
     table: Table = {}
     for key, entry in document.items():
-        if key.strip().lower() == "triton_version":
-            continue
-        tokens = Size("a token count", least=1).parse(key)
-        try:
-            config = _config(entry)
-        except BadInput as error:
-            raise BadInput(f"at {tokens} tokens: {error}") from None
-        if all(name in config for name in tiles.BLOCKS):
-            table[tokens] = config
-        else:
-            content.skipped["no block sizes are given"] += 1
+        if key.strip().lower() != "triton_version":
+            with content.entry(f"entry {quoted(key)}"):
+                tokens = Size("a token count", least=1).parse(key)
+                table[tokens] = _config(entry)
+    if not table:
+        raise BadInput(content.faults[0]) if content.faults else NotApplicable(*content.skipped)
     return table
 
 
 def _config(entry: Any) -> EngineConfig:
     if not isinstance(entry, dict):
-        raise BadInput(f"a config must be an object, not {quoted(entry)}")
-    named = ((_SPELLINGS.get(name.strip().lower()), value) for name, value in entry.items())
-    return {
-        name: (Size(name) if name in _NUMBERS else Flag(name)).parse(value)
-        for name, value in named
-        if name and value is not None
+        raise BadInput(f"a config must be an object, not {quoted(entry)}".replace("None", "null"))
+    config = {
+        field.name: field.parse(value)
+        for name, value in entry.items()
+        if (field := _FIELDS.get(name.strip().lower())) and value is not None
     }
-
-
-def add_hints(
-    name: Name, tables: Mapping[Name, Table], target: Target | None, content: Content
-) -> None:
-    """For `target`, or else for the architecture of the card that the name gives."""
-    quants, own = name.quants(), tables[name]
-    if target is None:
-        if (arch := architecture_of(name.device)) is None:
-            raise NotApplicable(
-                f"{quoted(name.device)} is no card that tuner knows; --target takes it anyway"
-            )
-        target = Target.parse(arch, need_units=False)
-    if not own:
-        raise NotApplicable("it gives no block sizes")
-    up, down = (tables.get(replace(name, down=flag)) or own for flag in (False, True))
-    tunable, unnamed = registry.find(name.kernel), _TYPICAL_MOE if name.kernel == "moe" else {}
-    for quant in quants:
-        for bucket in BUCKETS:
-            fields = {"m": bucket, **dict(name.sizes), **unnamed, "dtype": "bf16", "quant": quant}
-            shape = tunable.shape(fields)
-            for tokens in _counts_for(bucket, up):
-                if name.kernel == "moe":
-                    pair = up[tokens], down[_nearest(tokens, down)]
-                    config = tiles.moe_config(*pair, quant, target)
-                else:
-                    config = tiles.linear_config(up[tokens], quant, target)
-                if tunable.allows(config, shape, target):
-                    content.hints.append((partial_key(str(target), name.kernel, shape), config))
-                else:
-                    content.skipped[f"tuner's kernel cannot run the config on {target.arch}"] += 1
-
-
-def _counts_for(bucket: int, table: Table) -> list[int]:
-    """The bucket's two largest; without any, the one that the engine would take."""
-    inside = sorted(tokens for tokens in table if bucket // 2 < tokens <= bucket)
-    return inside[-2:] or [_nearest(bucket, table)]
-
-
-def _nearest(tokens: int, table: Table) -> int:
-    return min(table, key=lambda count: (abs(count - tokens), count))
+    if not config.keys() & {*tiles.BLOCKS}:  # a `_down` entry may set only USE_TMA
+        raise NotApplicable("no block sizes are given")
+    if missing := [name for name in tiles.BLOCKS if name not in config]:
+        raise BadInput(f"it lacks {missing[0]}")
+    return config

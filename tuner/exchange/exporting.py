@@ -9,8 +9,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import Literal
 
 from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, quoted
@@ -22,13 +22,14 @@ from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Phase, Winner
 from tuner.db.results import Results
 from tuner.exchange import tiles
-from tuner.exchange.cards import cards_of
-from tuner.exchange.engine_files import BUCKETS
+from tuner.exchange.cards import VLLM_ROCM_NAMES, cards_of
+from tuner.exchange.engine_files import BUCKETS, ENGINE_SCHEMES, moe_stems
+from tuner.exchange.engine_files import Engine as Engine
 from tuner.exchange.keys import is_current
 from tuner.exchange.tiles import EngineConfig
+from tuner.kernels.quant.scheme import scheme_of
 from tuner.models.layers import layer_text
-
-Engine = Literal["vllm", "sglang"]
+from tuner.text import read_text
 
 _NOT_MEASURED = "and not measured on this engine's"
 BORROWED = f"borrowed from another kernel, {_NOT_MEASURED}"
@@ -37,20 +38,20 @@ MEASURED = "measured by tuner on vLLM's kernel"
 TOKEN_COUNTS = tuple(sorted({*BUCKETS, *(3 * bucket // 4 for bucket in BUCKETS if bucket > 16)}))
 
 _NOTE_SUFFIX = ".borrowed.txt"
-_FARTHEST_FACTOR = 2
+_MAX_OWN_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The winners of one MoE layer on one target, by bucket."""
+    """The winners of one MoE layer on one target, by bucket, for each of the two kernels."""
 
     target: Target
-    ours: dict[int, Winner] = field(default_factory=dict)
-    vllms: dict[int, Winner] = field(default_factory=dict)  # on vLLM's kernel
+    on_tuner: dict[int, Winner] = field(default_factory=dict)
+    on_vllm: dict[int, Winner] = field(default_factory=dict)
 
     @property
     def winners(self) -> list[Winner]:
-        return [*self.vllms.values(), *self.ours.values()]
+        return [*self.on_vllm.values(), *self.on_tuner.values()]
 
     @property
     def shape(self) -> Shape:
@@ -76,17 +77,17 @@ def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
     for winner in sorted(of_moe, key=lambda winner: is_current(winner.key)):
         tunable, target = registry.find(winner.key.kernel), Target.parse(winner.key.target)
         bucket = winner.key.bucket
-        if tunable.allows(winner.config, bucket, target) and _is_whole(bucket):
+        if tunable.allows(winner.config, bucket, target) and _is_exportable(bucket):
             layer = layers.setdefault((str(target), layer_text(tunable, bucket)), Layer(target))
-            (layer.ours if tunable.name == "moe" else layer.vllms)[bucket["m"]] = winner
+            (layer.on_tuner if tunable.name == "moe" else layer.on_vllm)[bucket["m"]] = winner
     ordered = sorted(layers.items(), key=lambda item: (-len(item[1].winners), item[0]))
     return [layer for _, layer in ordered]
 
 
-def _is_whole(bucket: Shape) -> bool:
-    """A winner of an older kernel may have other fields."""
+def _is_exportable(bucket: Shape) -> bool:
+    """A winner of an older kernel may have other fields, and a scheme may have no file name."""
     try:
-        return registry.find("moe").shape(bucket) == bucket
+        return registry.find("moe").shape(bucket) == bucket and scheme_of(bucket) in ENGINE_SCHEMES
     except BadInput:
         return False
 
@@ -100,15 +101,18 @@ def triton_version_of(layers: Sequence[Layer]) -> str:
 
 
 def device_names(engine: Engine, target: Target, devices: Sequence[Device]) -> list[str]:
-    """What the engine may call a card of this target."""
+    """What the engine may call a GPU of this target."""
     if target == CPU:
         return ["cpu"]
-    here = [device.name for device in devices if device.target == target and device.name]
+    local = (device.name for device in devices if device.target == target and device.name)
+    here = [re.sub(r"[\s/]+", "_", name.strip()) for name in local]  # as vLLM spells them
     known = [card.name for card in cards_of(str(target))]
+    if engine == "vllm":
+        known += VLLM_ROCM_NAMES.get(str(target), [])
     # On ROCm the engines have names of their own, which may not be the driver's.
     names = here + known if target.vendor == "amd" else here or known
     if not names:
-        raise BadInput(f"no card of {target} is here or known; name it with --device-name")
+        raise BadInput(f"no GPU of {target} is here or known; name it with --device-name")
     return list(dict.fromkeys(spelled_for(engine, name) for name in names))
 
 
@@ -128,19 +132,30 @@ def engine_files(
 ) -> tuple[list[EngineFile], list[str]]:
     """The files, with relative paths, and a sentence for each layer whose name was taken."""
     files: dict[Path, EngineFile] = {}
+    aliases: dict[Path, EngineFile] = {}  # a layer's other names yield to any layer's own
     clashes: dict[str, None] = {}
     for layer in layers:
-        tiled = {m: found for m, w in layer.ours.items() if (found := _tiled(w, results))}
-        measured = sorted(layer.vllms) if engine == "vllm" else []
-        counts = len(measured), len({*tiled, *layer.vllms}) - len(measured)
-        version = f"{triton_version} ({_origin(measured)})" if engine == "vllm" else triton_version
+        tiled = {m: found for m, w in layer.on_tuner.items() if (found := _tiled(w, results))}
+        measured = sorted(layer.on_vllm) if engine == "vllm" else []
+        counts = len(measured), len({*tiled, *layer.on_vllm}) - len(measured)
         pairs = {tokens: _configs(layer, tiled, tokens) for tokens in TOKEN_COUNTS}
-        for device in names_of(layer.target):
-            for path, text in _render(engine, layer.shape, device, pairs, version):
-                first = files.setdefault(path, EngineFile(path, text, layer, *counts))
-                if first.layer is not layer:
-                    clashes[f"{layer} is left out: its file would be that of {first.layer}"] = None
-    return list(files.values()), list(clashes)
+        up, down = ({str(tokens): pair[gemm] for tokens, pair in pairs.items()} for gemm in (0, 1))
+        if engine == "vllm":  # its loader drops this one key unread, and raises on any other
+            folder, version = Path(), f"{triton_version} ({_origin(measured)})"
+            texts = {".json": _json({"triton_version": version, **up})}
+        else:
+            folder = Path("configs", f"triton_{triton_version.replace('.', '_')}")
+            texts = {".json": _json(up), "_down.json": _json(down)}
+        for device, (suffix, text) in product(names_of(layer.target), texts.items()):
+            stems = moe_stems(engine, layer.shape, device)
+            own, *others = (EngineFile(folder / (s + suffix), text, layer, *counts) for s in stems)
+            if (first := files.setdefault(own.path, own)).layer is not layer:
+                clashes[f"{layer} is left out: its file would be that of {first.layer}"] = None
+                continue
+            for file in others:
+                aliases.setdefault(file.path, file)
+    unclaimed = (file for path, file in aliases.items() if path not in files)
+    return [*files.values(), *unclaimed], list(clashes)
 
 
 def _origin(measured: Sequence[int]) -> str:
@@ -152,54 +167,29 @@ def _origin(measured: Sequence[int]) -> str:
 
 
 def _tiled(winner: Winner, results: Results) -> Config | None:
-    """The winner, or else the fastest of its rivals that an engine's kernel can imitate."""
+    """The winner, or else the fastest other candidate that an engine's kernel can imitate."""
     if tiles.is_tiled(winner.config):
         return winner.config
     key, tunable = winner.key, registry.find("moe")
     banned, target = results.bans(key), Target.parse(key.target)
-    rivals = [
+    trials = [
         trial
         for trial in results.trials(key)
         if trial.phase is Phase.SEARCH and trial.ok and trial.config not in banned
         if tunable.allows(trial.config, key.bucket, target) and tiles.is_tiled(trial.config)
     ]
-    return min(rivals, key=lambda trial: trial.time_us or 0).config if rivals else None
+    return min(trials, key=lambda trial: trial.time_us or 0).config if trials else None
 
 
 def _configs(
     layer: Layer, tiled: Mapping[int, Config], tokens: int
 ) -> tuple[EngineConfig, EngineConfig]:
     bucket = next_power_of_two(tokens)
-    near = (bucket, bucket * _FARTHEST_FACTOR, bucket // _FARTHEST_FACTOR)
-    if winner := next((layer.vllms[m] for m in near if m in layer.vllms), None):
+    near = (bucket, bucket * 2, bucket // 2)
+    if winner := next((layer.on_vllm[m] for m in near if m in layer.on_vllm), None):
         return (tiles.portable(winner.config, layer.shape),) * 2
     config = next((tiled[m] for m in near if m in tiled), None)
     return tiles.engine_configs(config, {**layer.shape, "m": bucket}, layer.target)
-
-
-def _render(
-    engine: Engine,
-    shape: Shape,
-    device: str,
-    pairs: Mapping[int, tuple[EngineConfig, EngineConfig]],
-    triton_version: str,
-) -> Iterable[tuple[Path, str]]:
-    stem = f"E={shape['experts']},N={shape['n']},device_name={device}"
-    if shape["quant"] != "none":
-        stem += ",dtype=fp8_w8a8"
-    elif shape["dtype"] == "fp32":
-        stem += ",dtype=float32"
-    if shape["quant"] == "fp8_block":
-        stem += ",block_shape=[128,128]" if engine == "vllm" else ",block_shape=[128, 128]"
-    up, down = ({str(tokens): pair[gemm] for tokens, pair in pairs.items()} for gemm in (0, 1))
-    if engine == "vllm":  # its loader drops this one key unread, and raises on any other
-        yield Path(f"{stem}.json"), _json({"triton_version": triton_version, **up})
-        return
-    if shape["quant"] == "fp8_channel":
-        stem += ",per_channel_quant=True"
-    folder = Path("configs", f"triton_{triton_version.replace('.', '_')}")
-    yield folder / f"{stem}.json", _json(up)
-    yield folder / f"{stem}_down.json", _json(down)
 
 
 def _json(table: Mapping[str, object]) -> str:
@@ -228,7 +218,10 @@ def _note(name: str, text: str) -> str:
 
 
 def _is_ours(path: Path) -> bool:
-    text, note = path.read_text(errors="replace"), Path(f"{path}{_NOTE_SUFFIX}")
-    if MEASURED in text or _NOT_MEASURED in text:
-        return True
-    return note.is_file() and digest(text) in note.read_text(errors="replace")
+    note = Path(f"{path}{_NOTE_SUFFIX}")
+    try:
+        text = read_text(path, _MAX_OWN_BYTES)
+        is_marked = MEASURED in text or _NOT_MEASURED in text
+        return is_marked or digest(text) in read_text(note, _MAX_OWN_BYTES)
+    except (OSError, BadInput):
+        return False

@@ -1,9 +1,10 @@
-"""An import reads every file first, and then stores all of them in one transaction."""
+"""An import reads every file first, and then stores what was sound in one transaction."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
@@ -15,87 +16,88 @@ from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.db import Store, tables
 from tuner.db.queue import State
-from tuner.exchange import engine_files, files, vendor_tables, winners_file
-from tuner.exchange.engine_files import Name, Table
-from tuner.exchange.files import Content, NotApplicable
+from tuner.exchange import engine_files, files, hints, vendor_csv, winners_file
+from tuner.exchange.engine_files import FileName, Table
+from tuner.exchange.files import Content
 from tuner.exchange.keys import installed, is_current
 
-MOST_SHAPES = 10_000  # buckets; tuning so many takes about six hours
+MAX_SHAPES = 10_000  # buckets; tuning so many takes about six hours
 
 
 @dataclass
 class Changes:
-    winners: Counter[str] = field(default_factory=Counter)  # by what became of them
+    winners: Counter[str] = field(default_factory=Counter)  # by outcome
     hints: int = 0
     queued: list[Key] = field(default_factory=list)
 
 
 def read_files(paths: Iterable[Path], target: Target | None = None) -> list[Content]:
-    """Raises BadInput, with the file's name, at the first fault. `target` is that of the hints."""
-    contents = [Content(path) for path in files.expand(paths)]
-    named: list[tuple[Content, Name]] = []
-    folders: dict[Path, dict[Name, Table]] = {}
+    """Raises BadInput only if no file can be read. `target` is that of the warm starts."""
+    contents = files.expand(paths)
+    named: list[tuple[Content, FileName]] = []
+    folders: dict[Path, dict[FileName, Table]] = {}
     for content in contents:
-        with _blaming(content):
-            if found := _read(content):
+        with content.whole_file():
+            if not content.problem and (found := _read(content)):
                 name, table = found
                 folders.setdefault(content.path.parent, {})[name] = table
                 named.append((content, name))
     for content, name in named:
-        with _blaming(content):
-            engine_files.add_hints(name, folders[content.path.parent], target, content)
+        with content.whole_file():
+            hints.translate(name, folders[content.path.parent], target, content)
+    _require_readable(contents)
     return contents
 
 
-@contextmanager
-def _blaming(content: Content) -> Iterator[None]:
-    try:
-        yield
-    except NotApplicable as reason:
-        content.not_applicable = str(reason)
-    except BadInput as error:
-        raise BadInput(f"{content.path}: {error}") from None
-
-
-def _read(content: Content) -> tuple[Name, Table] | None:
+def _read(content: Content) -> tuple[FileName, Table] | None:
     """An engine's table is returned, as it may need its partner before it can be used."""
-    text = files.read_text(content.path)
-    if not text.lstrip().startswith(("{", "[")):
-        vendor_tables.read(text, content)
+    text = files.read(content.path)
+    if not re.match(r"\s*[{\[]", text):
+        vendor_csv.read(text, content)
         return None
-    document = files.parse_json(text)
+    likely_format = winners_file if winners_file.FORMAT in text else engine_files
+    document = files.parse_json(text, likely_format.MAX_JSON_VALUES)
+    del text  # up to 128 MiB
     if winners_file.recognises(document):
         winners_file.read(document, content)
         return None
-    if name := Name.parse(content.path.name):
+    if name := FileName.parse(content.path.name):
         return name, engine_files.read_table(document, content)
     if engine_files.looks_like_table(document):
         raise BadInput("an engine's file tells its layer by its name: E=8,N=7168,device_name=...")
     raise BadInput("it is not from `tuner export`, nor a config file of vLLM's or SGLang's")
 
 
+def _require_readable(contents: Sequence[Content]) -> None:
+    if contents and all(content.problem for content in contents):
+        others = f" (none of the {len(contents)} files can be read)" if contents[1:] else ""
+        raise BadInput(f"{contents[0].path}: {contents[0].problem}{others}")
+
+
 def keys_to_queue(contents: Sequence[Content], targets: Sequence[Target]) -> list[Key]:
+    """A file that would take them past the limit is rejected."""
     keys: dict[Key, None] = {}
     for content in contents:
-        keys |= dict.fromkeys(
-            Key.of(*pair, target) for pair in content.shapes for target in targets
-        )
-        if len(keys) > MOST_SHAPES:
-            raise BadInput(f"{content.path}: one import queues at most {MOST_SHAPES} shapes")
+        its = dict.fromkeys(Key.of(*pair, target) for pair in content.shapes for target in targets)
+        if len(keys) + sum(key not in keys for key in its) > MAX_SHAPES:
+            content.reject(f"one import queues at most {MAX_SHAPES} shapes")
+        else:
+            keys |= its
+    _require_readable(contents)
     return list(keys)
 
 
 def store_all(
     store: Store, contents: Sequence[Content], keys: Sequence[Key], *, replace: bool = False
 ) -> Changes:
-    """Without `replace`, a winner that is here stays: it was measured on this very card."""
+    """Without `replace`, a winner that is here stays: it was measured on this very GPU."""
     changes = Changes()
     offered = [pair for content in contents for pair in content.winners]
     offered.sort(key=lambda pair: -pair[0].time_us)  # of several for one key, the fastest stays
     winners = {winner.key: winner for winner, _ in offered}
     bucketed = {winner.key: names for winner, names in offered}
     with store.database.write() as connection:
-        new = _sift(connection, winners, replace, changes.winners)
+        new = _new_winners(connection, winners, replace, changes.winners)
         # Jobs go before winners, as everywhere else, so that no two transactions deadlock.
         changes.queued = _unknown(connection, [key for key in keys if key not in winners])
         for key in changes.queued:
@@ -112,22 +114,22 @@ def store_all(
     return changes
 
 
-def _sift(
-    connection: Connection, winners: dict[Key, Winner], replace: bool, fates: Counter[str]
+def _new_winners(
+    connection: Connection, winners: dict[Key, Winner], replace: bool, outcomes: Counter[str]
 ) -> list[Winner]:
     held = {row.id: row.config for row in tables.rows_of(connection, tables.winners, winners)}
     banned = {(row.id, row.config) for row in tables.rows_of(connection, tables.bans, winners)}
-    new = []
+    new, standing = [], cache(_standing)  # finding a kernel may scan the installed packages
     for key, winner in winners.items():
         its_id, config = key_id(key), winner.config.text
         if (its_id, config) in banned:
-            fates["banned"] += 1
+            outcomes["banned"] += 1
         elif held.get(its_id) == config:
-            fates["unchanged"] += 1
+            outcomes["unchanged"] += 1
         elif its_id in held and not replace:
-            fates["kept"] += 1
+            outcomes["kept"] += 1
         else:
-            fates[_standing(key)] += 1
+            outcomes[standing(Key("", key.kernel, "", key.source, key.build))] += 1
             new.append(winner)
     return new
 

@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
 from itertools import chain, combinations, islice
 from typing import Any
 
+from sqlalchemy import select
+
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import LARGEST_SIZE
+from tuner.core.fields import LARGEST_SIZE, Shape
 from tuner.core.key import Key, source_digest
 from tuner.core.snapshot import Place, bucketed_fields
 from tuner.core.space import TRITON, Config
@@ -20,55 +23,58 @@ from tuner.exchange.files import Content, NotApplicable
 from tuner.exchange.keys import installed
 
 FORMAT, VERSION = "tuner-winners", 1
+MAX_JSON_VALUES = 10_000_000  # a winner has about 50
 
-_LONGEST_TEXT, _MOST_FIELDS = 1024, 128
-_MOST_GUESSES = 4096
+_MAX_WINNERS = 200_000
+_MAX_TEXT_LENGTH, _MAX_FIELDS, _MAX_INTEGER = 1024, 128, LARGEST_SIZE**2
+_MAX_GUESSES = 4096
+
+_parse_target = lru_cache(maxsize=64)(Target.parse)
 
 
 def dump(winners: Sequence[Winner], store: Store | None) -> str:
-    bucketed = _bucketed(store, [winner.key for winner in winners]) if store else {}
-    entries = (_entry(each, bucketed.get(each.key, ())) for each in sorted(winners, key=_order))
-    lines = ",\n".join(map(json.dumps, entries))
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n{lines}\n]}}\n'
+    batches = _batches(store) if store else {}
+    bucketed: dict[int | None, list[str]] = {None: []}  # by batch, which hashes their names too
+    lines = []
+    for winner in winners:
+        key, shape, batch = winner.key, winner.key.bucket, batches.get(winner.key)
+        if batch not in bucketed:
+            bucketed[batch] = _bucketed_fields(key, batch, next(reversed(bucketed.values())))
+        entry = {
+            **key._asdict(),
+            "shape": shape,
+            "bucketed": bucketed[batch],
+            "config": dict(sorted(winner.config.items())),
+            "time_us": winner.time_us,
+            "default_us": winner.default_us,
+            "error": winner.error,
+            "reason": winner.reason,
+        }
+        lines.append((_order(key, shape), json.dumps(entry)))
+    body = ",\n".join(line for _, line in sorted(lines))
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n{body}\n]}}\n'
 
 
-def _entry(winner: Winner, bucketed: Sequence[str]) -> dict[str, Any]:
-    return {
-        **winner.key._asdict(),
-        "shape": winner.key.bucket,
-        "bucketed": bucketed,
-        "config": dict(sorted(winner.config.items())),
-        "time_us": winner.time_us,
-        "default_us": winner.default_us,
-        "error": winner.error,
-        "reason": winner.reason,
-    }
-
-
-def _bucketed(store: Store, keys: Sequence[Key]) -> dict[Key, Sequence[str]]:
-    """Read back from each winner's stored place, since its kernel need not be installed."""
-    found: dict[Key, Sequence[str]] = {}
-    known: list[Sequence[str]] = []
+def _batches(store: Store) -> dict[Key, int]:
+    columns = (tables.winners.c[name] for name in (*Key._fields, "batch"))
     with store.database.read() as connection:
-        for row in tables.rows_of(connection, tables.winners, keys):
-            key = tables.key_of(row)
-            sizes = [name for name, value in key.bucket.items() if type(value) is int]
-            subsets = (
-                each for count in range(len(sizes) + 1) for each in combinations(sizes, count)
-            )
-            guesses = chain(known, islice(subsets, _MOST_GUESSES))
-            names = next((each for each in guesses if Place.of(key, each).batch == row.batch), ())
-            found[key] = [name for name in sizes if name in names]
-            if names not in known:
-                known.insert(0, names)
-    return found
+        return {Key(*parts): batch for *parts, batch in connection.execute(select(*columns))}
 
 
-def _order(winner: Winner) -> tuple[Any, ...]:
+def _bucketed_fields(key: Key, batch: int | None, likely: Sequence[str]) -> list[str]:
+    """Recovered from the stored hash of those fields, since the kernel need not be installed."""
+    sizes = [name for name, value in key.bucket.items() if type(value) is int]
+    subsets = (each for count in range(len(sizes) + 1) for each in combinations(sizes, count))
+    guesses = chain([likely], islice(subsets, _MAX_GUESSES))
+    names = next((each for each in guesses if Place.of(key, each).batch == batch), ())
+    return [name for name in sizes if name in names]
+
+
+def _order(key: Key, shape: Shape) -> tuple[Any, ...]:
     """Layer by layer, small batches first. Kernels list their batch sizes first."""
-    key, values = winner.key, reversed(list(winner.key.bucket.values()))
+    values = reversed(list(shape.values()))
     fields = [(value, "") if isinstance(value, int) else (0, str(value)) for value in values]
-    return key.target, key.kernel, fields, key
+    return key.target, key.kernel, tuple(chain.from_iterable(fields)), key
 
 
 def recognises(document: Any) -> bool:
@@ -81,31 +87,33 @@ def read(document: Mapping[str, Any], content: Content) -> None:
         raise BadInput(f"its version is {quoted(version)}, and this release reads {VERSION}")
     if not isinstance(entries, list):
         raise BadInput("it has no list of winners")
-    for number, entry in enumerate(entries, 1):
-        try:
-            content.winners.append(_winner(entry))
-        except NotApplicable as reason:
-            content.skipped[str(reason)] += 1
-        except BadInput as error:
-            raise BadInput(f"winner {number}: {error}") from None
+    if len(entries) > _MAX_WINNERS:
+        raise BadInput(f"it is too large: the limit is {_MAX_WINNERS} winners")
+    find = cache(installed)  # a miss scans the installed packages
+    for index, entry in enumerate(entries):
+        entries[index] = None  # frees it for the winners to come
+        with content.entry(f"winner {index + 1}"):
+            content.winners.append(_winner(entry, find))
+    if content.faults and not content.winners:
+        raise BadInput(content.faults[0])
 
 
-def _winner(entry: Any) -> tuple[Winner, list[str]]:
+def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, list[str]]:
     if not isinstance(entry, dict):
         raise BadInput(f"it must be an object, not {quoted(entry)}")
-    target = Target.parse(_text(entry, "target"))
+    target = _parse_target(_text(entry, "target"))
     kernel, source, build = (_text(entry, name).strip() for name in ("kernel", "source", "build"))
     if not (kernel and source and build):
         raise BadInput("its kernel, source and build must not be empty")
     shape, config = _scalars(entry, "shape"), Config(_scalars(entry, "config"))
-    time_us, error = _number(entry, "time_us"), _number(entry, "error", least=0)
+    time_us, error = _number(entry, "time_us"), _number(entry, "error", minimum=0)
     default_us = None if entry.get("default_us") is None else _number(entry, "default_us")
     reason = _text(entry, "reason")
     bucketed = entry.get("bucketed", [])
     if not isinstance(bucketed, list) or not all(isinstance(name, str) for name in bucketed):
         raise BadInput(f"bucketed must be a list of field names, not {quoted(bucketed)}")
     # An autotuned kernel is known only once it has been launched, and checks its configs then.
-    tunable = None if registry.is_recorded(kernel) else installed(kernel)
+    tunable = None if registry.is_recorded(kernel) else find(kernel)
     if tunable and source == source_digest(tunable):
         key, bucketed = _checked_key(tunable, shape, config, target), bucketed_fields(tunable)
     else:  # its fields and rules are not known here
@@ -118,7 +126,8 @@ def _winner(entry: Any) -> tuple[Winner, list[str]]:
 
 def _checked_key(tunable: Tunable, shape: dict[str, Any], config: Config, target: Target) -> Key:
     bucket = tunable.shape(shape)
-    if (key := Key.of(tunable, bucket, target)).bucket != bucket:
+    key = Key.of(tunable, bucket, target)
+    if tunable.bucket(bucket) != bucket:
         raise BadInput(f"its shape is not a bucket; the bucket is {key}")
     try:
         problem = tunable.problem(config, bucket, target)
@@ -138,18 +147,18 @@ def _text(entry: Mapping[str, Any], name: str) -> str:
     return value
 
 
-def _number(entry: Mapping[str, Any], name: str, least: float = 1e-6) -> float:
+def _number(entry: Mapping[str, Any], name: str, minimum: float = 1e-6) -> float:
     value: Any = entry.get(name)
-    if type(value) not in (int, float) or not least <= value < 1e15:
+    if type(value) not in (int, float) or not minimum <= value < 1e15:
         raise BadInput(f"{name} must be a positive number, not {quoted(value)}")
     return float(value)
 
 
 def _scalars(entry: Mapping[str, Any], name: str) -> dict[str, Any]:
     value = entry.get(name)
-    if not isinstance(value, dict) or len(value) > _MOST_FIELDS:
+    if not isinstance(value, dict) or len(value) > _MAX_FIELDS:
         raise BadInput(
-            f"{name} must be an object of up to {_MOST_FIELDS} fields, not {quoted(value)}"
+            f"{name} must be an object of up to {_MAX_FIELDS} fields, not {quoted(value)}"
         )
     for field, item in value.items():
         if not (_is_scalar(field) and _is_scalar(item)):
@@ -159,7 +168,7 @@ def _scalars(entry: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _is_scalar(value: Any) -> bool:
     if isinstance(value, str):
-        return len(value) <= _LONGEST_TEXT and value.isprintable()
+        return len(value) <= _MAX_TEXT_LENGTH and value.isprintable()
     if isinstance(value, int):
-        return abs(value) <= LARGEST_SIZE**2
+        return abs(value) <= _MAX_INTEGER
     return value is None or (isinstance(value, float) and math.isfinite(value))

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from tuner.core.errors import BadInput
 from tuner.core.target import CPU
-from tuner.exchange.importing import MOST_SHAPES, keys_to_queue, read_files
-from tuner.exchange.sheets import MOST_ROWS
+from tuner.exchange.csv_rows import MAX_LINES
+from tuner.exchange.files import MAX_NAMED_FAULTS
+from tuner.exchange.importing import MAX_SHAPES, keys_to_queue, read_files
 
 GEMM = "cu_num,M,N,K,bias,dtype,us\n80,3,5120,256,False,torch.float16,7.5\n"
 MOE = (
@@ -95,40 +96,79 @@ def test_columns_are_read_by_name_and_numbers_as_spreadsheets_format_them(read):
 def test_a_cut_never_yields_a_shape_that_was_not_there(read, text, data):
     cut = text[: data.draw(st.integers(0, len(text)))]
     try:
-        shapes, _ = read(cut)
+        shapes, skipped = read(cut)
     except BadInput as error:
         assert "t.csv: " in str(error)
     else:
         assert shapes == read(text)[0][: len(shapes)]
-        assert cut.rstrip().splitlines()[-1].count(",") >= text.splitlines()[-1].count(",") - 1
+        if cut.rstrip().splitlines()[-1].count(",") < text.splitlines()[-1].count(",") - 1:
+            assert "truncated" in skipped[-1]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("80,1,51", "it is truncated"),
+        ("80,1,5,120,256,False,half,1", "it has 8 columns"),
+        ("80,1,many,256,False,half,1", "N must be a whole number"),
+        ("80,1,5.000,256,False,half,1", "N is '5.000', which is ambiguous"),
+        ('80,"1,5,256,False,half,1', "it is truncated"),
+        ("," * 20_000, "it has more than 16384 characters"),
+    ],
+    ids=range(6),
+)
+def test_an_odd_row_costs_only_itself(read, row, cause):
+    shapes, (reason,) = read(f'{GEMM}{row}\n80,"7",8,9,False,half,1\n')
+    assert shapes == ["3 5120 256 fp16 none", "7 8 9 fp16 none"]
+    assert reason.startswith(f"line 3: {cause}")
+
+
+@pytest.mark.parametrize(
+    "row", ["GemmTunableOp_Half_TN,tn_4096_72_10", "Other,x,y,1", "x" * 20_000], ids=range(3)
+)
+def test_an_odd_row_of_tunableop_costs_only_itself(read, row):
+    shapes, skipped = read(TUNABLEOP.replace("\n", f"\n{row}\n", 1))
+    assert shapes == read(TUNABLEOP)[0]
+    assert skipped[0].startswith("line 2: ")
+
+
+def test_joined_tables_follow_their_own_headers_and_a_cell_may_span_lines(read):
+    text = 'M,N,K,note\n1,2,3,"a\n4,5,6,b"\nK,N,M,note\n1,2,3,c\n'
+    assert read(text) == (["1 2 3 bf16 none", "3 2 1 bf16 none"], [])
+
+
+def test_a_flood_of_odd_rows_is_counted_whole(write):
+    (content,) = read_files([write("t.csv", GEMM + "x\n" * 500)])
+    assert (content.skipped.total(), len(content.skipped)) == (500, MAX_NAMED_FAULTS + 1)
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (GEMM + "80,1,51", "line 3: it is truncated"),
-        (GEMM + "80,1,5,120,256,False,half,1\n", "line 3: it has 8 columns"),
         (GEMM.replace("5120", "many"), "line 2: N must be a whole number"),
         (GEMM.replace("5120", "5.000"), "ambiguous"),
         (GEMM.splitlines()[0], "lists no shapes"),
-        (TUNABLEOP + "GemmTunableOp_Half_TN,tn_4096_72_10", "line 7: it is truncated"),
         ("name,age\nAda,36\n", "has no header of AITER's"),
         ("M,N,K\n\0", "it is not text"),
-        ("M,N,K\n" + "\n" * MOST_ROWS + "1,1,1", "too large"),
+        ("M,N,K\n" + "\n" * MAX_LINES + "1,1,1", "too large"),
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_refusals(read, text, cause):
     with pytest.raises(BadInput, match=rf"t\.csv: .*{cause}"):
         read(text)
 
 
-def test_too_many_shapes_are_refused(write):
-    rows = "".join(f"1,{n + 1},1\n" for n in range(MOST_SHAPES + 1))
+def test_a_file_with_too_many_shapes_costs_only_itself(write):
+    rows = "".join(f"1,{n + 1},1\n" for n in range(MAX_SHAPES + 1))
     with pytest.raises(BadInput, match=r"t\.csv: one import queues at most"):
-        keys_to_queue(read_files([write("t.csv", "M,N,K\n" + rows)]), [CPU])
+        keys_to_queue(read_files([path := write("t.csv", "M,N,K\n" + rows)]), [CPU])
+    large, small = contents = read_files([path, write("u.csv", GEMM)])
+    assert len(keys_to_queue(contents, [CPU])) == len(small.shapes) == 1
+    assert "at most" in large.problem
 
 
+@pytest.mark.slow
 def test_shapes_are_queued_once_and_tuned(site, write):
     site.configure(trials=1)
     path = write("t.csv", "M,N,K,dtype\n3,16,16,fp16\n4,16,16,fp16\n4096,4096,4096,fp16\n")

@@ -1,7 +1,6 @@
 """Winners travel as JSON."""
 
 import json
-import os
 
 import pytest
 from hypothesis import given, settings
@@ -14,17 +13,17 @@ from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.trial import Winner
-from tuner.exchange import files, winners_file
+from tuner.exchange import winners_file
 from tuner.exchange.importing import read_files, store_all
 
-LINEAR, CARD = registry.find("linear"), Target.parse("gfx942:304")
+LINEAR, TARGET = registry.find("linear"), Target.parse("gfx942:304")
 LOOKUP = "lookup linear n=512 k=512 dtype=bf16 --target gfx942:304"
 
 
 def winner(m=16, time_us=10.0, stages=1, **key_parts):
     shape = LINEAR.shape({"m": m, "n": 512, "k": 512, "dtype": "bf16"})
-    config = LINEAR.default(shape, CARD).but(num_stages=stages)
-    key = Key.of(LINEAR, shape, CARD)._replace(**key_parts)
+    config = LINEAR.default(shape, TARGET).but(num_stages=stages)
+    key = Key.of(LINEAR, shape, TARGET)._replace(**key_parts)
     return Winner(key, config, time_us, 20.0, 1e-3, "it won")
 
 
@@ -36,6 +35,7 @@ def take(store, *paths, **options):
     return store_all(store, read_files(paths), [], **options).winners
 
 
+@pytest.mark.slow
 def test_a_winner_is_served_on_another_machine_without_a_daemon(site, store, tmp_path):
     with store.database.write() as connection:
         store.results.put(connection, [(winner(), ["m"])])
@@ -118,7 +118,7 @@ def test_sorted_keys_and_another_encoding_read_the_same(write):
         ('"num_stages": 1', '"num_stages": 99', "winner 1: its config cannot run"),
         ('"num_stages": 1', '"num_stages": [1]', "config cannot hold"),
         ('"time_us": 10.0', '"time_us": NaN', "time_us must be a positive number"),
-        ('"time_us": 10.0', '"time_us": 10.0, "time_us": 1', "'time_us' twice"),
+        ('"time_us": 10.0', '"time_us": 10.0, "time_us": 1', "time_us must be .* repeated key"),
         ("gfx942:304", "MI300X", "is not ARCH:UNITS"),
         ("\n]}", "", "it is truncated"),
     ],
@@ -128,13 +128,23 @@ def test_faults_are_named_with_their_file(write, old, new, cause):
         read_files([write("w.json", document(winner()).replace(old, new))])
 
 
-def test_one_bad_file_imports_nothing(site, write):
-    good = write("a.json", document(winner()))
-    bad = write("b.json", document(winner(32))[:-40])
-    assert "b.json: it is truncated" in site.refusal("import", good, bad)
-    os.truncate(bad, files.LARGEST_FILE + 1)
-    assert "b.json: it is too large" in site.refusal("import", good, bad)
-    assert not site.home.exists()
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda line: "null,",
+        lambda line: line.replace("10.0", "NaN"),
+        lambda line: line.replace('"m": 32', '"m": 32, "m": 8'),
+        lambda line: line.replace('"num_stages": 1', '"num_stages": 99'),
+        lambda line: line.replace("gfx942:304", "?"),
+    ],
+)
+def test_an_odd_winner_costs_only_itself(write, spoil):
+    lines = document(winner(), winner(32), winner(64)).splitlines()
+    lines[2] = spoil(lines[2])
+    (content,) = read_files([write("w.json", "\n".join(lines))])
+    assert [each for each, _ in content.winners] == [winner(), winner(64)]
+    ((reason, count),) = content.skipped.items()
+    assert (reason[:10], count) == ("winner 2: ", 1)
 
 
 def test_a_failure_while_storing_leaves_nothing(site, store, write):
@@ -150,6 +160,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.data())
 def test_whatever_is_accepted_can_be_stored_and_exported_again(store, write, data):

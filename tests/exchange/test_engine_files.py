@@ -15,7 +15,7 @@ from tuner.core.target import Device, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import Abilities
 from tuner.exchange import tiles
-from tuner.exchange.exporting import device_names, spelled_for
+from tuner.exchange.exporting import device_names, engine_files, moe_layers, spelled_for
 from tuner.exchange.hints import hints_for
 from tuner.exchange.importing import read_files, store_all
 
@@ -73,6 +73,23 @@ def test_sglang_gets_a_pair_of_files_under_its_own_names(site, store, tmp_path):
     assert "borrowed" in Path(f"{stem}.json.borrowed.txt").read_text()
 
 
+def test_sglang_gets_every_name_that_it_may_open_and_a_layers_own_comes_first(store):
+    def exported(engine):
+        layers = moe_layers(store.results.winners())
+        files, clashes = engine_files(engine, layers, store.results, lambda _: ["X"], "3.6.0")
+        assert clashes == []
+        return {f.path.stem: f.layer.shape for f in files if not f.path.stem.endswith("_down")}
+
+    put(store, key(64, experts=256, quant="fp8_channel"))
+    plain, fused = (f"E={experts},N=256,device_name=X,dtype=fp8_w8a8" for experts in (256, 257))
+    ends = ("", ",per_channel_quant=True")
+    assert exported("sglang").keys() == {stem + end for stem in (plain, fused) for end in ends}
+    assert exported("vllm").keys() == {plain}
+    put(store, key(64, experts=257, top_k=3, quant="fp8_tensor"))
+    found = exported("sglang")
+    assert (len(found), found[fused]["experts"], found[plain]["experts"]) == (4, 257, 256)
+
+
 def test_a_winner_that_engines_cannot_imitate_gives_way_to_its_best_tiled_rival(
     site, store, tmp_path
 ):
@@ -92,6 +109,7 @@ def test_a_winner_that_engines_cannot_imitate_gives_way_to_its_best_tiled_rival(
     assert blocks(json.loads((tmp_path / f"{NAME}.json").read_text())["1"]) == (32, 256, 64)
 
 
+@pytest.mark.slow
 def test_two_layers_with_one_name_and_a_file_that_is_not_ours(site, store, tmp_path, write):
     put(store, key(64))
     put(store, key(128))
@@ -113,6 +131,7 @@ def test_two_layers_with_one_name_and_a_file_that_is_not_ours(site, store, tmp_p
     assert json.loads(theirs.read_text())["64"]["BLOCK_SIZE_N"] == 128
 
 
+@pytest.mark.slow
 def test_exports_that_cannot_be_made(site, store, tmp_path):
     assert "no winner of moe" in site.refusal("export --format vllm", tmp_path, status=1)
     assert "is a folder" in site.refusal("export", tmp_path)
@@ -129,6 +148,9 @@ def test_device_names():
     assert device_names("vllm", nvl.target, []) == ["NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"]
     virtual = Device(0, Target.parse("gfx942:304"), "AMD Instinct MI300X VF", "a")
     assert "AMD_Instinct_MI300X" in device_names("vllm", virtual.target, [virtual])
+    assert device_names("vllm", Target.parse("gfx942:80"), []) == ["AMD_Instinct_MI308X"]
+    radeon = Device(0, Target.parse("gfx1100:84"), "Radeon RX 7900 XT/7900  XTX", "a")
+    assert device_names("vllm", radeon.target, [radeon]) == ["Radeon_RX_7900_XT_7900_XTX"]
 
 
 def test_stages_that_would_overflow_shared_memory_are_dropped():
@@ -157,6 +179,29 @@ def test_an_engines_file_gives_hints_for_any_k_and_never_winners(store, write):
         assert hints_for(store.results, other) == []
 
 
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [
+        ('"1": null', "entry '1': a config must be an object, not null"),
+        ('"note": {}', "entry 'note': a token count must be"),
+        (f'"1": {json.dumps(entry(m="big"))}', "entry '1': BLOCK_SIZE_M must be"),
+        ('"1": {"BLOCK_SIZE_M": 16}', "entry '1': it lacks BLOCK_SIZE_N"),
+        (f'"1": {json.dumps(entry())}, "1": {json.dumps(entry(64))}', "repeated key"),
+    ],
+)
+def test_an_odd_entry_costs_only_itself(write, odd, cause):
+    name = "N=512,K=256,device_name=NVIDIA_H200,dtype=fp8_w8a8_channelwise.json"
+    (content,) = read_files([write(name, f'{{{odd}, "16": {json.dumps(entry(32))}}}')])
+    found = {(its.bucket["quant"], hint["block_m"]) for its, hint in content.hints}
+    assert found == {("fp8_channel", 32)}
+    assert [(cause in reason, count) for reason, count in content.skipped.items()] == [(True, 1)]
+
+
+def test_a_file_with_a_fused_shared_expert_serves_the_unfused_layer_too(write):
+    path = write("E=257,N=256,device_name=NVIDIA_H20.json", json.dumps({"1": entry()}))
+    assert {its.bucket["experts"] for its, _ in read_files([path])[0].hints} == {256, 257}
+
+
 def test_a_block_fp8_gemm_never_steps_over_a_scale(write):
     name = "N=512,K=256,device_name=AMD_Instinct_MI300X,dtype=fp8_w8a8,block_shape=[128,128].json"
     (content,) = read_files([write(name, json.dumps({"8": entry(k=256, kpack=2)}))])
@@ -166,6 +211,7 @@ def test_a_block_fp8_gemm_never_steps_over_a_scale(write):
     assert found == {("linear", "gfx942", 128, 2)}
 
 
+@pytest.mark.slow
 def test_a_hint_is_tried_and_verified_when_its_shape_is_tuned(site, write):
     site.configure(trials=2)
     path = write("E=2,N=16,device_name=NVIDIA_L4.json", json.dumps({"1": entry(16, 32, 16)}))
@@ -182,7 +228,7 @@ def test_a_hint_is_tried_and_verified_when_its_shape_is_tuned(site, write):
         (f"{NAME},dtype=int4_w4a16.json", "int4_w4a16"),
         (f"{NAME},dtype=fp8_w8a8,block_shape=[1,128].json", "blocks of [1, 128]"),
         (f"{NAME},backend=flydsl.json", "flydsl"),
-        ("E=8,N=256,device_name=Intel(R)_Arc.json", "no card that tuner knows"),
+        ("E=8,N=256,device_name=Intel(R)_Arc.json", "no GPU that tuner knows"),
     ],
 )
 def test_files_that_do_not_apply_say_why(write, name, reason):
@@ -196,8 +242,7 @@ def test_files_that_do_not_apply_say_why(write, name, reason):
     [
         ("renamed.json", {"1": entry()}, "tells its layer by its name"),
         ("other.json", {"hidden_size": 1}, "is not from `tuner export`"),
-        (f"{NAME}.json", {"1": entry(m="big")}, "at 1 tokens: BLOCK_SIZE_M must be"),
-        (f"{NAME}.json", {"1": entry(), "note": {}}, "a token count must be"),
+        (f"{NAME}.json", {"1": entry(m="big")}, "entry '1': BLOCK_SIZE_M must be"),
         (f"{NAME}.json", [], "maps token counts to configs"),
     ],
 )
@@ -219,7 +264,7 @@ def test_every_hint_is_a_config_that_the_kernel_allows(write, table):
     try:
         (content,) = read_files([write(f"{NAME}.json", json.dumps(table))])
     except BadInput as error:
-        assert " tokens: " in str(error)
+        assert ": entry '" in str(error)
         return
     assert content.hints or content.skipped or content.not_applicable
     for its_key, hint in content.hints:
