@@ -5,8 +5,10 @@ from time import monotonic
 from typing import Any
 
 from tuner.client import session
+from tuner.client.fork import fork_guard
 from tuner.client.selector import Selector, SelectorTable
 from tuner.client.session import Choice
+from tuner.client.tracing import traceable
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
 from tuner.core.home import Home
@@ -21,6 +23,7 @@ class _Lookup(Selector):
 _selectors: SelectorTable[tuple[Any, ...], Selector] = SelectorTable()
 
 
+@traceable
 def lookup(kernel: str, /, *, device: Any = None, **fields: Any) -> Choice:
     """The best config known for this shape, at once. A shape without a winner is reported.
 
@@ -44,7 +47,7 @@ def lookup(kernel: str, /, *, device: Any = None, **fields: Any) -> Choice:
 
 def _select(kernel: str, device: Any, fields: dict[str, Any], uses: int) -> Selector:
     # A first lookup imports modules, and a child forked meanwhile would wait for them for ever.
-    with session.fork_guard():
+    with fork_guard():
         tunable = registry.find(kernel)
         shape, target = tunable.shape(fields), target_of(device, session.current().home)
         selector = _Lookup(tunable, Key.of(tunable, shape, target), target)
