@@ -14,7 +14,7 @@ from tuner.compat import triton as compat
 from tuner.kernels.runtime import counters, launcher
 from tuner.kernels.runtime.binaries import Specialization
 from tuner.kernels.runtime.plan import COUNTERS, Call, Descriptor, Launch, Operand, Plan, Pointer
-from tuner.kernels.runtime.tensors import operand_of
+from tuner.kernels.runtime.tensors import addresses_of, operand_of
 
 HOPPER, STREAM, COUNTERS_AT = Target.parse("sm_90:132"), 77, 4096
 HEAD = (STREAM, "function", "metadata", None, None, None)
@@ -78,8 +78,8 @@ def launched(monkeypatch):
         direct.load()
         assert direct.is_ready()
         moved = [t if t is None else t.clone() for t in tensors.values()]
-        direct(list(tensors.values()))
-        direct(moved)
+        for each in (list(tensors.values()), moved):
+            direct.launch(each, addresses_of(each))
         return seen, moved
 
     return run

@@ -15,7 +15,7 @@ if side == "launch":
 
     binding.target_of = lambda device: target
     launcher.DirectLauncher.load = lambda self: None
-    launcher.DirectLauncher.__call__ = lambda self, tensors: launched.extend(self.signatures)
+    launcher.DirectLauncher.launch = lambda self, *_: launched.extend(self.signatures)
 for kernel, fields in cases:
     tunable = registry.find(kernel)
     shape = tunable.bucket(tunable.shape({**fields, "dtype": "bf16"}))

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.compat.torch import is_autocasting as _autocast
-from tuner.kernels.gemm.backends import blas
+from tuner.compat.torch import is_autocasting as _amp
 from tuner.kernels.gemm.tunable import TUNABLE
 from tuner.kernels.runtime.tensors import dtype_name
 
@@ -45,7 +44,7 @@ def linear(
             binding = _bindings.get(sizes)
         except (AttributeError, RuntimeError, TypeError):  # the operator names the cause
             sizes = binding = None
-        if binding and binding.run is blas and monotonic() < binding.expires and not _autocast():
+        if binding and binding.is_library_call and monotonic() < binding.expires and not _amp():
             binding.uses += 1
             return _torch_linear(x, w, bias)
     options = (out_dtype and dtype_name(out_dtype),)

@@ -26,7 +26,7 @@ REFERENCE = "reference"  # the backend that serves CPU tensors, unless TRITON_IN
 
 class Binding(Selector):
     tunable: PlannedTunable
-    run: Backend
+    run: Callable[[Tensors, list[int], tuple[Any, ...]], Any]  # tensors, addresses, options
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Binding(Selector):
         else:
             launcher.load()
             self._launcher = launcher
-            self._serve_with(self._launch)
+            self._serve_with(None)
 
     def may_switch(self) -> bool:
         return self._device.type != "cuda" or not compat.is_capturing()
@@ -126,34 +126,40 @@ class Binding(Selector):
         self._written = [(slot_of(n), size) for n, size in extents.items() if n in outputs]
         self._read = [(slot_of(n), size) for n, size in extents.items() if n not in outputs]
 
-    def _serve_with(self, backend: Backend) -> None:
-        self._backend = backend
-        self.run = self._run_with_copies if self._passed or self._staged else backend
-        self.is_library_call = self.run is backend and backend != self._launch
+    def _serve_with(self, backend: Backend | None) -> None:
+        """None for the launcher."""
+        needs_copies = bool(self._passed or self._staged)
+        self._serve = self._launch if backend is None else lambda t, _, o: backend(t, o)
+        self.run = self._run_with_copies if needs_copies else self._serve
+        self.is_library_call = backend is not None and not needs_copies
 
-    def _launch(self, given: Tensors, _options: tuple[Any, ...]) -> Any:
+    def _launch(self, given: Tensors, addresses: list[int], _options: tuple[Any, ...]) -> Any:
         tensors = list(given)
         for slot, allocate in self._outputs:
             if tensors[slot] is None:
-                tensors[slot] = allocate()
-        self._launcher(tensors)
+                tensors[slot] = made = allocate()
+                addresses[slot] = made.data_ptr()
+        self._launcher.launch(tensors, addresses)
         if len(self._outputs) == 1:
             return tensors[slot]
         return tuple(tensors[slot] for slot, _ in self._outputs)
 
-    def _run_with_copies(self, given: Any, options: tuple[Any, ...]) -> Any:
+    def _run_with_copies(self, given: Any, addresses: list[int], options: tuple[Any, ...]) -> Any:
         """Copies tensors whose layout the kernel does not take, and inputs that alias an output."""
         tensors = list(given)
+        for written, written_bytes in self._written:
+            start = addresses[written]
+            for read, read_bytes in self._read:
+                if -written_bytes < start - addresses[read] < read_bytes:
+                    tensors[read] = _copy_with_layout(given[read])
+                    addresses[read] = tensors[read].data_ptr()
         for slot, allocate in self._staged:
             tensors[slot] = allocate().copy_(given[slot])
-        for written, written_bytes in self._written:
-            start = given[written].data_ptr()
-            for read, read_bytes in self._read:
-                if -written_bytes < start - given[read].data_ptr() < read_bytes:
-                    tensors[read] = _copy_with_layout(given[read])
-        result = self._backend(tensors, options)
-        # A launch is invisible to autograd, which may have saved what it overwrote.
-        compat.increment_versions([given[slot] for slot in self._passed])
+            addresses[slot] = tensors[slot].data_ptr()
+        result = self._serve(tensors, addresses, options)
+        for slot in self._passed:
+            # A launch is invisible to autograd, which may have saved what it overwrote.
+            compat.increment_versions([given[slot]])
         return self._copy_back(given, result) if self._staged else result
 
     def _copy_back(self, given: Any, result: Any) -> Any:

@@ -25,7 +25,11 @@ _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
 
 
 class Launcher:
-    """Launches as `kernel[grid](...)`. Called with the tensors that `names` names, outputs too."""
+    """Launches as `kernel[grid](...)`.
+
+    `launch` takes the tensors that `names` names, outputs too, and a list of their addresses to
+    use up: the caller has read those already, and each reading costs host time.
+    """
 
     def __init__(
         self, plan: Plan, call: Call, names: Sequence[str], target: Target, device: torch.device
@@ -50,7 +54,7 @@ class Launcher:
                     compat.load_kernel(compiled)
                 _loaded[key] = compiled
 
-    def __call__(self, tensors: Tensors) -> None:
+    def launch(self, tensors: Tensors, addresses: list[int]) -> None:
         with _on(self._device):
             self._launch_all(tensors, binaries.with_constexpr_fields)
 
@@ -81,7 +85,7 @@ class InterpreterLauncher(Launcher):
     def load(self) -> None:
         compat.patch_interpreter()
 
-    def __call__(self, tensors: Tensors) -> None:
+    def launch(self, tensors: Tensors, addresses: list[int]) -> None:
         # Constants stay plain: in Triton 3.9's interpreter, constexpr * tensor gives a constexpr.
         with fork_guard(), _interpreter_lock:
             counters = self._launch_all(tensors, lambda value: value)
@@ -116,12 +120,11 @@ class DirectLauncher(Launcher):
         self._scratch = allocator(Operand.dense("u8", size), self._device) if size else None
         self._packed = list(map(self._pack, self._needed))
 
-    def __call__(self, tensors: Tensors) -> None:
+    def launch(self, tensors: Tensors, addresses: list[int]) -> None:
         if current_device() != self._index:
             with _on(self._device):
-                return self(tensors)
+                return self.launch(tensors, addresses)
         stream = current_stream(self._index)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if self._scratch is None:
             addresses.append(0)
         else:

@@ -18,7 +18,7 @@ from tuner.kernels.runtime.binding import REFERENCE, Backend, Binding
 from tuner.kernels.runtime.custom_op import CustomOp, as_config, is_plain
 from tuner.kernels.runtime.plan import Call
 from tuner.kernels.runtime.planned import PlannedTunable
-from tuner.kernels.runtime.tensors import Tensors, operand_of, torch_dtype
+from tuner.kernels.runtime.tensors import Tensors, addresses_of, operand_of, torch_dtype
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
@@ -42,11 +42,9 @@ class Operator:
 
         `alias` is a cheaper key under which the caller wants to find this call's binding.
         """
-        if (
-            _is_compiling()
-            or (any_requires_grad(*tensors) and _is_grad_enabled())
-            or may_have_tangents()
-        ):
+        if _is_compiling() or (_is_grad_enabled() and any_requires_grad(*tensors)):
+            return self._custom_op(tensors, options, config)
+        if may_have_tangents():
             return self._custom_op(tensors, options, config)
         return self._run(tensors, options, config, alias, True)
 
@@ -60,18 +58,16 @@ class Operator:
     ) -> Any:
         if config is not None:
             config = as_config(config)
-        keyed = options
+        keyed, addresses = options, [0] * len(tensors)
         try:
             if self._canonical is not None:
                 keyed = self._canonical(tensors, options)
             layout: list[Any] = [keyed, None if config is None else config.text]
-            for t in tensors:
-                if t is None:
-                    layout.append(None)
-                else:
-                    address = t.data_ptr()
+            for slot, t in enumerate(tensors):
+                if t is not None:
+                    addresses[slot] = address = t.data_ptr()
                     layout += (
-                        t.shape, t.stride(), t.dtype, t.get_device(),
+                        slot, t.shape, t.stride(), t.dtype, t.get_device(),
                         address & 15 if address else None, t.is_neg(), type(t),
                     )  # fmt: skip
             key: Hashable = tuple(layout)
@@ -84,6 +80,7 @@ class Operator:
                     return self._custom_op(tensors, options, config)
                 raise BadInput(f"{self._tunable.Tensors._fields[odd[0]]} has no memory of its own")
             binding = Binding(self._tunable, self._backends, tensors, keyed, config)
+            addresses = addresses_of(tensors)
             if key is not None:
                 self.bindings[key] = binding
         binding.uses += 1
@@ -91,7 +88,7 @@ class Operator:
             binding.review()
         if alias is not None and binding.is_library_call:
             self.bindings[alias] = binding
-        return binding.run(tensors, keyed)
+        return binding.run(tensors, addresses, keyed)
 
     def _run_reference(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
         named = zip(self._tunable.Tensors._fields, tensors, strict=True)

@@ -32,6 +32,10 @@ def operand_of(tensor: torch.Tensor) -> Operand:
     return Operand(dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
 
 
+def addresses_of(tensors: Tensors) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def allocator(operand: Operand, device: torch.device) -> Callable[[], torch.Tensor]:
     return compat.allocator(operand.shape, operand.strides, torch_dtype(operand.dtype), device)
 
