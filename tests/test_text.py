@@ -1,6 +1,5 @@
 import pytest
 
-from tuner.core.errors import BadInput
 from tuner.text import read_text
 
 BODY = "M,N,K\r\n3,5120,256\r\n"
@@ -32,9 +31,3 @@ def test_utf_8_and_western_windows_read_exactly(read, encoding, text):
 )
 def test_other_code_pages_keep_their_ascii(read, title, encoding):
     assert read(f"{title}\n{BODY}".encode(encoding)).endswith(f"\n{BODY}")
-
-
-@pytest.mark.parametrize("content", [b"\x7fELF\0\0\1", BODY.encode("utf-16")[:-1]])
-def test_binary_and_cut_files_are_refused(read, content):
-    with pytest.raises(BadInput, match="not text"):
-        read(content)

@@ -21,6 +21,6 @@ def read_text(path: Path, max_bytes: int) -> str:
         threshold=math.inf,  # tables and JSON do not look like prose
         preemptive_behaviour=False,
     ).best()
-    if match is None or "\0" in (text := str(match)):
+    if match is None:
         raise BadInput("it is not text in a known encoding; save it as UTF-8")
-    return text
+    return str(match)

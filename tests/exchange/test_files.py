@@ -25,6 +25,7 @@ def test_an_odd_file_costs_only_itself_and_is_named(site, write, tmp_path):
         write("config.json", '{"hidden_size": 8}').name: "not from `tuner export`",
         write("blank.csv", "\n").name: "empty",
         write("image.csv", b"\x89PNG\0\0").name: "not text",
+        write("wide.json", f"{HEAD}]}}".encode("utf-16")[:-1]).name: "not text",
         "huge.csv": "too large",
         "pipe.json": "not a regular file",
         "link.json": "broken link",

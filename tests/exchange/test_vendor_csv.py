@@ -88,6 +88,7 @@ def test_files_as_people_save_them_read_like_clean_ones(
 def test_columns_are_read_by_name_and_numbers_as_spreadsheets_format_them(read):
     assert read("dtype;K;N;M\nhalf;256,0;5.120;3\n") == read(GEMM)
     assert read(f"# May\n{GEMM}Total,3,5120,256,,,7.5\n") == read(GEMM)
+    assert read(GEMM.replace("7.5", "7.5\0") + "\0" * 9) == read(GEMM)
     assert read(GEMM + GEMM)[0] == 2 * read(GEMM)[0]
 
 

@@ -104,6 +104,12 @@ def test_winners_of_kernels_that_are_not_here_pass_through_whole(store, write):
     assert take(store, write("w.json", text.replace('"H": 8', '"H": 4'))) == {"unknown_kernel": 1}
 
 
+def test_an_outdated_winner_is_respelled_and_its_reason_is_made_printable(write):
+    old = winner(source="0" * 24)
+    text = document(old).replace('"bf16"', '" BFloat16"').replace("it won", "it\\u001bwon")
+    assert read_files([write("w.json", text)])[0].winners == [(old, [])]
+
+
 def test_sorted_keys_and_another_encoding_read_the_same(write):
     text = json.dumps(json.loads(document(winner())), indent=1, sort_keys=True)
     (content,) = read_files([write("w.json", text.replace("\n", "\r\n").encode("utf-16"))])
@@ -120,6 +126,7 @@ def test_sorted_keys_and_another_encoding_read_the_same(write):
         ('"time_us": 10.0', '"time_us": NaN', "time_us must be a positive number"),
         ('"time_us": 10.0', '"time_us": 10.0, "time_us": 1', "time_us must be .* repeated key"),
         ("gfx942:304", "MI300X", "is not ARCH:UNITS"),
+        ('{"format"', '// May\n{"format"', "it is not valid JSON: .*line 1"),
         ("\n]}", "", "it is truncated"),
     ],
 )

@@ -48,7 +48,7 @@ def _rows(lines: Sequence[str], delimiter: str, index: int) -> Iterator[Row]:
             index += 1
             continue
         cells, span = _split(lines[index : index + _MAX_LINES_PER_ROW], delimiter)
-        cells = [cell.strip().lstrip("\ufeff").lower() for cell in cells]
+        cells = [cell.strip().strip("\ufeff\0").lower() for cell in cells]
         if any(cells) and not _NO_DATA.fullmatch(cells[0]):
             yield Row(index + 1, cells)
         index += span

@@ -125,8 +125,10 @@ def parse_json(text: str, max_values: int) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
+        if "\0" in text[:4]:  # UTF-16 that is cut, or has no byte order mark
+            raise BadInput("it is not text in a known encoding; save it as UTF-8") from None
         body = text.rstrip()
-        is_cut = error.pos >= len(body) or not body.endswith(("}", "]"))
+        is_cut = error.pos >= len(body) or (error.pos > 0 and not body.endswith(("}", "]")))
         cause = "it is truncated" if is_cut else "it is not valid JSON"
         raise BadInput(f"{cause}: {error.msg} (line {error.lineno})") from None
     except (ValueError, RecursionError):

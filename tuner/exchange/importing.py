@@ -52,7 +52,8 @@ def read_files(paths: Iterable[Path], target: Target | None = None) -> list[Cont
 def _read(content: Content) -> tuple[FileName, Table] | None:
     """An engine's table is returned, as it may need its partner before it can be used."""
     text = files.read(content.path)
-    if not re.match(r"\s*[{\[]", text):
+    is_named_json = content.path.suffix.lower() == ".json" and "{" in text
+    if not (is_named_json or re.match(r"\s*[{\[]", text)):
         vendor_csv.read(text, content)
         return None
     likely_format = winners_file if winners_file.FORMAT in text else engine_files

@@ -43,13 +43,16 @@ def read(text: str, content: Content) -> None:
         _read_aiter(rows, content)
     elif rows := rows_from(lines, _is_tunableop_row):
         _read_tunableop(rows, content)
-    else:
+    if content.shapes or (content.skipped and not content.faults):
+        return
+    if "\0" in text:
+        raise BadInput("it is not text in a known encoding; save it as UTF-8")
+    if rows is None:
         raise BadInput(
             "it is none of tuner's, vLLM's or SGLang's JSON files, has no header of AITER's "
             f"(M, N, K or {', '.join(_MOE_COLUMNS)}), and no row of TunableOp's"
         )
-    if not content.shapes and (content.faults or not content.skipped):
-        raise BadInput(next(iter(content.faults), "it lists no shapes, so it may be truncated"))
+    raise BadInput(next(iter(content.faults), "it lists no shapes, so it may be truncated"))
 
 
 def _add(content: Content, kernel: str, fields: Mapping[str, Any]) -> None:

@@ -108,7 +108,7 @@ def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, 
     shape, config = _scalars(entry, "shape"), Config(_scalars(entry, "config"))
     time_us, error = _number(entry, "time_us"), _number(entry, "error", minimum=0)
     default_us = None if entry.get("default_us") is None else _number(entry, "default_us")
-    reason = _text(entry, "reason")
+    reason = _one_line(str(entry.get("reason") or ""))
     bucketed = entry.get("bucketed", [])
     if not isinstance(bucketed, list) or not all(isinstance(name, str) for name in bucketed):
         raise BadInput(f"bucketed must be a list of field names, not {quoted(bucketed)}")
@@ -117,11 +117,23 @@ def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, 
     if tunable and source == source_digest(tunable):
         key, bucketed = _checked_key(tunable, shape, config, target), bucketed_fields(tunable)
     else:  # its fields and rules are not known here
-        names = [field.name for field in tunable.fields] if tunable else []
-        ordered = {name: shape[name] for name in names if name in shape} | shape
-        spelled = json.dumps(ordered, separators=(",", ":"))
+        spelled = json.dumps(
+            _canonical(tunable, shape) if tunable else shape, separators=(",", ":")
+        )
         key = Key(str(target), tunable.name if tunable else kernel, spelled, source, build)
     return Winner(key._replace(build=build), config, time_us, default_us, error, reason), bucketed
+
+
+def _canonical(tunable: Tunable, shape: Shape) -> Shape:
+    """Today's order and spelling, for the fields and values that the kernel still has."""
+    known = {}
+    for field in tunable.fields:
+        if field.name in shape:
+            try:
+                known[field.name] = field.parse(shape[field.name])
+            except BadInput:
+                known[field.name] = shape[field.name]
+    return known | {name: value for name, value in shape.items() if name not in known}
 
 
 def _checked_key(tunable: Tunable, shape: dict[str, Any], config: Config, target: Target) -> Key:
@@ -145,6 +157,12 @@ def _text(entry: Mapping[str, Any], name: str) -> str:
     if not isinstance(value, str) or not _is_scalar(value):
         raise BadInput(f"{name} must be a line of text, not {quoted(value)}")
     return value
+
+
+def _one_line(text: str) -> str:
+    """Free text is printed to terminals, but is no reason to lose a winner."""
+    text = text[:_MAX_TEXT_LENGTH]
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def _number(entry: Mapping[str, Any], name: str, minimum: float = 1e-6) -> float:
