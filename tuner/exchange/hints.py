@@ -22,7 +22,10 @@ from tuner.exchange.files import Content, NotApplicable
 
 _NAMED_FIELDS = {"moe": ("m", "experts", "n", "quant"), "linear": ("m", "n", "k", "quant")}
 # Typical values for what a name leaves out. They matter little to whether its tiles are allowed.
-_UNNAMED_FIELDS = {"moe": {"k": 4096, "top_k": 1, "dtype": "bf16"}, "linear": {"dtype": "bf16"}}
+_UNNAMED_FIELDS: dict[str, Shape] = {
+    "moe": {"k": 4096, "top_k": 1, "dtype": "bf16"},
+    "linear": {"dtype": "bf16"},
+}
 
 
 def hints_for(results: Results, key: Key) -> list[Config]:
