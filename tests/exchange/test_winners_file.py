@@ -107,7 +107,7 @@ def test_winners_of_kernels_that_are_not_here_pass_through_whole(store, write):
 def test_an_outdated_winner_is_respelled_and_its_reason_is_made_printable(write):
     old = winner(source="0" * 24)
     text = document(old).replace('"bf16"', '" BFloat16"').replace("it won", "it\\u001bwon")
-    assert read_files([write("w.json", text)])[0].winners == [(old, [])]
+    assert read_files([write("w.json", text)])[0].winners == [(old, ["m"])]
 
 
 def test_sorted_keys_and_another_encoding_read_the_same(write):

@@ -114,8 +114,10 @@ def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, 
         raise BadInput(f"bucketed must be a list of field names, not {quoted(bucketed)}")
     # An autotuned kernel is known only once it has been launched, and checks its configs then.
     tunable = None if registry.is_recorded(kernel) else find(kernel)
+    if tunable:  # lookups find outdated winners by today's bucketed fields too
+        bucketed = bucketed_fields(tunable)
     if tunable and source == source_digest(tunable):
-        key, bucketed = _checked_key(tunable, shape, config, target), bucketed_fields(tunable)
+        key = _checked_key(tunable, shape, config, target)
     else:  # its fields and rules are not known here
         spelled = json.dumps(
             _canonical(tunable, shape) if tunable else shape, separators=(",", ":")
