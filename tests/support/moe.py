@@ -6,6 +6,7 @@ import torch
 
 from support.kernels import DEVICE, local_target, relative_error
 from tuner import kernels
+from tuner.kernels.moe.tunable import TUNABLE
 
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 5e-5}
 FP8_TOLERANCE = 1.5e-2  # a last bit can round a hidden value to the next fp8
@@ -70,8 +71,8 @@ def _as_multiplied(call, rows, number):
     blocked = scales.ndim == 3 and scales.shape[1] == math.ceil(weights.shape[1] / 128)
     pieces = []
     for piece in rows.to(call["x"].dtype).float().split(128 if blocked else rows.shape[1], 1):
-        peak = piece.abs().amax(1, keepdim=True).clamp(min=1e-10)
-        factor = torch.full_like(peak, largest) / peak if fixed is None else 1 / fixed
+        amax = piece.abs().amax(1, keepdim=True).clamp(min=1e-10)
+        factor = torch.full_like(amax, largest) / amax if fixed is None else 1 / fixed
         pieces.append((piece * factor).clamp(-largest, largest).to(weights.dtype).float() / factor)
     return torch.cat(pieces, 1)
 
@@ -136,6 +137,12 @@ def assert_right(call, config=None, wanted=None):
     assert kernels.fused_moe(**call, out=out, config=config) is out
     assert_matches(out, call, wanted)
     return out
+
+
+def qwen(m, **changes):
+    """The shape of Qwen3-235B's experts at TP4."""
+    fields = {"experts": 128, "n": 384, "k": 4096, "top_k": 8, "dtype": "bf16"}
+    return TUNABLE.shape({**fields, "m": m, **changes})
 
 
 def tiles(**changes):

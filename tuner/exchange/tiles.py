@@ -6,8 +6,8 @@ from typing import Any
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
-from tuner.kernels.moe.config import Gemm, Tiles, operand_bytes
-from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.moe.config import Gemm, Tiles, stored_fields
+from tuner.kernels.quant.scheme import BLOCK, SCHEMES, QuantScheme, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_defaults
 
 EngineConfig = Mapping[str, int]
@@ -16,18 +16,16 @@ BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 
 _TILED_PATHS = ("sorted", "unsorted")
 _SWAPPED_BELOW = 64  # rows; fewer would leave most of a matrix instruction empty
-_MOST_ACCUMULATORS = 128  # for each thread
+_MAX_ACCUMULATORS = 128  # for each thread
 _GROUPED_FROM = 128  # rows of an expert; with fewer, no two tiles share weights
 
 
 def moe_config(up: EngineConfig, down: EngineConfig, quant: str, target: Target) -> Config:
-    gemms: dict[str, Any] = {}
-    for name, theirs in (("up", up), ("down", down)):
-        n, k, warps, stages = _settings(theirs, quant, target)
-        tma = bool(theirs.get("USE_TMA")) and target.has_tma
-        ours = {"n": n, "k": k, "warps": warps, "stages": stages, "tma": tma}
-        gemms |= {f"{name}_{field}": value for field, value in ours.items()}
-    return Config({**_common(up, target), "path": "sorted", **gemms})
+    gemms = (
+        (*_settings(theirs, quant, target), bool(theirs.get("USE_TMA")) and target.has_tma)
+        for theirs in (up, down)
+    )
+    return Config({**_common(up, target), "path": "sorted", **stored_fields(*gemms)})
 
 
 def linear_config(theirs: EngineConfig, quant: str, target: Target) -> Config:
@@ -43,10 +41,15 @@ def _common(theirs: EngineConfig, target: Target) -> dict[str, Any]:
 
 
 def _settings(theirs: EngineConfig, quant: str, target: Target) -> tuple[int, int, int, int]:
-    depth = min(theirs["BLOCK_SIZE_K"], BLOCK) if quant == "fp8_block" else theirs["BLOCK_SIZE_K"]
+    block_k = _block_k(theirs, SCHEMES[quant])
     # Old files for AMD say 0 stages, which meant the pipeline that is now 2.
     stages = theirs.get("num_stages", _usual_stages(target)) or 2
-    return theirs["BLOCK_SIZE_N"], depth, theirs.get("num_warps", 4), stages
+    return theirs["BLOCK_SIZE_N"], block_k, theirs.get("num_warps", 4), stages
+
+
+def _block_k(theirs: EngineConfig, scheme: QuantScheme) -> int:
+    """A step of the main loop must lie within one block of scales."""
+    return min(theirs["BLOCK_SIZE_K"], scheme.block) if scheme.block else theirs["BLOCK_SIZE_K"]
 
 
 def is_tiled(config: Config) -> bool:
@@ -57,9 +60,7 @@ def is_tiled(config: Config) -> bool:
 def portable(vllms: Config, shape: Shape) -> EngineConfig:
     """One of vLLM's kernel, without what only some of its releases take or mend at the launch."""
     config = {name: value for name, value in vllms.items() if name != "USE_TMA"}
-    if shape["quant"] == "fp8_block":
-        config["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], BLOCK)
-    return config
+    return config | {"BLOCK_SIZE_K": _block_k(config, scheme_of(shape))}
 
 
 def engine_configs(
@@ -78,29 +79,25 @@ def engine_configs(
 
 def _rule_of_thumb(rows: int, shape: Shape, target: Target) -> Tiles:
     block_m = min(max(next_power_of_two(2 * rows), 16), 128)
-    gemm = {
-        "n": 64 if block_m < 64 else 128,
-        "k": min((256 if block_m < 64 else 128) // operand_bytes(shape), BLOCK),
-        "warps": 8 if block_m == 128 else 4,
-        "stages": _usual_stages(target),
-    }
-    both = {f"{name}_{field}": value for name in ("up", "down") for field, value in gemm.items()}
-    return Tiles.read({"block_m": block_m, **both})
+    block_n, k_bytes = (64, 256) if block_m < 64 else (128, 128)
+    block_k = min(k_bytes // weight_bytes(shape), BLOCK)
+    gemm = Gemm(block_n, block_k, 8 if block_m == 128 else 4, _usual_stages(target))
+    return Tiles.read({"block_m": block_m, **stored_fields(gemm, gemm)})
 
 
-def _fitted(rows: int, gemm: Gemm, shape: Shape, target: Target) -> dict[str, int]:
+def _fitted(block_m: int, gemm: Gemm, shape: Shape, target: Target) -> dict[str, int]:
     """An engine has no fallback, so stages are dropped until all of them fit in shared memory."""
-    width, warps = gemm.width, gemm.warps
-    sums = 2 if shape["quant"] == "fp8_block" else 1
-    while rows * width * sums > _MOST_ACCUMULATORS * warps * target.chip.wave:
-        warps, width = (2 * warps, width) if warps < 8 else (warps, width // 2)
-    stage_bytes = (rows + width) * gemm.depth * operand_bytes(shape)
-    if shape["quant"] == "fp8_block":
-        stage_bytes += 4 * (rows + width)  # the scales
+    block_n, warps = gemm.block_n, gemm.num_warps
+    block_scaled = scheme_of(shape).block is not None  # which needs a second accumulator
+    while block_m * block_n * (1 + block_scaled) > _MAX_ACCUMULATORS * warps * target.chip.wave:
+        warps, block_n = (2 * warps, block_n) if warps < 8 else (warps, block_n // 2)
+    stage_bytes = gemm._replace(block_n=block_n).stage_bytes(block_m, shape)
+    if block_scaled:
+        stage_bytes += 4 * (block_m + block_n)  # the scales
     # Only the newest pipelines keep a buffer for the stage that is being multiplied.
     unbuffered = target.chip.matrix not in ("wgmma", "tcgen05")
-    stages = min(gemm.stages, (target.chip.shared_bytes - 1024) // stage_bytes + unbuffered)
-    sizes = dict(zip(BLOCKS, (rows, width, gemm.depth), strict=True))
+    stages = min(gemm.num_stages, (target.chip.shared_bytes - 1024) // stage_bytes + unbuffered)
+    sizes = dict(zip(BLOCKS, (block_m, block_n, gemm.block_k), strict=True))
     return {**sizes, "num_warps": warps, "num_stages": max(stages, 1)}
 
 

@@ -24,7 +24,7 @@ TMA = local_target().has_tma
 PATHS = {
     "sorted": tiles(),
     "unsorted": tiles(path="unsorted", swap=True),
-    "resident": tiles(block_m=32, up_resident=1, down_resident=1, up_tma=TMA, down_tma=TMA),
+    "persistent": tiles(block_m=32, up_resident=1, down_resident=1, up_tma=TMA, down_tma=TMA),
     "tokenwise": tokenwise(),
 }
 if local_target().vendor != "amd":
@@ -62,10 +62,10 @@ def test_any_layer_in_tiles(part, data):
 
 @pytest.mark.parametrize("path", [path for path in ("tokenwise", "joined") if path in PATHS])
 @settings(max_examples=6 if ON_CPU else 3)
-@given(call=calls(most_tokens=2), depth=st.sampled_from([128, 512]))
-def test_any_layer_token_by_token(path, call, depth):
+@given(call=calls(most_tokens=2), block_k=st.sampled_from([128, 512]))
+def test_any_layer_token_by_token(path, call, block_k):
     rows = 64 if ON_CPU else 4  # the interpreter wants few programs, and the compiler small ones
-    assert_right(call, tokenwise(path, up_n=rows, down_n=rows, up_k=depth, down_k=depth))
+    assert_right(call, tokenwise(path, up_n=rows, down_n=rows, up_k=block_k, down_k=block_k))
 
 
 @settings(max_examples=30)
@@ -108,14 +108,14 @@ def test_an_unused_expert_or_another_token_cannot_spoil_a_result(config):
     assert out[2].isnan().all()
 
 
-@pytest.mark.parametrize("name", ["sorted", "unsorted", "resident"])
+@pytest.mark.parametrize("name", ["sorted", "unsorted", "persistent"])
 def test_all_tokens_on_one_expert(name):
     call = layer(40 if name == "unsorted" else 530, 3, 16, 32, 1)
     call["topk_ids"].fill_(1)
     assert_right(call, PATHS[name])
 
 
-def test_pairs_sorted_in_several_chunks():
+def test_pairs_sorted_in_several_blocks():
     assert_right(layer(600, 7, 16, 16, 4), tiles(block_m=128, up_n=32, up_k=16, down_n=16))
 
 
@@ -125,7 +125,7 @@ def test_1024_experts():
     assert_right(call)
 
 
-def test_more_slots_than_one_step_of_the_sum():
+def test_more_slots_than_one_step_of_the_combine():
     assert_right(layer(2, 2, 16, 32, 19), tiles())
 
 
@@ -138,8 +138,8 @@ def test_no_tokens():
     assert kernels.fused_moe(**layer(0, 4, 16, 32, 2)).shape == (0, 32)
 
 
-def test_scratch_memory_is_bounded_by_passes(monkeypatch):
-    monkeypatch.setattr(kernel, "MOST_PAIRS", 40)
+def test_scratch_memory_is_bounded_by_chunks(monkeypatch):
+    monkeypatch.setattr(kernel, "_MAX_CHUNK_PAIRS", 40)
     assert_right(layer(53, 3, 16, 48, 2) | {"apply_router_weight_on_input": True}, tiles())
 
 

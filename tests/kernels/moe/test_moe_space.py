@@ -1,17 +1,11 @@
 import pytest
-from support.kernels import DEVICE, cross_compile, local_target, sample_configs
-from support.moe import assert_right, expected, layer, streamed, tiles, tokenwise
+from support.kernels import DEVICE, local_target, sample_configs
+from support.moe import assert_right, expected, layer, qwen, streamed, tiles, tokenwise
 
 from tuner import Config, Target
 from tuner.kernels.moe.tunable import TUNABLE
 
-QWEN3_235B_TP4 = {"experts": 128, "n": 384, "k": 4096, "top_k": 8, "dtype": "bf16"}
-HOPPER = Target.parse("sm_90:132")
 ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_100"]
-
-
-def qwen(m, **changes):
-    return TUNABLE.shape({**QWEN3_235B_TP4, "m": m, **changes})
 
 
 @pytest.mark.parametrize("seed", range(1 if DEVICE == "cpu" else 3))
@@ -55,25 +49,3 @@ def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
 def test_borrowed_configs_are_bound(config, changes, arch, cause):
     shape, target = qwen(**{"m": 4, **changes}), Target.parse(f"{arch}:64")
     assert cause in TUNABLE.problem(Config(config), shape, target)
-
-
-def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit():
-    """The shape for which vLLM had no config."""
-    cases = [
-        *((arch, qwen(4096)) for arch in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
-        *((arch, qwen(1)) for arch in ("gfx942", "gfx1100", "sm_90")),
-        ("gfx942", qwen(4096, quant="fp8_block")),
-    ]
-    compiled = cross_compile([("moe", dict(shape), arch, None) for arch, shape in cases])
-    for (arch, _), binaries in zip(cases, compiled, strict=True):
-        for binary in binaries:
-            assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
-            assert binary["matrix_unit"] or binary["name"] != "expert_gemm"
-            assert not binary["spills"]
-
-
-def test_the_streamed_path_compiles_and_fits():
-    shape = qwen(16)
-    config = next(c for c in TUNABLE.space(shape, HOPPER).starts if c["path"] == "streamed")
-    (binaries,) = cross_compile([("moe", dict(shape), "sm_90", config)])
-    assert max(binary["shared_bytes"] for binary in binaries) <= HOPPER.chip.shared_bytes

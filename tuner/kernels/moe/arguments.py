@@ -1,13 +1,21 @@
-"""Checks that the arguments of `fused_moe` fit together, and reads its sizes from them."""
+"""The arguments of `fused_moe`, the checks that they fit together, and the shape that they make."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tuner.core.dtypes import FLOATS, FP8, INDICES
 from tuner.core.errors import BadInput, quoted
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS, Activation
-from tuner.kernels.quant.scheme import BLOCK, FP8_MAX, UNQUANTIZED, Scales, read_scales
-from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.quant.scheme import (
+    BLOCK,
+    FP8_CHANNEL,
+    UNQUANTIZED,
+    QuantScheme,
+    Scales,
+    read_scales,
+)
+from tuner.kernels.runtime.plan import Call, Operand, Output
 
 
 class Tensors(NamedTuple):
@@ -35,12 +43,6 @@ class Options(NamedTuple):
     gemm1_clamp_limit: float | None = None
 
 
-DEFAULT_OPTIONS = Options()._asdict()
-
-_FLOATS = ("bf16", "fp16", "fp32")
-_INDICES = ("i32", "i64")
-
-
 @dataclass(frozen=True)
 class Layer:
     """What a checked call asks for."""
@@ -52,9 +54,9 @@ class Layer:
     k: int
     top_k: int
     dtype: str
-    quant: str
+    scheme: QuantScheme
     activation: Activation
-    weigh_input: bool
+    weights_on_input: bool
 
     @classmethod
     def of(cls, call: Call) -> "Layer":
@@ -62,12 +64,12 @@ class Layer:
         experts, k, n = _check_weights(call, activation)
         return cls(
             m=x.shape[0], experts=experts, global_experts=_global_experts(call, experts), n=n, k=k,
-            top_k=_top_k(call), dtype=x.dtype, quant=_quant(call), activation=activation,
-            weigh_input=bool(call.options["apply_router_weight_on_input"]),
+            top_k=_top_k(call), dtype=x.dtype, scheme=_scheme(call), activation=activation,
+            weights_on_input=bool(call.options["apply_router_weight_on_input"]),
         )  # fmt: skip
 
     @property
-    def part_rows(self) -> int:
+    def up_offset(self) -> int:
         """Rows of w1 from a gate row to its up row."""
         return 1 if self.activation.interleaved else self.n
 
@@ -79,8 +81,13 @@ class Layer:
 
 def fields_of(call: Call) -> dict[str, Any]:
     layer = Layer.of(call)
-    names = ("m", "experts", "n", "k", "top_k", "dtype", "quant")
-    return {"activation": call.options["activation"]} | {n: getattr(layer, n) for n in names}
+    fields = {name: getattr(layer, name) for name in ("m", "experts", "n", "k", "top_k", "dtype")}
+    return {**fields, "quant": layer.scheme.name, "activation": call.options["activation"]}
+
+
+def outputs(call: Call) -> dict[str, Output]:
+    x = call.operands["x"]
+    return {"out": Output(x.dtype, x.shape)}
 
 
 def takes_layout(name: str, operand: Operand) -> bool:
@@ -108,7 +115,7 @@ def activation_of(options: Any) -> Activation:
 
 def weight_scales(call: Call, name: str) -> Scales:
     """Of w1 or w2. Strides of zero if they are not fp8."""
-    if call.operands[name].dtype not in FP8_MAX:
+    if call.operands[name].dtype not in FP8:
         return Scales(UNQUANTIZED, (0,))
     scales = call.operands.get(f"{name}_scale")
     return read_scales(f"{name}_scale", call.operands[name], scales, BLOCK)
@@ -118,7 +125,7 @@ def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
     x, w1, w2 = (call.operands[name] for name in ("x", "w1", "w2"))
     if len(x.shape) != 2:
         raise BadInput(f"x must be [tokens, k], not {list(x.shape)}")
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise BadInput(f"x must be bf16, fp16 or fp32, not {x.dtype}")
     if len(w2.shape) != 3 or w2.shape[1] != x.shape[1]:
         raise BadInput(f"w2 must be [experts, {x.shape[1]}, n] to match x, not {list(w2.shape)}")
@@ -130,28 +137,28 @@ def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
         )
     if w1.dtype != w2.dtype:
         raise BadInput(f"w1 has dtype {w1.dtype}, but w2 has {w2.dtype}")
-    if w1.dtype != x.dtype and w1.dtype not in FP8_MAX:
+    if w1.dtype != x.dtype and w1.dtype not in FP8:
         raise BadInput(f"x has dtype {x.dtype}, but w1 and w2 have {w1.dtype}")
     for name, weights in (("w1_bias", w1), ("w2_bias", w2)):
         bias = call.operands.get(name)
-        if bias and (bias.shape != weights.shape[:2] or bias.dtype not in _FLOATS):
-            raise _refuse(name, f"floats {list(weights.shape[:2])}", bias)
+        if bias and (bias.shape != weights.shape[:2] or bias.dtype not in FLOATS):
+            raise _mismatch(name, f"floats {list(weights.shape[:2])}", bias)
     return experts, k, n
 
 
 def _top_k(call: Call) -> int:
     x, weights, ids = (call.operands[name] for name in ("x", "topk_weights", "topk_ids"))
-    if len(ids.shape) != 2 or ids.shape[0] != x.shape[0] or ids.dtype not in _INDICES:
-        raise _refuse("topk_ids", f"int32 or int64 [{x.shape[0]}, top_k]", ids)
-    if weights.shape != ids.shape or weights.dtype not in _FLOATS:
-        raise _refuse("topk_weights", f"floats {list(ids.shape)}", weights)
+    if len(ids.shape) != 2 or ids.shape[0] != x.shape[0] or ids.dtype not in INDICES:
+        raise _mismatch("topk_ids", f"int32 or int64 [{x.shape[0]}, top_k]", ids)
+    if weights.shape != ids.shape or weights.dtype not in FLOATS:
+        raise _mismatch("topk_weights", f"floats {list(ids.shape)}", weights)
     return ids.shape[1]
 
 
 def _global_experts(call: Call, experts: int) -> int:
     expert_map, said = call.operands.get("expert_map"), call.options["global_num_experts"]
-    if expert_map and (len(expert_map.shape) != 1 or expert_map.dtype not in _INDICES):
-        raise _refuse("expert_map", "int32 or int64 [global experts]", expert_map)
+    if expert_map and (len(expert_map.shape) != 1 or expert_map.dtype not in INDICES):
+        raise _mismatch("expert_map", "int32 or int64 [global experts]", expert_map)
     found = expert_map.shape[0] if expert_map else experts
     if said not in (-1, None, found):
         source = "expert_map has" if expert_map else "there is no expert_map, and w1 has"
@@ -159,22 +166,21 @@ def _global_experts(call: Call, experts: int) -> int:
     return found
 
 
-def _quant(call: Call) -> str:
+def _scheme(call: Call) -> QuantScheme:
     operands = call.operands
-    if operands["w1"].dtype not in FP8_MAX:
+    if operands["w1"].dtype not in FP8:
         if given := [name for name in operands if name.endswith("_scale")]:
             raise BadInput(f"{given[0]} goes with fp8 weights, not with {operands['w1'].dtype}")
-        return "none"
-    quants = {weight_scales(call, name).scheme.name for name in ("w1", "w2")}
-    blocked = "fp8_block" in quants
-    if blocked and len(quants) > 1:
+        return UNQUANTIZED
+    up, down = (weight_scales(call, name).scheme for name in ("w1", "w2"))
+    if up.block != down.block:
         raise BadInput("w1_scale and w2_scale must both be in blocks, or neither")
     for name in ("a1_scale", "a2_scale"):
         scale = operands.get(name)
-        if scale and (blocked or scale.dtype != "fp32" or scale.span != 1):
+        if scale and (up.block or scale.dtype != "fp32" or scale.span != 1):
             raise BadInput(f"{name} must be one fp32 number, and the weights not in blocks")
-    return "fp8_channel" if len(quants) > 1 else quants.pop()
+    return up if up == down else FP8_CHANNEL  # a scale for the tensor serves each channel
 
 
-def _refuse(name: str, wanted: str, given: Operand) -> BadInput:
+def _mismatch(name: str, wanted: str, given: Operand) -> BadInput:
     return BadInput(f"{name} must be {wanted}, not {given.dtype} {list(given.shape)}")

@@ -1,47 +1,65 @@
-"""What a config of `moe` holds, and the rules that it must obey. `path` tells its kind."""
+"""What a config of `moe` holds, and the rules that it must obey. `path` tells its kind.
 
-from collections.abc import Mapping
+The dataclasses' fields are spelled as stored configs spell them. Their properties map those to
+the names that the kernels use.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import TritonConfig
 
-MOST_UNSORTED_PAIRS = 512
-MOST_TOKENWISE_TOKENS = 64
+MAX_UNSORTED_PAIRS = 512
+_MAX_TOKENWISE_TOKENS = 64
 
 
-def operand_bytes(shape: Shape) -> int:
-    return nbytes(shape["dtype"] if shape["quant"] == "none" else "fp8")
+operand_bytes = weight_bytes
 
 
-def most_pairs(m: int, top_k: int) -> int:
+def max_pairs(m: int, top_k: int) -> int:
     """For any size in the bucket of `m`, so that they all make the same choices."""
     return next_power_of_two(m) * top_k
 
 
 class Gemm(NamedTuple):
-    """The settings of one GEMM. `width` counts rows of weights, gate and up together."""
+    """The settings of one GEMM. `block_n` counts rows of weights, gate and up together."""
 
-    width: int
-    depth: int
-    warps: int
-    stages: int
-    tma: bool
-    resident: int  # persistent programs on each unit; 0 for one program for each tile
+    block_n: int
+    block_k: int
+    num_warps: int = 4
+    num_stages: int = 1
+    tma: bool = False
+    programs_per_unit: int = 0  # 0 for one program for each tile
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.programs_per_unit > 0
+
+    def stage_bytes(self, block_m: int, shape: Shape) -> int:
+        return weight_bytes(shape, (block_m + self.block_n) * self.block_k)
 
 
-GEMM_FIELDS = ("n", "k", "warps", "stages", "tma", "resident")
+_STORED_GEMM = ("n", "k", "warps", "stages", "tma", "resident")  # after `up_` or `down_`
+
+
+def stored_fields(up: Iterable[Any], down: Iterable[Any]) -> dict[str, Any]:
+    """Values in the order of `Gemm`'s first fields, under their names in a config of `Tiles`."""
+    return {
+        f"{prefix}_{name}": value
+        for prefix, values in (("up", up), ("down", down))
+        for name, value in zip(_STORED_GEMM, values, strict=False)
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles(TritonConfig):
-    """The paths `sorted` and `unsorted`: one launch for each GEMM."""
+    """The paths `sorted` and `unsorted`: one launch of the grouped GEMM for each of up and down."""
 
     path: str = "sorted"
     block_m: int = 16
@@ -62,48 +80,45 @@ class Tiles(TritonConfig):
 
     @property
     def up(self) -> Gemm:
-        return Gemm(*(getattr(self, f"up_{name}") for name in GEMM_FIELDS))
+        return Gemm(*(getattr(self, f"up_{name}") for name in _STORED_GEMM))
 
     @property
     def down(self) -> Gemm:
-        return Gemm(*(getattr(self, f"down_{name}") for name in GEMM_FIELDS))
-
-    def stage_bytes(self, gemm: Gemm, shape: Shape) -> int:
-        return (self.block_m + gemm.width) * gemm.depth * operand_bytes(shape)
+        return Gemm(*(getattr(self, f"down_{name}") for name in _STORED_GEMM))
 
     def check(self, shape: Shape, target: Target) -> None:
         self.require_warps("up_warps", "down_warps", target=target)
         self.require("block_m", least=32 if self.short_tiles else 16, most=256, power_of_two=True)
         self.require("up_n", "down_n", least=16, most=256, power_of_two=True)
-        least = 16 if shape["quant"] == "none" else 32
-        most = BLOCK if shape["quant"] == "fp8_block" else 512
+        # Looser than `check_tile`: here a tile may span scale blocks along n, though not along k.
+        least, most = scheme_of(shape).min_block_k, scheme_of(shape).block or 512
         self.require("up_k", "down_k", least=least, most=most, power_of_two=True)
         self.require("up_stages", "down_stages", least=1, most=16)
         self.require("up_resident", "down_resident", least=0, most=16)
         for gemm in (self.up, self.down):
-            if self.stage_bytes(gemm, shape) > target.chip.shared_bytes:
+            if gemm.stage_bytes(self.block_m, shape) > target.chip.shared_bytes:
                 raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
             if gemm.tma:
                 _check_descriptors(gemm, shape, target)
         if self.path == "unsorted":
-            if most_pairs(shape["m"], shape["top_k"]) > MOST_UNSORTED_PAIRS:
-                raise BadInput(f"the unsorted path takes m * top_k up to {MOST_UNSORTED_PAIRS}")
-            if self.up_resident or self.down_resident or self.short_tiles:
-                raise BadInput("the unsorted path takes neither resident programs nor short_tiles")
+            if max_pairs(shape["m"], shape["top_k"]) > MAX_UNSORTED_PAIRS:
+                raise BadInput(f"the unsorted path takes m * top_k up to {MAX_UNSORTED_PAIRS}")
+            if self.up.is_persistent or self.down.is_persistent or self.short_tiles:
+                raise BadInput("the unsorted path takes neither *_resident nor short_tiles")
 
 
 def _check_descriptors(gemm: Gemm, shape: Shape, target: Target) -> None:
     if not target.has_tma:
         raise BadInput(f"{target.arch} has no tensor descriptors")
-    if any(shape[size] * operand_bytes(shape) % 16 for size in ("n", "k")):
+    if any(weight_bytes(shape, shape[size]) % 16 for size in ("n", "k")):
         raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
-    if gemm.depth > 256:
+    if gemm.block_k > 256:
         raise BadInput("tensor descriptors take tiles of at most 256 along k")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenwise(TritonConfig):
-    """The paths `tokenwise` and `joined`: matrix-vector products, in two launches or in one."""
+    """The paths `tokenwise` and `joined`: GEMVs, in two launches or in one."""
 
     path: str
     warps: int = 4
@@ -111,6 +126,14 @@ class Tokenwise(TritonConfig):
     up_k: int
     down_n: int
     down_k: int
+
+    @property
+    def up(self) -> Gemm:
+        return Gemm(self.up_n, self.up_k, self.warps)
+
+    @property
+    def down(self) -> Gemm:
+        return Gemm(self.down_n, self.down_k, self.warps)
 
     def check(self, shape: Shape, target: Target) -> None:
         self.require_warps("warps", target=target)
@@ -120,16 +143,16 @@ class Tokenwise(TritonConfig):
         tile = max(self.up_n * self.up_k, self.down_n * self.down_k)
         if tile > 512 * self.warps * target.chip.wave:
             raise BadInput("these tiles give one thread more than 512 weights")
-        if shape["m"] > MOST_TOKENWISE_TOKENS:
-            raise BadInput(f"the {self.path} path takes at most {MOST_TOKENWISE_TOKENS} tokens")
-        if shape["quant"] not in ("none", "fp8_block"):
+        if shape["m"] > _MAX_TOKENWISE_TOKENS:
+            raise BadInput(f"the {self.path} path takes at most {_MAX_TOKENWISE_TOKENS} tokens")
+        if scheme_of(shape).is_quantized and not scheme_of(shape).block:
             raise BadInput(f"the {self.path} path takes fp8 in blocks only")
         if self.path == "joined" and target.vendor == "amd":
             raise BadInput(f"{target.arch} may start programs out of order, so none can be joined")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stream(TritonConfig):
+class Streamed(TritonConfig):
     """The path `streamed`: both GEMMs in one launch, with one tile."""
 
     path: str
@@ -140,25 +163,38 @@ class Stream(TritonConfig):
     span: int = 1
     mixed: bool = False
 
-    def most_stages(self, shape: Shape, target: Target) -> int:
-        """Beside the stages lie 256 bytes of results for each row, and the barriers and notes."""
-        room = target.chip.shared_bytes - 256 * self.block_m - 2048
-        return room // ((self.block_m + self.width) * self.depth * operand_bytes(shape))
+    @property
+    def gemm(self) -> Gemm:
+        return Gemm(self.width, self.depth, num_stages=self.stages, tma=True, programs_per_unit=1)
+
+    @property
+    def down_tiles(self) -> int:
+        """Column tiles in one work item of the down GEMM."""
+        return self.span
+
+    @property
+    def overlaps_gemms(self) -> bool:
+        return self.mixed
+
+    def max_stages(self, shape: Shape, target: Target) -> int:
+        """Beside the stages lie 256 bytes a row for the epilogue, the mbarriers and the queue."""
+        free = target.chip.shared_bytes - 256 * self.block_m - 2048
+        return free // self.gemm.stage_bytes(self.block_m, shape)
 
     def check(self, shape: Shape, target: Target) -> None:
-        if problem := streaming_problem(shape, target):
+        if problem := streamed_problem(shape, target):
             raise BadInput(problem)
-        blocked = shape["quant"] != "none"
+        blocked = scheme_of(shape).block is not None
         self.require("block_m", least=64, most=128, power_of_two=True)
         self.require("width", least=256 if blocked else 128, most=256, power_of_two=True)
         self.require("depth", least=BLOCK if blocked else 64, most=BLOCK, power_of_two=True)
         self.require("stages", least=2, most=12)
         self.require("span", least=1, most=64)
-        if self.stages > self.most_stages(shape, target):
+        if self.stages > self.max_stages(shape, target):
             raise BadInput(f"these stages overflow shared memory on {target.arch}")
 
 
-def streaming_problem(shape: Shape, target: Target) -> str | None:
+def streamed_problem(shape: Shape, target: Target) -> str | None:
     """Why no config of the streamed path suits this shape."""
     if target.chip.matrix != "wgmma":
         return f"the streamed path is for Hopper, not for {target.arch}"
@@ -167,24 +203,24 @@ def streaming_problem(shape: Shape, target: Target) -> str | None:
     activation = ACTIVATIONS[shape["activation"]]
     if not activation.gated:
         return "the streamed path needs a gated activation"
-    whole = not activation.interleaved and shape["n"] % BLOCK == 0
-    if shape["quant"] != "none" and not (shape["quant"] == "fp8_block" and whole):
+    scheme, whole = scheme_of(shape), not activation.interleaved and shape["n"] % BLOCK == 0
+    if scheme.is_quantized and not (scheme.block and whole):
         return "the streamed path takes fp8 only in whole blocks of gate rows and of up rows"
     return None
 
 
-Settings = Tiles | Tokenwise | Stream
+AnyConfig = Tiles | Tokenwise | Streamed
 
-_KINDS: dict[str, type[Settings]] = {
+_KINDS: dict[str, type[AnyConfig]] = {
     "tokenwise": Tokenwise,
     "joined": Tokenwise,
     "unsorted": Tiles,
     "sorted": Tiles,
-    "streamed": Stream,
+    "streamed": Streamed,
 }
 
 
-def read(config: Mapping[str, Any]) -> Settings:
+def read(config: Mapping[str, Any]) -> AnyConfig:
     if (path := config.get("path", "sorted")) not in _KINDS:
         raise BadInput(f"path must be one of {', '.join(_KINDS)}, not {quoted(path)}")
     return _KINDS[path].read(config)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tuner.core.fields import Shape
 from tuner.kernels.moe.activations import ACTIVATIONS, Activation
-from tuner.kernels.moe.arguments import DEFAULT_OPTIONS, activation_of
+from tuner.kernels.moe.arguments import Options, activation_of
 from tuner.kernels.quant.reference import dequantize, quant_of, random_weights, round_trip
 from tuner.kernels.quant.scheme import scheme_of
 from tuner.kernels.runtime.tensors import random_tensor
@@ -20,8 +20,8 @@ def reference(
     x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, **given: Any
 ) -> Tensor:
     """In float32, one expert at a time. Takes the keywords of `fused_moe`."""
-    options = DEFAULT_OPTIONS | given
-    activation, weigh_input = activation_of(options), options["apply_router_weight_on_input"]
+    options = Options()._asdict() | given
+    activation, on_input = activation_of(options), options["apply_router_weight_on_input"]
     ids = _local_ids(topk_ids.long(), given.get("expert_map"))
 
     def project(rows: Tensor, w: Tensor, expert: int, layer: int) -> Tensor:
@@ -42,9 +42,9 @@ def reference(
         token, slot = torch.where(ids == expert)
         weights = topk_weights[token, slot, None].float()
         first = project(x[token], w1, expert, 1)
-        hidden = _activate(biased(first * weights if weigh_input else first, expert, 1), activation)
+        hidden = _activate(biased(first * weights if on_input else first, expert, 1), activation)
         second = biased(project(hidden, w2, expert, 2), expert, 2)
-        out.index_add_(0, token, second if weigh_input else second * weights)
+        out.index_add_(0, token, second if on_input else second * weights)
     return out
 
 
@@ -100,14 +100,14 @@ def _overflows_caches(weights: dict[str, Tensor]) -> bool:
 
 def _weights(shape: Shape, device: str) -> dict[str, Tensor]:
     experts, n, k = shape["experts"], shape["n"], shape["k"]
-    weights = {}
-    for name, rows, depth in (("w1", ACTIVATIONS[shape["activation"]].parts * n, k), ("w2", k, n)):
-        size = (experts, rows, depth)
-        if shape["quant"] == "none":
-            weights[name] = random_tensor(shape["dtype"], *size, device=device, scale=depth**-0.5)
+    weights, scheme = {}, scheme_of(shape)
+    parts = ACTIVATIONS[shape["activation"]].parts
+    for name, rows, columns in (("w1", parts * n, k), ("w2", k, n)):
+        size = (experts, rows, columns)
+        if scheme.is_quantized:
+            weights[name], weights[f"{name}_scale"] = random_weights(scheme, *size, device=device)
         else:
-            pair = random_weights(scheme_of(shape), *size, device=device)
-            weights[name], weights[f"{name}_scale"] = pair
+            weights[name] = random_tensor(shape["dtype"], *size, device=device, scale=columns**-0.5)
     return weights
 
 

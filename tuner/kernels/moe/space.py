@@ -5,44 +5,67 @@ their turn as starts.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.kernels.moe.config import (
-    GEMM_FIELDS,
-    MOST_UNSORTED_PAIRS,
+    MAX_UNSORTED_PAIRS,
     Gemm,
-    Stream,
+    Streamed,
     Tiles,
     Tokenwise,
-    most_pairs,
-    operand_bytes,
-    streaming_problem,
+    max_pairs,
+    stored_fields,
+    streamed_problem,
 )
-from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32
 
 
+class _VendorRules(NamedTuple):
+    default_stages: int
+    max_start_stages: int
+    stages_axis: tuple[int, ...]
+    skinny_k_bytes: int  # of a row of the default's skinny tiles
+    tokenwise_paths: tuple[str, ...]
+    tokenwise_by_default: bool  # for a single token
+
+
+_NVIDIA = _VendorRules(
+    default_stages=3, max_start_stages=5, stages_axis=(2, 3, 4, 5, 6), skinny_k_bytes=256,
+    tokenwise_paths=("tokenwise", "joined"), tokenwise_by_default=True,
+)  # fmt: skip
+_AMD = _VendorRules(
+    default_stages=2, max_start_stages=2, stages_axis=(1, 2, 3), skinny_k_bytes=128,
+    tokenwise_paths=("tokenwise",), tokenwise_by_default=False,
+)  # fmt: skip
+
+
+def _rules(target: Target) -> _VendorRules:
+    """The interpreter gets AMD's, which ask for less."""
+    return _NVIDIA if target.vendor == "nvidia" else _AMD
+
+
 def default(shape: Shape, target: Target) -> Config:
     """Few distinct binaries, so that a new shape usually finds its own already compiled."""
     if target.vendor == "cpu":
-        gemm = Gemm(128, 128, 4, 1, False, 0)
+        gemm = Gemm(128, 128)
         return _tiles(target, "sorted", _block_m(shape, 64), gemm, gemm)
-    if target.vendor == "nvidia" and shape["m"] == 1 and _suits_tokenwise(shape):
+    if _rules(target).tokenwise_by_default and shape["m"] == 1 and _suits_tokenwise(shape):
         return next(_tokenwise_starts(shape, target))
-    on_hopper = not streaming_problem(shape, target)
-    if _block_m(shape, 128) == 128 and shape["quant"] == "none" and on_hopper:
+    suits_hopper = not streamed_problem(shape, target)
+    if suits_hopper and _block_m(shape, 128) == 128 and not scheme_of(shape).is_quantized:
         return next(_tiled_starts(shape, target))
     return _plain_tiles(shape, target)
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
     """These take any strides."""
-    smallest = Gemm(32, 32, 4, 1, False, 0)
+    smallest = Gemm(32, 32)
     return [_plain_tiles(shape, target), _tiles(target, "sorted", 16, smallest, smallest)]
 
 
@@ -51,7 +74,7 @@ def space(shape: Shape, target: Target) -> Space:
         axes = {name: (value,) for name, value in default(shape, target).items()}
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})
     tiled = [c for c in _tiled_starts(shape, target) if _promising_tiles(c, shape, target)]
-    streamed = [] if streaming_problem(shape, target) else list(_stream_starts(shape, target))
+    streamed = [] if streamed_problem(shape, target) else list(_streamed_starts(shape, target))
     if _suits_tokenwise(shape):
         return Space(
             _tokenwise_axes(target),
@@ -60,8 +83,8 @@ def space(shape: Shape, target: Target) -> Space:
         )
     if streamed and _block_m(shape, 128) == 128:
         return Space(
-            _stream_axes(),
-            lambda config: _promising_stream(config, shape, target),
+            _streamed_axes(),
+            lambda config: _promising_streamed(config, shape, target),
             [*tiled, *streamed],
         )
     return Space(
@@ -71,56 +94,48 @@ def space(shape: Shape, target: Target) -> Space:
     )
 
 
-def _rows(shape: Shape) -> float:
-    """Of one expert, on average."""
+def _rows_per_expert(shape: Shape) -> float:
+    """On average."""
     return float(shape["m"] * shape["top_k"] / shape["experts"])
 
 
-def _block_m(shape: Shape, most: int) -> int:
+def _block_m(shape: Shape, limit: int) -> int:
     """Enough for most experts, of which the popular ones have well over the average."""
-    rows = min(int(2.5 * _rows(shape)), shape["m"])
-    return min(max(next_power_of_two(rows), 16), most)
+    rows = min(int(2.5 * _rows_per_expert(shape)), shape["m"])
+    return min(max(next_power_of_two(rows), 16), limit)
 
 
 def _suits_tokenwise(shape: Shape) -> bool:
     """Whether tokens seldom share an expert, whose weights that path reads once for each."""
-    alone = shape["m"] == 1 or (shape["m"] <= 8 and _rows(shape) <= 0.25)
+    alone = shape["m"] == 1 or (shape["m"] <= 8 and _rows_per_expert(shape) <= 0.25)
     vectorized = shape["n"] % 16 == shape["k"] % 16 == 0  # else its tiles would spill
-    return alone and vectorized and shape["quant"] in ("none", "fp8_block")
+    scheme = scheme_of(shape)
+    return alone and vectorized and (not scheme.is_quantized or scheme.block is not None)
 
 
 def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **others: Any) -> Config:
-    gemms = {
-        f"{name}_{field}": value
-        for name, gemm in (("up", up), ("down", down))
-        for field, value in zip(GEMM_FIELDS, gemm, strict=True)
-    }
-    plain = {
-        "path": path,
-        "block_m": block_m,
-        "swap": block_m <= _SKINNY_ROWS,
-        "short_tiles": False,
-    }
-    return Config({**plain, **gemms, **vendor_defaults(target), **others})
+    plain = {"path": path, "block_m": block_m, "swap": block_m <= _SKINNY_ROWS}
+    gemms = stored_fields(up, down)
+    return Config({**plain, "short_tiles": False, **gemms, **vendor_defaults(target), **others})
 
 
 def _plain_tiles(shape: Shape, target: Target) -> Config:
-    nvidia, roomy = target.vendor == "nvidia", target.chip.matrix == "wgmma"
-    block_m = _block_m(shape, 128 if roomy and shape["quant"] == "none" else 64)
-    depth = min(128 // operand_bytes(shape), 128)
-    if block_m <= _SKINNY_ROWS:
-        gemm = Gemm(64, min(2 * depth, 128) if nvidia else depth, 4, 3 if nvidia else 2, False, 0)
-    else:
-        gemm = Gemm(128, depth, 8 if block_m == 128 else 4, 3 if nvidia else 2, False, 0)
+    rules, is_hopper = _rules(target), target.chip.matrix == "wgmma"
+    block_m = _block_m(shape, 128 if is_hopper and not scheme_of(shape).is_quantized else 64)
+    block_n, k_bytes = (64, rules.skinny_k_bytes) if block_m <= _SKINNY_ROWS else (128, 128)
+    block_k = min(k_bytes // weight_bytes(shape), 128)
+    gemm = Gemm(block_n, block_k, 8 if block_m == 128 else 4, rules.default_stages)
     return _tiles(target, "sorted", block_m, gemm, gemm)
 
 
 def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    def gemm(width: int, depth: int, warps: int, stages: int, tma: bool, resident: int = 0) -> Gemm:
-        """`depth` is for 16-bit weights."""
-        depth = depth * 2 // operand_bytes(shape) if shape["quant"] == "none" else BLOCK
-        stages = stages if target.vendor == "nvidia" else 2
-        return Gemm(width, depth, warps, stages, tma and target.has_tma, resident)
+    is_quantized = scheme_of(shape).is_quantized
+
+    def gemm(n: int, k: int, warps: int, stages: int, tma: bool, per_unit: int = 0) -> Gemm:
+        """`k` is block_k for 16-bit weights."""
+        block_k = BLOCK if is_quantized else k * 2 // weight_bytes(shape)
+        stages = min(stages, _rules(target).max_start_stages)
+        return Gemm(n, block_k, warps, stages, tma and target.has_tma, per_unit)
 
     block_m, paths = _block_m(shape, 128), _tiled_paths(shape)
     skinny = [
@@ -136,12 +151,12 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
     wide, narrow = gemm(256, 64, 8, 4, True), gemm(128, 64, 4, 3, True)
     if block_m == 128:
         for gemms in (
-            (wide, wide._replace(resident=1)),
+            (wide, wide._replace(programs_per_unit=1)),
             (narrow, narrow),
             (wide, gemm(128, 64, 4, 5, True)),
         ):
             yield _tiles(target, "sorted", 128, *gemms, short_tiles=True)
-    if block_m == 64 or _rows(shape) < 128 or shape["quant"] != "none":
+    if block_m == 64 or _rows_per_expert(shape) < 128 or is_quantized:
         yield _tiles(target, "sorted", 64, gemm(128, 64, 4, 4, True), gemm(128, 64, 4, 4, True, 2))
     if block_m == 64:
         yield _tiles(target, "sorted", 64, *skinny[3], swap=True)
@@ -150,18 +165,18 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
 
 
 def _tiled_paths(shape: Shape) -> tuple[str, ...]:
-    few = most_pairs(shape["m"], shape["top_k"]) <= MOST_UNSORTED_PAIRS
+    few = max_pairs(shape["m"], shape["top_k"]) <= MAX_UNSORTED_PAIRS
     return ("unsorted", "sorted") if few else ("sorted",)
 
 
 def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
-    block_m, nvidia = _block_m(shape, 128), target.vendor == "nvidia"
+    block_m = _block_m(shape, 128)
     skinny = block_m <= 64
-    each = (
+    each = (  # in the order of Gemm's fields
         (32, 64, 128, 256) if skinny else (64, 128, 256),
         (32, 64, 128, 256) if skinny else (32, 64, 128),
         (2, 4, 8),
-        (2, 3, 4, 5, 6) if nvidia else (1, 2, 3),
+        _rules(target).stages_axis,
         (False, True) if target.has_tma else (False,),
         (0, 1, 2, 4),
     )
@@ -170,7 +185,7 @@ def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
         "block_m": tuple(b for b in (16, 32, 64, 128) if block_m // 2 <= b <= 2 * block_m),
         "swap": (False, True) if skinny else (False,),
         "short_tiles": (False,) if skinny else (False, True),
-        **{f"{n}_{f}": v for n in ("up", "down") for f, v in zip(GEMM_FIELDS, each, strict=True)},
+        **stored_fields(each, each),
         "up_resident": (0,),
         **vendor_axes(target),
     }
@@ -179,13 +194,13 @@ def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
 def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
     tiles = Tiles.read(config)
     asynchronous = target.chip.matrix in ("wgmma", "tcgen05")
-    for gemm, depth in ((tiles.up, shape["k"]), (tiles.down, shape["n"])):
-        held = tiles.stage_bytes(gemm, shape) * (gemm.stages - (not asynchronous))
-        sums = tiles.block_m * gemm.width * (1 if shape["quant"] == "none" else 2)
+    for gemm, k in ((tiles.up, shape["k"]), (tiles.down, shape["n"])):
+        staged = gemm.stage_bytes(tiles.block_m, shape) * (gemm.num_stages - (not asynchronous))
+        accumulators = tiles.block_m * gemm.block_n * (2 if scheme_of(shape).is_quantized else 1)
         if (
-            held * max(gemm.resident, 1) > target.chip.shared_bytes
-            or not 4 <= sums // (gemm.warps * target.chip.wave) <= 128
-            or gemm.depth > max(next_power_of_two(depth), 128)
+            staged * max(gemm.programs_per_unit, 1) > target.chip.shared_bytes
+            or not 4 <= accumulators // (gemm.num_warps * target.chip.wave) <= 128
+            or gemm.block_k > max(next_power_of_two(k), 128)
         ):
             return False
     return not asynchronous or tiles.swap or tiles.block_m >= 64
@@ -195,28 +210,28 @@ def _tokenwise_starts(shape: Shape, target: Target) -> Iterator[Config]:
     """Each thread gets the same number of bytes to load, whatever the weights' dtype."""
     up_k = min(max(next_power_of_two(shape["k"]), BLOCK), 2048)
     for warps, thread_bytes in ((4, 256), (8, 256), (2, 128), (8, 128)):
-        weights = warps * target.chip.wave * thread_bytes // operand_bytes(shape)
-        down_k = min(next_power_of_two(_down_depth(shape)), 4096, max(weights // 2, BLOCK))
-        up_n, down_n = (min(max(weights // depth, 2), BLOCK) for depth in (up_k, down_k))
-        for path in _tokenwise_axes(target)["path"]:
+        weights = warps * target.chip.wave * thread_bytes // weight_bytes(shape)
+        down_k = min(next_power_of_two(_down_k(shape)), 4096, max(weights // 2, BLOCK))
+        up_n, down_n = (min(max(weights // k, 2), BLOCK) for k in (up_k, down_k))
+        for path in _rules(target).tokenwise_paths:
             tiles = {"up_n": up_n, "up_k": up_k, "down_n": down_n, "down_k": down_k}
             yield Config({"path": path, "warps": warps, **tiles, **vendor_defaults(target)})
 
 
-def _down_depth(shape: Shape) -> int:
+def _down_k(shape: Shape) -> int:
     return int(shape["top_k"] * cdiv(shape["n"], BLOCK) * BLOCK)
 
 
 def _tokenwise_axes(target: Target) -> dict[str, tuple[Any, ...]]:
-    rows, depths = (2, 4, 8, 16, 32), (512, 1024, 2048, 4096, 8192)
+    block_n, block_k = (2, 4, 8, 16, 32), (512, 1024, 2048, 4096, 8192)
     matrix_unit = {name: (value,) for name, value in vendor_defaults(target).items()}
     return {
-        "path": ("tokenwise",) if target.vendor == "amd" else ("tokenwise", "joined"),
+        "path": _rules(target).tokenwise_paths,
         "warps": (2, 4, 8, 16),
-        "up_n": rows,
-        "up_k": depths,
-        "down_n": rows,
-        "down_k": depths,
+        "up_n": block_n,
+        "up_k": block_k,
+        "down_n": block_n,
+        "down_k": block_k,
         **matrix_unit,
     }
 
@@ -224,33 +239,33 @@ def _tokenwise_axes(target: Target) -> dict[str, tuple[Any, ...]]:
 def _promising_tokenwise(config: Config, shape: Shape, target: Target) -> bool:
     tiles = Tokenwise.read(config)
     threads = tiles.warps * target.chip.wave
-    phases = (tiles.up_n, tiles.up_k, shape["k"]), (tiles.down_n, tiles.down_k, _down_depth(shape))
     return all(
-        32 <= rows * step // threads <= 256 and step <= max(next_power_of_two(depth), 512)
-        for rows, step, depth in phases
+        32 <= gemm.block_n * gemm.block_k // threads <= 256
+        and gemm.block_k <= max(next_power_of_two(k), 512)
+        for gemm, k in ((tiles.up, shape["k"]), (tiles.down, _down_k(shape)))
     )
 
 
-def _stream_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    """A piece of the second GEMM spans enough tiles to hide the time that claiming it takes."""
-    line = 128 // operand_bytes(shape)
-    span = min(next_power_of_two(cdiv(6 * line, shape["n"])), 4)
-    height = _block_m(shape, 128)
-    tiles = [(128, 256, line)] * (height >= 64) + [(64, 256, line)] * (_rows(shape) <= 64)
-    if height <= _SKINNY_ROWS and shape["quant"] == "none":
-        tiles.append((64, 128, 2 * line))
-    for index, (block_m, width, depth) in enumerate(tiles):
+def _streamed_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """A work item of the down GEMM spans enough tiles to hide the latency of claiming it."""
+    line_k = 128 // weight_bytes(shape)  # one swizzled line of shared memory
+    span = min(next_power_of_two(cdiv(6 * line_k, shape["n"])), 4)
+    wanted_m, rows = _block_m(shape, 128), _rows_per_expert(shape)
+    tiles = [(128, 256, line_k)] * (wanted_m >= 64) + [(64, 256, line_k)] * (rows <= 64)
+    if wanted_m <= _SKINNY_ROWS and not scheme_of(shape).is_quantized:
+        tiles.append((64, 128, 2 * line_k))
+    for index, (block_m, block_n, block_k) in enumerate(tiles):
         config = Config(
-            path="streamed", block_m=block_m, width=width, depth=depth, stages=2,
+            path="streamed", block_m=block_m, width=block_n, depth=block_k, stages=2,
             span=span, mixed=False,
         )  # fmt: skip
-        config = config.but(stages=Stream.read(config).most_stages(shape, target))
+        config = config.but(stages=Streamed.read(config).max_stages(shape, target))
         yield config
         if index == 0:  # these share its binary
             yield from (config.but(mixed=True), config.but(span=2 * span))
 
 
-def _stream_axes() -> dict[str, tuple[Any, ...]]:
+def _streamed_axes() -> dict[str, tuple[Any, ...]]:
     return {
         "path": ("streamed",),
         "block_m": (64, 128),
@@ -262,6 +277,6 @@ def _stream_axes() -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _promising_stream(config: Config, shape: Shape, target: Target) -> bool:
-    stream = Stream.read(config)
-    return stream.stages == stream.most_stages(shape, target)
+def _promising_streamed(config: Config, shape: Shape, target: Target) -> bool:
+    tiles = Streamed.read(config)
+    return tiles.gemm.num_stages == tiles.max_stages(shape, target)

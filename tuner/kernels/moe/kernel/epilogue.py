@@ -1,7 +1,24 @@
-"""The activations. activations.py says what the constants mean."""
+"""The activations in Triton, which every path applies in its first GEMM's epilogue."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
+
+from tuner.kernels.moe.arguments import Layer
+
+
+def activation_constants(layer: Layer) -> dict[str, Any]:
+    """Fields of a kernel's `C`, with the meanings of `Activation`'s. A LIMIT of zero means none."""
+    activation = layer.activation
+    return {
+        "GATED": activation.gated,
+        "ROW_STEP": layer.row_step,
+        "ACTIVATION": activation.function,
+        "ALPHA": activation.alpha,
+        "BETA": activation.beta,
+        "LIMIT": activation.limit or 0.0,
+    }
 
 
 @triton.jit
@@ -11,11 +28,11 @@ def _sigmoid(values):
 
 @triton.jit
 def activate(values, C: tl.constexpr):
-    if C.FUNCTION == "silu":
+    if C.ACTIVATION == "silu":
         return values * _sigmoid(C.ALPHA * values)
-    elif C.FUNCTION == "gelu":
+    elif C.ACTIVATION == "gelu":
         return 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
-    elif C.FUNCTION == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+    elif C.ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
         return values * _sigmoid(1.5957691216057308 * values * (1.0 + 0.044715 * values * values))
     else:
         positive = tl.where(values < 0.0, 0.0, values)

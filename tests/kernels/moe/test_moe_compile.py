@@ -1,0 +1,90 @@
+"""Compiles for chips that need not be here, and what a winner's digest covers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.kernels import cross_compile
+from support.moe import qwen, streamed, tiles, tokenwise
+
+from tuner import Target, kernels
+from tuner.kernels.moe.tunable import TUNABLE
+
+HOPPER = Target.parse("sm_90:132")
+
+_COMPILE_UNDER_HOOKS = """
+import json, sys, triton
+from tuner import Config, Target
+from tuner.kernels.moe.tunable import TUNABLE
+
+fired, compiled = {"jit_cache_hook": [], "jit_post_compile_hook": []}, []
+for hook, names in fired.items():
+    setattr(triton.knobs.runtime, hook, lambda fn, names=names, **_: names.append(fn.name))
+for fields, config in json.load(sys.stdin):
+    binaries = TUNABLE.compile(TUNABLE.shape(fields), Config(config), Target("sm_90", 132), None)
+    compiled += [binary.name for binary in binaries]
+print(json.dumps([compiled, fired]))
+"""
+
+
+@pytest.mark.slow
+def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit():
+    """The shape for which vLLM had no config."""
+    cases = [
+        *((arch, qwen(4096)) for arch in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
+        *((arch, qwen(1)) for arch in ("gfx942", "gfx1100", "sm_90")),
+        ("gfx942", qwen(4096, quant="fp8_block")),
+    ]
+    compiled = cross_compile([("moe", dict(shape), arch, None) for arch, shape in cases])
+    for (arch, _), binaries in zip(cases, compiled, strict=True):
+        for binary in binaries:
+            assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
+            assert binary["matrix_unit"] or binary["name"] != "grouped_gemm"
+            assert not binary["spills"]
+
+
+@pytest.mark.slow
+def test_the_streamed_path_compiles_and_fits():
+    shape = qwen(16)
+    config = next(c for c in TUNABLE.space(shape, HOPPER).starts if c["path"] == "streamed")
+    (binaries,) = cross_compile([("moe", dict(shape), "sm_90", config)])
+    assert max(binary["shared_bytes"] for binary in binaries) <= HOPPER.chip.shared_bytes
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_under_jit_hooks_which_still_fire():
+    """vLLM sets one. Triton then serializes a kernel's constants as JSON, to hand them to it."""
+    cases = [
+        (qwen(1), tokenwise("joined", up_n=4, down_n=4)),
+        (qwen(16), tiles()),
+        (qwen(4096), streamed(block_m=64, width=128)),
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", _COMPILE_UNDER_HOOKS],
+        input=json.dumps([(dict(shape), config) for shape, config in cases]),
+        env={**os.environ, "TRITON_INTERPRET": "0"}, text=True, capture_output=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr[-4000:]
+    compiled, fired = json.loads(done.stdout.splitlines()[-1])
+    assert set(compiled) == {
+        "tokenwise_moe", "sort_block", "grouped_gemm", "combine",
+        "count_pairs", "sort_counted", "streamed_moe",
+    }  # fmt: skip
+    for names in fired.values():
+        assert {name.rpartition(".")[2] for name in names} == set(compiled)
+
+
+def test_the_digest_covers_what_decides_a_result_and_not_the_search():
+    root = Path(kernels.__file__).resolve().parent
+    covered = set(TUNABLE.sources())
+    deciding = {root / "moe" / f"{name}.py" for name in ("activations", "arguments", "config")}
+    deciding |= set((root / "moe/kernel").rglob("*.py"))
+    assert {path for path in covered if root / "moe" in path.parents} == deciding
+    assert {
+        root / "quant/kernel.py",
+        root / "quant/scheme.py",
+        root / "runtime/device.py",
+    } < covered
