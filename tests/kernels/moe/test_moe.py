@@ -53,6 +53,7 @@ def calls(draw, most_tokens):
     return call | {"apply_router_weight_on_input": draw(st.booleans())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(3))
 @settings(max_examples=6 if ON_CPU else 3)
 @given(data=st.data())
@@ -109,16 +110,19 @@ def test_an_unused_expert_or_another_token_cannot_spoil_a_result(config):
 
 
 @pytest.mark.parametrize("name", ["sorted", "unsorted", "persistent"])
+@pytest.mark.slow
 def test_all_tokens_on_one_expert(name):
     call = layer(40 if name == "unsorted" else 530, 3, 16, 32, 1)
     call["topk_ids"].fill_(1)
     assert_right(call, PATHS[name])
 
 
+@pytest.mark.slow
 def test_pairs_sorted_in_several_blocks():
     assert_right(layer(600, 7, 16, 16, 4), tiles(block_m=128, up_n=32, up_k=16, down_n=16))
 
 
+@pytest.mark.slow
 def test_1024_experts():
     call = layer(3, 1024, 16, 16, 4)
     call["topk_ids"][0, 0] = 1023
@@ -130,6 +134,7 @@ def test_more_slots_than_one_step_of_the_combine():
 
 
 @pytest.mark.parametrize(("n", "k"), [(352, 32), (1408, 16), (16, 2880)])
+@pytest.mark.slow
 def test_sizes_that_no_tile_divides(n, k):
     assert_right(layer(3, 2, n, k, 1), tiles(up_n=256, up_k=128, down_n=256, down_k=128))
 
@@ -188,6 +193,7 @@ def test_fp8_with_fixed_activation_scales():
     assert_right(quantized(layer(5, 2, 32, 64, 2), "tensor") | fixed)
 
 
+@pytest.mark.slow
 def test_torch_compile_without_graph_breaks():
     compiled = torch.compile(
         lambda call: kernels.fused_moe(**call) * 2,

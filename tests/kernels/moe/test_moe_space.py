@@ -10,6 +10,7 @@ ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_86", "
 
 @pytest.mark.parametrize("seed", range(1 if DEVICE == "cpu" else 3))
 @pytest.mark.parametrize("m", [1, 12, 90])
+@pytest.mark.slow
 def test_across_the_space(m, seed):
     target = Target.parse("sm_100:148") if DEVICE == "cpu" else local_target()
     shape = TUNABLE.shape({"m": m, "experts": 3, "n": 48, "k": 80, "top_k": 2, "dtype": "bf16"})

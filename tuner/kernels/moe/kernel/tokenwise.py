@@ -226,7 +226,7 @@ def plan_tokenwise(call: Call, layer: Layer, tiles: Tokenwise, target: Target) -
     scratch = {"hidden": Operand.dense(layer.dtype, layer.m * layer.top_k, layer.n)}
     arguments, options = _arguments(call, layer), tiles.options(target, tiles.warps, 1)
 
-    def launch(phases: str, programs: int, blocks: dict[str, int]) -> Launch:
+    def launch(phases: str, programs: int, blocks: dict[str, Any]) -> Launch:
         constants = Constants(
             target.has_dependent_launch, phases, **activation_constants(layer), **blocks,
             WEIGHTS_ON_INPUT=layer.weights_on_input,
