@@ -12,6 +12,8 @@ from support.kernels import cross_compile
 from tuner import Target
 from tuner.core import registry
 
+pytestmark = pytest.mark.slow
+
 PREFILL = {"seqs": 4, "q_len": 2048, "kv_len": 2048, "heads": 8, "kv_heads": 2, "head_dim": 64}
 EXPERTS = {"experts": 16, "n": 256, "k": 512, "top_k": 2}
 

@@ -10,8 +10,8 @@ from support.kernels import local_target, relative_error
 pytestmark = pytest.mark.gpu
 
 SPECIALIZED = {"schedule": "specialized", "block_m": 128, "block_n": 128}
-THREE_WORKERS = {**SPECIALIZED, "block_m": 192, "block_n": 64, "num_stages": 3}
-SHARED = {**SPECIALIZED, "block_m": 64, "block_n": 64, "num_stages": 3, "split": 1}
+THREE_CONSUMERS = {**SPECIALIZED, "block_m": 192, "block_n": 64, "num_stages": 3}
+STREAM_K = {**SPECIALIZED, "block_m": 64, "block_n": 64, "num_stages": 3, "split": 1}
 SPLIT = {"block_m": 16, "block_n": 64, "split": 4}
 DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
 DRAFTS = [(16, 4000), (0, 7), (5, 0), (16, 9), *[(3, 40 * n) for n in range(140)]]
@@ -35,13 +35,13 @@ def need_hopper():
         (PREFILL, {}, {"dim": 96, "alibi": True, "causal": False, "window": (70, 30)}),
         (PREFILL, {"block_n": 64}, {"dim": 192, "v_dim": 128, "layout": "heads_first"}),
         (PREFILL, {"block_n": 64}, {"dim": 256}),
-        (MIXED, THREE_WORKERS, {"dim": 64, "heads": 8, "kv_heads": 1}),
+        (MIXED, THREE_CONSUMERS, {"dim": 64, "heads": 8, "kv_heads": 1}),
         (DECODE, {}, {"dim": 8}),
-        (DECODE, SHARED, {"dim": 128, "heads": 32, "kv_heads": 8, "sinks": True}),
-        (MIXED, SHARED, {"dim": 80, "heads": 3, "kv_heads": 3, "page": 1, "window": (900, 0)}),
-        (DRAFTS, {**SHARED, "split": 2}, {"dim": 64, "heads": 14, "page": 48, "alibi": True}),
+        (DECODE, STREAM_K, {"dim": 128, "heads": 32, "kv_heads": 8, "sinks": True}),
+        (MIXED, STREAM_K, {"dim": 80, "heads": 3, "kv_heads": 3, "page": 1, "window": (900, 0)}),
+        (DRAFTS, {**STREAM_K, "split": 2}, {"dim": 64, "heads": 14, "page": 48, "alibi": True}),
         (DRAFTS, {"split": 1}, {"dim": 128, "heads": 12, "page": 0, "causal": False}),
-        (DECODE, {**SHARED, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
+        (DECODE, {**STREAM_K, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
     ],
 )
 def test_the_specialized_schedule(lengths, config, options):
@@ -72,9 +72,9 @@ def test_agrees_with_flash_attention_3(lengths, options):
 
 
 @pytest.mark.parametrize("page", [16, 0])
-@pytest.mark.parametrize("config", [SPLIT, SHARED], ids=["portable", "specialized"])
+@pytest.mark.parametrize("config", [SPLIT, STREAM_K], ids=["portable", "specialized"])
 def test_offsets_past_2_to_the_31(config, page):
-    if config is SHARED:
+    if config is STREAM_K:
         need_hopper()
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
@@ -132,7 +132,9 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
 
 
 @pytest.mark.parametrize(
-    "config", [None, {**SHARED, "block_n": 32, "num_stages": 2, "split": 2}], ids=["default", "two"]
+    "config",
+    [None, {**STREAM_K, "block_n": 32, "num_stages": 2, "split": 2}],
+    ids=["default", "two"],
 )
 def test_every_call_of_many_replays_gives_the_same_bits(config):
     """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""
@@ -154,7 +156,9 @@ def test_every_call_of_many_replays_gives_the_same_bits(config):
     assert not wrong.any(), f"by call and head: {wrong.tolist()}; unwritten: {unwritten.tolist()}"
 
 
-@pytest.mark.parametrize("config", [SPLIT, SHARED, SPECIALIZED], ids=["split", "shared", "queued"])
+@pytest.mark.parametrize(
+    "config", [SPLIT, STREAM_K, SPECIALIZED], ids=["split", "stream_k", "whole_tiles"]
+)
 def test_memory_safety_of_attention(config):
     """Short, for compute-sanitizer."""
     if config is not SPLIT:

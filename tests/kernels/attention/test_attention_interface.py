@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from support.attention import Batch, assert_close, indices
 from support.kernels import DEVICE, local_target, relative_error
 
 from tuner import BadInput, Config, Target, kernels
-from tuner.kernels.attention import batches
-from tuner.kernels.attention.reference import reference
-from tuner.kernels.attention.request import Options, Tensors
+from tuner.kernels.attention import examples
+from tuner.kernels.attention.backends import BACKENDS
 from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.binding import REFERENCE
 from tuner.kernels.runtime.tensors import operand_of
 
 LENGTHS = [(1, 40), (0, 3), (9, 5), (6, 21)]
@@ -106,13 +107,49 @@ def test_the_reference_that_tuning_trusts(page):
         alibi=True,
         fp8=True,
     )
-    given = Tensors(**{name: batch.call[name] for name in Tensors._fields if name in batch.call})
-    actual = reference(given, Options(9, 40, left=6, right=2, softcap=2.0))
+    actual = TUNABLE.reference({**batch.call, "return_softmax_lse": True})
     torch.testing.assert_close(actual, batch.answer(), rtol=1e-4, atol=1e-5)
 
 
-def test_under_torch_compile():
+def test_the_reference_backend_leaves_padding_alone():
     batch = Batch([(2, 20)])
+    q = torch.cat([batch.call["q"]] * 2)
+    given = {**batch.call, "q": q, "out": torch.full_like(q, 7)}
+    tensors = [given.get(name) for name in TUNABLE.Tensors._fields]
+    out = BACKENDS[REFERENCE](tensors, TUNABLE.Options(2, 20, causal=True))
+    assert_close(out[:2], batch.answer()[0])
+    assert (out[2:] == 7).all()
+
+
+def test_a_backward_pass_is_refused():
+    batch = Batch([(2, 20)], window=(7, 0))
+    out = batch.run(q=batch.call["q"].requires_grad_())
+    assert_close(out.detach(), batch.answer()[0])
+    with pytest.raises(BadInput, match="no gradient for q"):
+        out.sum().backward()
+
+
+def test_the_digest_covers_the_kernels_and_their_tiling_but_not_the_search():
+    folder = Path(examples.__file__).parent
+    sources = set(TUNABLE.sources())
+    assert {*folder.glob("kernel/**/*.py"), folder / "config.py", folder / "batches.py"} <= sources
+    assert not {folder / f"{name}.py" for name in ("space", "tunable", "examples")} & sources
+
+
+@pytest.mark.parametrize("schedule", ["portable", "specialized"])
+def test_a_plan_has_exactly_its_kernels_parameters(schedule):
+    """Triton's public launch, which unknown versions fall back to, refuses any other."""
+    shape, target = TUNABLE.shape({**SMALL, **BATCHES["mixed"]}), Target("sm_90", 132)
+    config = Config(block_m=128, block_n=64, decode_split=2, schedule=schedule)
+    plan = TUNABLE.plan(TUNABLE.with_outputs(TUNABLE.example(shape, target)), config, target)
+    assert len(plan.launches) == 2
+    for launch in plan.launches:
+        assert launch.arguments.keys() == set(launch.kernel.arg_names)
+
+
+@pytest.mark.slow
+def test_under_torch_compile():
+    batch = Batch([(2, 20)], window=(7, 0))
     compiled = torch.compile(lambda q: batch.run(q=q), fullgraph=True, backend="aot_eager")
     assert_close(compiled(batch.call["q"]), batch.answer()[0])
 
@@ -121,7 +158,7 @@ def test_under_torch_compile():
 def test_batches_are_tuned_apart_on_ragged_lengths(kind):
     bucket = TUNABLE.bucket(TUNABLE.shape({**SMALL, **BATCHES[kind]}))
     assert bucket["batch"] == kind
-    queries, keys = batches.lengths(bucket)
+    queries, keys = examples.lengths(bucket)
     assert (max(queries), max(keys)) == (bucket["q_len"], bucket["kv_len"])
     assert len(set(keys)) > 1
 

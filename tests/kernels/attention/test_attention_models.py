@@ -1,5 +1,6 @@
 """The models that other attention backends failed on. Each is right, and compiles for AMD chips."""
 
+import pytest
 import torch
 from support.attention import Batch
 from support.kernels import cross_compile
@@ -11,44 +12,52 @@ AMD = ["gfx90a", "gfx942", "gfx1100", "gfx1151", "gfx1201"]
 DECODE = {"seqs": 8, "q_len": 1, "kv_len": 4096, "dtype": "bf16"}
 PREFILL = {**DECODE, "seqs": 2, "q_len": 2048}
 LENGTHS = [(1, 70), (5, 37)]
+SHAPES = [
+    {**DECODE, "heads": 12, "kv_heads": 2, "head_dim": 128},
+    {**PREFILL, "heads": 12, "kv_heads": 2, "head_dim": 128, "window": 1024},
+    {**DECODE, "q_len": 16, "heads": 32, "kv_heads": 8, "head_dim": 128, "causal": 0},
+    {**PREFILL, "heads": 32, "kv_heads": 32, "head_dim": 80},
+    {**DECODE, "heads": 20, "kv_heads": 1, "head_dim": 576, "v_dim": 512},
+]
 
 
-def assert_fits(fields, targets=AMD):
-    compiled = cross_compile([("attention", fields, target, None) for target in targets])
-    for target, binaries in zip(targets, compiled, strict=True):
-        room = Target.parse(target, need_units=False).chip.shared_bytes
-        assert binaries, target
+def assert_fit(shapes, target):
+    compiled = cross_compile([("attention", fields, target, None) for fields in shapes])
+    shared_bytes = Target.parse(target, need_units=False).chip.shared_bytes
+    for fields, binaries in zip(shapes, compiled, strict=True):
+        assert binaries, fields
         for binary in binaries:
-            assert binary["shared_bytes"] <= room, target
-            assert binary["matrix_unit"], target
+            assert binary["shared_bytes"] <= shared_bytes, fields
+            assert binary["matrix_unit"], fields
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", AMD)
+def test_each_compiles_for_amd(target):
+    assert_fit(SHAPES, target)
 
 
 def test_12_query_heads_over_2_kv_heads():
     Batch(LENGTHS, heads=12, kv_heads=2, dim=128).check()
-    assert_fits({**DECODE, "heads": 12, "kv_heads": 2, "head_dim": 128})
 
 
 def test_a_sliding_window():
     Batch(LENGTHS, heads=14, kv_heads=2, dim=64, window=(19, 0)).check()
-    assert_fits({**PREFILL, "heads": 12, "kv_heads": 2, "head_dim": 128, "window": 1024})
 
 
 def test_non_causal_drafts_and_encoders():
     Batch([(16, 70)], heads=8, kv_heads=2, dim=128, causal=False).check()
     Batch([(50, 50), (9, 9)], heads=2, kv_heads=2, dim=72, page=0, causal=False).check()
-    assert_fits({**DECODE, "q_len": 16, "heads": 32, "kv_heads": 8, "head_dim": 128, "causal": 0})
 
 
 def test_head_size_80():
     Batch(LENGTHS, heads=2, kv_heads=2, dim=80).check()
-    assert_fits({**PREFILL, "heads": 32, "kv_heads": 32, "head_dim": 80})
 
 
 def test_mla_with_any_number_of_heads():
     for heads in (5, 20):
         Batch([(1, 40), (2, 19)], heads, kv_heads=1, dim=576, v_dim=512, latent=True).check()
     Batch([(1, 40)], heads=8, kv_heads=1, dim=576, v_dim=512).check()
-    assert_fits({**DECODE, "heads": 20, "kv_heads": 1, "head_dim": 576, "v_dim": 512})
 
 
 def test_out_is_filled_and_returned():
@@ -56,8 +65,9 @@ def test_out_is_filled_and_returned():
     assert torch.equal(batch.check(), batch.run())
 
 
+@pytest.mark.slow
 def test_hopper_compiles_its_own_schedule():
-    assert_fits({**PREFILL, "heads": 32, "kv_heads": 8, "head_dim": 128}, ["sm_90:132"])
+    assert_fit([{**PREFILL, "heads": 32, "kv_heads": 8, "head_dim": 128}], "sm_90:132")
 
 
 def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from tuner.core.errors import BadInput, quoted
+from tuner.kernels.attention.arguments import NO_LIMIT
 from tuner.kernels.attention.tunable import TUNABLE
 
-_NO_LIMIT = 2**30
 # Keywords of flash-attn and vLLM that are not supported, with the value that switches each off.
 _UNSUPPORTED = {
     "q_v": None, "output_scale": None, "mask_mod": None, "aux_tensors": None,
@@ -67,14 +67,13 @@ def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
         s_aux, alibi_slopes, q_descale, k_descale, v_descale, out, None,
     )  # fmt: skip
-    left, right = _window(window_size)
-    longest = _count("max_seqlen_q", max_seqlen_q), _count("max_seqlen_k", max_seqlen_k)
-    settings = (
+    options = (
+        _count("max_seqlen_q", max_seqlen_q), _count("max_seqlen_k", max_seqlen_k),
         None if softmax_scale is None else _number("softmax_scale", softmax_scale, -math.inf),
-        bool(causal), left, right, _number("softcap", softcap, 0) if softcap else 0.0,
-        _count("num_splits", num_splits), bool(return_softmax_lse),
+        bool(causal), _window(window_size), _number("softcap", softcap, 0) if softcap else 0.0,
+        _count("num_splits", num_splits), bool(return_softmax_lse), False,
     )  # fmt: skip
-    return _operator(tensors, (*longest, *settings, False), config)
+    return _operator(tensors, options, config)
 
 
 def _refuse(dropout_p: Any, return_attn_probs: Any, others: Mapping[str, Any]) -> None:
@@ -103,7 +102,7 @@ def _window(window_size: Any) -> tuple[int, int]:
     if isinstance(window_size, tuple | list) and len(window_size) == 2:
         left, right = (-1 if side is None else _whole_number(side) for side in window_size)
         if left is not None and right is not None:
-            return left if 0 <= left < _NO_LIMIT else -1, right if 0 <= right < _NO_LIMIT else -1
+            return left if 0 <= left < NO_LIMIT else -1, right if 0 <= right < NO_LIMIT else -1
     raise BadInput(f"window_size must be (left, right), -1 for no limit, not {quoted(window_size)}")
 
 

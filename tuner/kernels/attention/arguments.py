@@ -1,21 +1,69 @@
-"""Checks that the arguments of attention fit together, and reads its shape from them."""
+"""The arguments of attention, the checks that they fit together, and the shape that they make."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from tuner.core.dtypes import FLOATS, FP8, INDICES
 from tuner.core.errors import BadInput
-from tuner.kernels.runtime.plan import Call, Operand
+from tuner.core.fields import next_power_of_two
+from tuner.kernels.runtime.plan import Call, Operand, Output
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
-FP8 = ("fp8", "fp8_fnuz")
+NO_LIMIT = 2**30  # more keys than any sequence has, and small enough to add to a length in int32
 
-_FLOATS = ("bf16", "fp16", "fp32")
-_INDICES = ("i32", "i64")
+
+class Tensors(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any = None
+    seqused_k: Any = None
+    block_table: Any = None
+    s_aux: Any = None
+    alibi_slopes: Any = None
+    q_descale: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
+    out: Any = None
+    lse: Any = None
+
+
+class Options(NamedTuple):
+    max_seqlen_q: int
+    max_seqlen_k: int
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_size: tuple[int, int] = (-1, -1)
+    softcap: float = 0.0
+    num_splits: int = 0
+    return_softmax_lse: bool = False
+    v_in_k: bool = False  # no keyword: whether v is a view of the first columns of k
+
+    @property
+    def left(self) -> int:
+        return self.window_size[0]
+
+    @property
+    def right(self) -> int:
+        return self.window_size[1]
+
+    @property
+    def right_limit(self) -> int:
+        """How many keys after its own a query sees, or -1 for all."""
+        return 0 if self.causal else self.right
+
+    def scale(self, head_dim: int) -> float:
+        return float(head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale)
+
+
+def canonical_options(tensors: Any, options: Any) -> tuple[Any, ...]:
+    """Sets `v_in_k`, and rounds `max_seqlen_k` up so that a growing batch keeps its binding."""
+    k, v = tensors[1:3]
+    v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+    return (options[0], min(next_power_of_two(options[1]), NO_LIMIT), *options[2:-1], v_in_k)
 
 
 def fields_of(call: Call) -> dict[str, Any]:
-    for name in ("q", "k", "v", "cu_seqlens_q"):
-        if name not in call.operands:
-            raise BadInput(f"{name} must be a tensor, not None")
     q, k, v = (call.operands[name] for name in "qkv")
     paged = "block_table" in call.operands
     _check_heads(q, k, v, paged)
@@ -36,28 +84,35 @@ def fields_of(call: Call) -> dict[str, Any]:
         "kv_dtype": "fp8" if k.dtype in FP8 else k.dtype,
         "page": k.shape[1] if paged else 0,
         "causal": call.options["causal"],
-        "window": _window(call),
+        "window": _window(Options(**call.options)),
     }
+
+
+def outputs(call: Call) -> dict[str, Output]:
+    (tokens, heads, _), v_dim = call.operands["q"].shape, call.operands["v"].shape[-1]
+    returned = {"out": Output(result_dtype(call), (tokens, heads, v_dim))}
+    if call.options["return_softmax_lse"]:
+        returned["lse"] = Output("fp32", (heads, tokens))
+    return returned
+
+
+def takes_layout(name: str, operand: Operand) -> bool:
+    """The kernels take no stride for these vectors."""
+    vectors = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "s_aux")
+    return name not in vectors or operand.is_contiguous
 
 
 def result_dtype(call: Call) -> str:
     q, out = call.operands["q"], call.operands.get("out")
     if q.dtype not in FP8:
         return q.dtype
-    return out.dtype if out and out.dtype in _FLOATS else "bf16"
+    return out.dtype if out and out.dtype in FLOATS else "bf16"
 
 
-def per_sequence_strides(operand: Operand) -> tuple[int, ...]:
-    """Its strides when it is broadcast to [sequences, heads]."""
-    own = (step if size > 1 else 0 for size, step in zip(*operand[1:3], strict=True))
-    return (0, 0, *own)[-2:]
-
-
-def _window(call: Call) -> int:
+def _window(options: Options) -> int:
     """How many keys a row sees at most, or 0 if there is no limit."""
-    left, right = call.options["left"], 0 if call.options["causal"] else call.options["right"]
-    keys: int = left + right + 1
-    return keys if left >= 0 and right >= 0 and keys < 2**30 else 0
+    keys = options.left + options.right_limit + 1
+    return keys if options.left >= 0 and options.right_limit >= 0 and keys < NO_LIMIT else 0
 
 
 def _check_heads(q: Operand, k: Operand, v: Operand, paged: bool) -> None:
@@ -75,7 +130,7 @@ def _check_heads(q: Operand, k: Operand, v: Operand, paged: bool) -> None:
         raise BadInput("a page must hold at least one key")
     if q.shape[2] != k.shape[-1]:
         raise BadInput(f"q has head size {q.shape[2]}, but k has {k.shape[-1]}")
-    if q.dtype not in (*_FLOATS, *FP8):
+    if q.dtype not in (*FLOATS, *FP8):
         raise BadInput(f"q must be bf16, fp16, fp32 or fp8 (e4m3), not {q.dtype}")
     if k.dtype != v.dtype:
         raise BadInput(f"k has dtype {k.dtype}, but v has {v.dtype}")
@@ -94,8 +149,8 @@ def _count_sequences(call: Call) -> int:
     if "cu_seqlens_k" not in given and "seqused_k" not in given:
         raise BadInput("a block_table needs seqused_k or cu_seqlens_k")
     for name, size in (("cu_seqlens_q", seqs + 1), ("cu_seqlens_k", seqs + 1), ("seqused_k", seqs)):
-        _require(given.get(name), name, _INDICES, (size,))
-    if table and (table.dtype not in _INDICES or len(table.shape) != 2 or table.shape[0] < seqs):
+        _require(given.get(name), name, INDICES, (size,))
+    if table and (table.dtype not in INDICES or len(table.shape) != 2 or table.shape[0] < seqs):
         raise BadInput(
             f"block_table must be i32 or i64 [{seqs}, pages], not {table.dtype} {list(table.shape)}"
         )
@@ -104,8 +159,8 @@ def _count_sequences(call: Call) -> int:
 
 def _check_extras(call: Call, seqs: int, heads: int, kv_heads: int) -> None:
     given = call.operands
-    _require(given.get("s_aux"), "s_aux", _FLOATS, (heads,))
-    _require(given.get("alibi_slopes"), "alibi_slopes", _FLOATS, (heads,), (seqs, heads))
+    _require(given.get("s_aux"), "s_aux", FLOATS, (heads,))
+    _require(given.get("alibi_slopes"), "alibi_slopes", FLOATS, (heads,), (seqs, heads))
     broadcast = [(seqs, kv_heads), (kv_heads,), (), (1,), (1, 1), (seqs, 1), (1, kv_heads)]
     for name in DESCALES:
         _require(given.get(name), name, ("fp32",), *broadcast)

@@ -7,25 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.kernels.attention.candidates import FLASH, SDPA, VLLM_FLASH
-from tuner.kernels.attention.reference import reference, visible
-from tuner.kernels.attention.request import Options, Tensors
-from tuner.kernels.runtime.binding import Backend
-
-
-def result_dtype(q: Tensor, out: Tensor | None) -> torch.dtype:
-    return q.dtype if q.element_size() > 1 else torch.bfloat16 if out is None else out.dtype
+from tuner.kernels.attention.arguments import Options, Tensors
+from tuner.kernels.attention.backend_rules import FLASH, SDPA, VLLM_FLASH
+from tuner.kernels.attention.reference import attention, visible
+from tuner.kernels.runtime.binding import REFERENCE, Backend
 
 
 def _reference(tensors: Any, settings: tuple[Any, ...]) -> Any:
+    """Unlike the runtime's own, this leaves the rows of `out` outside the sequences untouched."""
     given, options = Tensors(*tensors), Options(*settings)
-    result, lse = reference(given, options)
+    result, lse = attention(given, options)
     if given.out is None:
-        out = result.to(result_dtype(given.q, None))
+        out = result.to(given.q.dtype if given.q.element_size() > 1 else torch.bfloat16)
     else:
         out, rows = given.out, slice(int(given.cu_seqlens_q[0]), int(given.cu_seqlens_q[-1]))
         out[rows] = result[rows]
-    return (out, lse) if options.with_lse else out
+    return (out, lse) if options.return_softmax_lse else out
 
 
 def _sdpa(given: Tensors, options: Options) -> Tensor:
@@ -37,7 +34,7 @@ def _sdpa(given: Tensors, options: Options) -> Tensor:
     # The operator behind SDPA's flash backend, which takes packed sequences as they are.
     result: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, given.cu_seqlens_q.int(), _key_starts(given), options.max_seqlen_q,
-        options.max_seqlen_k, 0.0, options.causal, False, scale=options.scale,
+        options.max_seqlen_k, 0.0, options.causal, False, scale=options.softmax_scale,
         window_size_left=left, window_size_right=right,
     )[0]  # fmt: skip
     return result
@@ -52,20 +49,20 @@ def _torch_has_flash(given: Tensors) -> bool:
 def _padded_sdpa(given: Tensors, options: Options) -> Tensor:
     """Every sequence is padded to the longest, and the heads of a group become rows."""
     q, table, kv_heads = given.q, given.block_table, given.k.shape[-2]
-    room = len(given.k) if table is None else table.shape[1] * given.k.shape[1]
+    capacity = len(given.k) if table is None else table.shape[1] * given.k.shape[1]
     tokens = torch.arange(min(options.max_seqlen_q, len(q)), device=q.device)
-    keys = torch.arange(min(options.max_seqlen_k, room), device=q.device)
+    keys = torch.arange(min(options.max_seqlen_k, capacity), device=q.device)
     starts, q_lens, k_lens = (
         given.cu_seqlens_q.long(),
         given.cu_seqlens_q.diff(),
         _key_counts(given),
     )
     if not (len(tokens) and len(keys) and len(q_lens) and len(given.k)):
-        return q.new_zeros(*q.shape[:2], given.v.shape[-1])
+        return torch.zeros((*q.shape[:2], given.v.shape[-1]), dtype=q.dtype, device=q.device)
 
-    behind = (k_lens - q_lens)[:, None, None] + tokens[:, None] - keys
+    distance = (k_lens - q_lens)[:, None, None] + tokens[:, None] - keys
     exists = (keys < k_lens[:, None, None]) & (tokens[:, None] < q_lens[:, None, None])
-    mask = visible(behind, options) & exists
+    mask = visible(distance, options) & exists
     seen, blind = mask.any(1), ~mask.any(2, keepdim=True)
     slots: tuple[Tensor, ...]
     if table is None:
@@ -77,7 +74,7 @@ def _padded_sdpa(given: Tensors, options: Options) -> Tensor:
     group = padded.shape[3]
     result = functional.scaled_dot_product_attention(
         padded.transpose(1, 2).flatten(2, 3), k, v,
-        (mask | blind).repeat_interleave(group, 1)[:, None], scale=options.scale,
+        (mask | blind).repeat_interleave(group, 1)[:, None], scale=options.softmax_scale,
     )  # fmt: skip
     result = result.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
     rows = torch.arange(len(q), device=q.device)
@@ -117,7 +114,7 @@ def _flash_keywords(given: Tensors, options: Options) -> dict[str, Any]:
         "cu_seqlens_q": given.cu_seqlens_q,
         "max_seqlen_q": options.max_seqlen_q,
         "max_seqlen_k": options.max_seqlen_k,
-        "softmax_scale": options.scale,
+        "softmax_scale": options.softmax_scale,
         "causal": options.causal,
         "window_size": _window(options),
         "softcap": options.softcap,
@@ -126,16 +123,18 @@ def _flash_keywords(given: Tensors, options: Options) -> dict[str, Any]:
 
 
 def _window(options: Options) -> tuple[int, int]:
-    return options.left, 0 if options.causal and options.left >= 0 else options.right
+    return options.left, options.right_limit if options.left >= 0 else options.right
 
 
 def _key_counts(given: Tensors) -> Tensor:
-    return _key_starts(given).diff() if given.seqused_k is None else given.seqused_k
+    counts: Tensor = _key_starts(given).diff() if given.seqused_k is None else given.seqused_k
+    return counts
 
 
 def _key_starts(given: Tensors) -> Tensor:
     if given.cu_seqlens_k is not None and (given.block_table is None or given.seqused_k is None):
-        return given.cu_seqlens_k.int()
+        starts: Tensor = given.cu_seqlens_k.int()
+        return starts
     return functional.pad(_key_counts(given).cumsum(0, dtype=torch.int32), (1, 0))
 
 
@@ -149,7 +148,7 @@ def _backend(run: Callable[[Tensors, Options], Tensor]) -> Backend:
 
 
 BACKENDS = {
-    "reference": _reference,
+    REFERENCE: _reference,
     SDPA: _backend(_sdpa),
     FLASH: _backend(_flash),
     VLLM_FLASH: _backend(_vllm_flash),

@@ -1,31 +1,38 @@
-"""The call that stands for a shape in tuning: as a description, and with data."""
+"""The call that stands for a shape in tuning, without data: its lengths, operands and cost."""
 
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+import random
+from typing import NamedTuple
 
+from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape
 from tuner.core.target import Target
-from tuner.kernels.attention import batches
+from tuner.core.tunable import Cost
+from tuner.kernels.attention.arguments import Options
+from tuner.kernels.attention.batches import LONGEST_DECODE, page_counts
 from tuner.kernels.attention.config import is_latent
-from tuner.kernels.attention.request import Options
 from tuner.kernels.runtime.plan import Call, Operand
 
-if TYPE_CHECKING:
-    from torch import Tensor
+_LONG_CONTEXT = 16384
+_MAX_CACHE_BYTES = 2**30
+
+
+class Lengths(NamedTuple):
+    queries: list[int]
+    keys: list[int]
 
 
 def options_of(shape: Shape) -> Options:
-    reach = shape["window"] - 1
-    right = -1 if reach < 0 else 0 if shape["causal"] else reach // 2
+    others = shape["window"] - 1  # keys beside a query's own
+    right = -1 if others < 0 else 0 if shape["causal"] else others // 2
     return Options(
-        shape["q_len"], shape["kv_len"], causal=shape["causal"], left=reach - max(right, 0),
-        right=right, v_in_k=is_latent(shape),
+        shape["q_len"], shape["kv_len"], causal=shape["causal"],
+        window_size=(others - max(right, 0), right), v_in_k=is_latent(shape),
     )  # fmt: skip
 
 
-def describe(shape: Shape, target: Target) -> Call:
-    queries, keys = batches.lengths(shape)
-    seqs, pages = len(queries), batches.page_counts(shape, keys)
+def example(shape: Shape, target: Target) -> Call:
+    queries, keys = lengths(shape)
+    seqs, pages = len(queries), page_counts(shape, keys)
     dtype = shape["kv_dtype"]
     dtype = "fp8_fnuz" if dtype == "fp8" and target.chip.fp8 == "fnuz" else dtype
     slots = (sum(pages), shape["page"]) if shape["page"] else (sum(pages),)
@@ -48,8 +55,8 @@ def describe(shape: Shape, target: Target) -> Call:
     return Call(operands, options_of(shape)._asdict())
 
 
-def as_vllm_lays_out(call: Call) -> list[Call]:
-    """Its releases keep keys and values in one cache: page by page, or else head by head."""
+def vllm_layouts(call: Call) -> list[Call]:
+    """vLLM's releases keep keys and values in one cache: page by page, or else head by head."""
     k, v = call.operands["k"], call.operands["v"]
     if "block_table" not in call.operands or k.shape != v.shape:
         return []
@@ -59,51 +66,71 @@ def as_vllm_lays_out(call: Call) -> list[Call]:
     return [Call({**call.operands, "k": cache, "v": cache}, call.options) for cache in caches]
 
 
-def inputs(shape: Shape, device: str) -> dict[str, Any]:
-    """Keywords of `flash_attn_varlen_func`. Pages are in random order."""
-    import torch
+def lengths(shape: Shape) -> Lengths:
+    """A ragged batch, always the same for one shape. Its first sequence is the longest."""
+    rng = random.Random(0)
+    queries = _query_lengths(shape, rng)
+    longest = shape["kv_len"]
+    keys = [longest, *(_key_length(shape, q_len, rng) for q_len in queries[1:])][: len(queries)]
+    max_keys = _MAX_CACHE_BYTES // _token_bytes(shape)
+    if sum(keys[1:]) > max_keys:
+        shrink = max_keys / sum(keys[1:])
+        others = zip(keys[1:], queries[1:], strict=True)
+        keys[1:] = (min(max(int(k_len * shrink), q_len), longest) for k_len, q_len in others)
+    return Lengths(queries, keys)
 
-    from tuner.kernels.runtime.tensors import random_tensor, torch_dtype
 
-    def indices(values: list[int]) -> "Tensor":
-        return torch.tensor(values, dtype=torch.int32, device=device)
+def cost(shape: Shape) -> Cost:
+    queries, keys = lengths(shape)
+    window, pairs, read = shape["window"] or shape["kv_len"], 0, 0
+    for q_len, k_len in zip(queries, keys, strict=True):
+        if shape["causal"]:
+            pairs += _causal_pairs(k_len, window) - _causal_pairs(max(k_len - q_len, 0), window)
+        else:
+            pairs += q_len * min(k_len, window)
+        read += min(k_len, window + q_len - 1) if q_len else 0
+    columns = shape["heads"] * (shape["head_dim"] + shape["v_dim"])
+    own = sum(queries) * columns * nbytes(shape["dtype"])
+    held = sum(page_counts(shape, keys)) * (shape["page"] or 1)
+    return Cost(
+        2 * pairs * columns, own + read * _token_bytes(shape), own + held * _token_bytes(shape)
+    )
 
-    (queries, keys), options = batches.lengths(shape), options_of(shape)
-    operands = describe(shape, _target_of(shape, device)).operands
-    tensors = {
-        name: random_tensor(shape["dtype"], *operands[name].shape, device=device)
-        for name in ("qk" if is_latent(shape) else "qkv")
-    }
-    if shape["page"]:
-        pages = batches.page_counts(shape, keys)
-        table = torch.zeros(operands["block_table"].shape, dtype=torch.int32, device=device)
-        owned = torch.arange(table.shape[1], device=device) < indices(pages)[:, None]
-        table[owned] = torch.randperm(sum(pages), device=device).int()
-        tensors |= {"block_table": table, "seqused_k": indices(keys)}
+
+def _causal_pairs(tokens: int, window: int) -> int:
+    rising = min(tokens, window)
+    return rising * (rising + 1) // 2 + (tokens - rising) * window
+
+
+def _token_bytes(shape: Shape) -> int:
+    columns = shape["head_dim"] + (not is_latent(shape)) * shape["v_dim"]
+    size: int = shape["kv_heads"] * columns * nbytes(shape["kv_dtype"])
+    return size
+
+
+def _query_lengths(shape: Shape, rng: random.Random) -> list[int]:
+    seqs, q_len, tokens = shape["seqs"], shape["q_len"], shape["q_tokens"]
+    if shape["batch"] == "decode":
+        return [q_len] * seqs
+    if shape["batch"] == "prefill":
+        return [q_len - (i and rng.randrange(q_len // 8)) for i in range(seqs)]
+    decodes = min(seqs - 1, tokens // 2)
+    queries, left = [0] + [1] * decodes + [0] * (seqs - 1 - decodes), tokens - decodes
+    for i, taken in enumerate(queries):
+        queries[i] = min(taken + left, q_len)
+        left -= queries[i] - taken
+    return queries
+
+
+def _key_length(shape: Shape, q_len: int, rng: random.Random) -> int:
+    longest: int = shape["kv_len"]
+    if q_len > LONGEST_DECODE and longest <= shape["q_len"]:
+        return min(q_len, longest)  # a new prompt
+    if longest >= _LONG_CONTEXT:
+        # Graphs are captured with the model's limit here, and most requests are far below it.
+        drawn = 256 * 8 ** rng.random()
+    elif shape["batch"] == "mixed":
+        drawn = longest / 16 ** rng.random()
     else:
-        tensors["cu_seqlens_k"] = indices([0, *accumulate(keys)])
-    for name in tensors.keys() & {"k", "v"}:
-        tensors[name] = tensors[name].to(torch_dtype(operands[name].dtype))
-    tensors.setdefault("v", tensors["k"][..., : shape["v_dim"]])
-    for name in operands.keys() & {"k_descale", "v_descale"}:
-        tensors[name] = torch.full((1, 1), 0.75, device=device).expand(operands[name].shape)
-    return {
-        **tensors,
-        "cu_seqlens_q": indices([0, *accumulate(queries)]),
-        "max_seqlen_q": options.max_seqlen_q,
-        "max_seqlen_k": options.max_seqlen_k,
-        "causal": options.causal,
-        "window_size": (options.left, options.right),
-    }
-
-
-def _target_of(shape: Shape, device: str) -> Target:
-    """It decides only which flavour of fp8 the cache has."""
-    import torch
-
-    from tuner.core.target import CPU
-    from tuner.devices.torch_probe import target_of
-
-    if shape["kv_dtype"] != "fp8" or torch.device(device).type != "cuda":
-        return CPU
-    return target_of(torch.device(device).index or torch.cuda.current_device())
+        drawn = longest * rng.uniform(0.75, 1)
+    return min(max(int(drawn), q_len, 1), longest)

@@ -1,18 +1,66 @@
-"""Attention in plain torch, in float32. It reads the lengths on the host."""
+"""Attention in plain torch and float32, and inputs to tune it on."""
 
 import math
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.core.fields import cdiv
-from tuner.kernels.attention.request import Options, Tensors
+from tuner.core.fields import Shape, cdiv
+from tuner.kernels.attention import examples
+from tuner.kernels.attention.arguments import Options, Tensors
+from tuner.kernels.attention.batches import page_counts
+from tuner.kernels.attention.config import is_latent
+from tuner.kernels.runtime.tensors import random_tensor, target_of, torch_dtype
 
-_MOST_SCORES = 2**26  # held at once
+_MAX_SCORES = 2**26  # held at once
 
 
-def reference(given: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+def reference(**arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+    """Takes the fields of `Tensors` and `Options`. It reads the lengths on the host."""
+    given = Tensors(**{name: arguments.pop(name) for name in Tensors._fields if name in arguments})
+    options = Options(**arguments)
+    out, lse = attention(given, options)
+    return (out, lse) if options.return_softmax_lse else out
+
+
+def inputs(shape: Shape, device: str) -> dict[str, Any]:
+    """Keywords of `flash_attn_varlen_func`. Pages are in random order."""
+
+    def indices(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    (queries, keys), options = examples.lengths(shape), examples.options_of(shape)
+    operands = examples.example(shape, target_of(device)).operands
+    tensors = {
+        name: random_tensor(shape["dtype"], *operands[name].shape, device=device)
+        for name in ("qk" if is_latent(shape) else "qkv")
+    }
+    if shape["page"]:
+        pages = page_counts(shape, keys)
+        table = torch.zeros(operands["block_table"].shape, dtype=torch.int32, device=device)
+        owned = torch.arange(table.shape[1], device=device) < indices(pages)[:, None]
+        table[owned] = torch.randperm(sum(pages), device=device).int()
+        tensors |= {"block_table": table, "seqused_k": indices(keys)}
+    else:
+        tensors["cu_seqlens_k"] = indices([0, *accumulate(keys)])
+    for name in tensors.keys() & {"k", "v"}:
+        tensors[name] = tensors[name].to(torch_dtype(operands[name].dtype))
+    tensors.setdefault("v", tensors["k"][..., : shape["v_dim"]])
+    for name in operands.keys() & {"k_descale", "v_descale"}:
+        tensors[name] = torch.full((1, 1), 0.75, device=device).expand(operands[name].shape)
+    return {
+        **tensors,
+        "cu_seqlens_q": indices([0, *accumulate(queries)]),
+        "max_seqlen_q": options.max_seqlen_q,
+        "max_seqlen_k": options.max_seqlen_k,
+        "causal": options.causal,
+        "window_size": options.window_size,
+    }
+
+
+def attention(given: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """The result, and the log-sum-exp as [heads, tokens]. Tokens of no sequence get zeros."""
     q, kv_heads = given.q, given.k.shape[-2]
     tokens, heads, dim = q.shape
@@ -24,30 +72,30 @@ def reference(given: Tensors, options: Options) -> tuple[Tensor, Tensor]:
         out.new_ones(seqs, kv_heads) if scales is None else scales.expand(seqs, kv_heads)
         for scales in (given.q_descale, given.k_descale, given.v_descale)
     )
-    scale = q_scale * k_scale * (dim**-0.5 if options.scale is None else options.scale)
+    scale = q_scale * k_scale * options.scale(dim)
     for seq, ((start, end), keys) in enumerate(zip(pairwise(starts), _keys(given), strict=True)):
         k, v = (_gather(cache, given.block_table, seq, keys) for cache in (given.k, given.v))
-        step = max(_MOST_SCORES // (heads * max(len(k), 1)), 1)
+        step = max(_MAX_SCORES // (heads * max(len(k), 1)), 1)
         for first in range(start, end, step):
             rows = slice(first, min(first + step, end))
             grouped = q[rows].float().unflatten(1, (kv_heads, -1)) * scale[seq, :, None, None]
             scores = torch.einsum("qhgd,khd->hgqk", grouped, k).flatten(0, 1)
             positions = torch.arange(rows.start, rows.stop, device=q.device) + len(k) - end
-            behind = positions[:, None] - torch.arange(len(k), device=q.device)
+            distance = positions[:, None] - torch.arange(len(k), device=q.device)
             slopes = given.alibi_slopes
             slopes = None if slopes is None else slopes.expand(seqs, heads)[seq]
-            weights, lse[:, rows] = _softmax(_adjust(scores, behind, slopes, options), given.s_aux)
+            probs, lse[:, rows] = _softmax(_adjust(scores, distance, slopes, options), given.s_aux)
             # A slot that no row sees may hold NaN.
-            seen = torch.where(visible(behind, options).any(0)[:, None, None], v, 0)
-            sums = torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (kv_heads, -1)), seen)
-            out[rows] = (sums * v_scale[seq, :, None, None]).flatten(1, 2)
+            seen = torch.where(visible(distance, options).any(0)[:, None, None], v, 0)
+            acc = torch.einsum("hgqk,khd->qhgd", probs.unflatten(0, (kv_heads, -1)), seen)
+            out[rows] = (acc * v_scale[seq, :, None, None]).flatten(1, 2)
     return out, lse
 
 
-def visible(behind: Tensor, options: Options) -> Tensor:
-    """`behind` is the query's position minus the key's."""
-    right = 0 if options.causal else options.right
-    return ((behind <= options.left) | (options.left < 0)) & ((behind >= -right) | (right < 0))
+def visible(distance: Tensor, options: Options) -> Tensor:
+    """`distance` is the query's position minus the key's."""
+    left, right = options.left, options.right_limit
+    return ((distance <= left) | (left < 0)) & ((distance >= -right) | (right < 0))
 
 
 def _keys(given: Tensors) -> list[range]:
@@ -66,12 +114,12 @@ def _gather(cache: Tensor, table: Tensor | None, seq: int, keys: range) -> Tenso
     return cache[pages].flatten(0, 1)[: len(keys)].float()
 
 
-def _adjust(scores: Tensor, behind: Tensor, slopes: Tensor | None, options: Options) -> Tensor:
+def _adjust(scores: Tensor, distance: Tensor, slopes: Tensor | None, options: Options) -> Tensor:
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     if slopes is not None:
-        scores = scores - slopes.float()[:, None, None] * behind.abs()
-    return scores.masked_fill(~visible(behind, options), -math.inf)
+        scores = scores - slopes.float()[:, None, None] * distance.abs()
+    return scores.masked_fill(~visible(distance, options), -math.inf)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -3,40 +3,35 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
-from tuner.kernels.attention.candidates import other_configs
+from tuner.kernels.attention.backend_rules import other_configs
 from tuner.kernels.attention.config import (
-    LEAST_TILE,
+    CONSUMER_ROWS,
+    MIN_TILE,
     PORTABLE,
+    SHORT_ROWS,
     SPECIALIZED,
-    WORKER_ROWS,
     Tiles,
     can_specialize,
+    fitted_config,
     group_of,
     key_bytes,
+    make_config,
     slices,
 )
-from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
+from tuner.kernels.runtime.options import vendor_axes
 
-_SHORT = 32  # rows up to which a tile only waits for memory
-_BLOCK_BYTES = 2**15
+Axes = dict[str, tuple[Any, ...]]
 
 
 def default(shape: Shape, target: Target) -> Config:
     return next(_specialized_starts(shape, target), None) or _portable_default(shape, target)
 
 
-def decode_tiles(shape: Shape, target: Target, split: int) -> Tiles:
-    """For the decodes of a mixed batch."""
-    rows = max(next_power_of_two(group_of(shape)), LEAST_TILE)
-    return Tiles.read(_fitted(shape, target, rows).but(split=split))
-
-
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
-    smallest = _config(target, LEAST_TILE, LEAST_TILE, split=1, num_stages=1)
+    smallest = make_config(target, MIN_TILE, MIN_TILE, split=1, num_stages=1)
     return [_portable_default(shape, target), smallest]
 
 
@@ -50,19 +45,80 @@ def space(shape: Shape, target: Target) -> Space:
 
     specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
     if not specialized:
-        starts = filter(keep, [*_starts(shape, target), *_specialized_decodes(shape, target)])
+        starts = filter(
+            keep, [*_portable_starts(shape, target), *_specialized_decodes(shape, target)]
+        )
         return Space(_portable_axes(shape, target), keep, [*others, *starts])
 
     def keep_few(config: Config) -> bool:
-        """These take long to compile, and rings of other depths have not been seen to win."""
+        """These compile slowly, and ring buffers of other depths have not been seen to win."""
         depth = config["block_n"] * config["num_stages"]
-        usual = depth >= 256 if config["block_m"] > WORKER_ROWS else config["block_n"] == 64
+        usual = depth >= 256 if config["block_m"] > CONSUMER_ROWS else config["block_n"] == 64
         return config["schedule"] == SPECIALIZED and usual and keep(config)
 
     return Space(_specialized_axes(shape), keep_few, [*others, *specialized])
 
 
-def _portable_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
+def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
+    if tiles.shared_bytes(shape, target) > target.chip.shared_bytes:
+        return False
+    if shape["batch"] == "decode":
+        # A graph may be replayed on one long sequence among short ones, whatever it was tuned on.
+        if not tiles.split:
+            return False
+    elif tiles.split and _tile_count(shape, tiles.block_m) >= 2 * target.units:
+        return False
+    if tiles.schedule == SPECIALIZED:
+        return tiles.live_registers(shape) + 36 <= tiles.registers(shape, target)[0]
+    threads = tiles.num_warps * target.chip.wave
+    held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
+    copied = tiles.block_n * key_bytes(shape) // threads
+    return held <= 160 and 32 <= copied <= 640
+
+
+def _rows(shape: Shape) -> int:
+    return max(next_power_of_two(shape["q_len"] * group_of(shape)), MIN_TILE)
+
+
+def _tile_count(shape: Shape, block_m: int) -> int:
+    count: int = max(cdiv(shape["q_tokens"] * group_of(shape), block_m), shape["seqs"])
+    return int(count * shape["kv_heads"])
+
+
+# The portable kernel, on every chip
+
+
+def _portable_default(shape: Shape, target: Target) -> Config:
+    config = fitted_config(shape, target, _rows(shape))
+    # A decode batch may be replayed on any lengths, so it is always ready to split.
+    needs_split = shape["batch"] == "decode" or _tile_count(shape, config["block_m"]) < target.units
+    return config.but(
+        split=(3 if config["block_m"] <= SHORT_ROWS else 2) * needs_split,
+        decode_split=2 * (shape["batch"] == "mixed"),
+    )
+
+
+def _portable_starts(shape: Shape, target: Target) -> list[Config]:
+    usual = _portable_default(shape, target)
+    block_n, stages = usual["block_n"], usual["num_stages"]
+    if usual["block_m"] <= SHORT_ROWS:
+        wide = usual.but(block_n=min(2 * block_n, 256))
+        return [
+            wide.but(split=1, num_warps=8),
+            wide.but(split=2, num_stages=max(stages - 1, 1)),
+            *(usual.but(split=split) for split in (1, 2, 3, 4)),
+            usual.but(block_n=max(block_n // 2, MIN_TILE), split=4, num_warps=2),
+        ]
+    return [
+        usual.but(block_m=min(usual["block_m"], 64), num_warps=4),
+        usual.but(block_n=min(2 * block_n, 128), split=min(usual["split"], 1)),
+        usual.but(num_warps=12 - usual["num_warps"]),
+        usual.but(num_stages=max(stages - 1, 1)),
+        usual.but(decode_split=0),
+    ]
+
+
+def _portable_axes(shape: Shape, target: Target) -> Axes:
     rows = _rows(shape)
     return {
         "backend": (TRITON,),
@@ -71,13 +127,69 @@ def _portable_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
         "split": (0, 1, 2, 3, 4, 6, 8),
         "decode_split": (0, 2, 4) if shape["batch"] == "mixed" else (0,),
         "schedule": (PORTABLE,),
-        "num_warps": (2, 4, 8) if target.chip.wave == 32 else (1, 2, 4, 8),
-        "num_stages": (2, 3, 4, 5) if target.vendor == "nvidia" else (1, 2, 3),
-        **vendor_axes(target),
+        **_VENDOR_AXES[target.vendor](target),
     }
 
 
-def _specialized_axes(shape: Shape) -> dict[str, tuple[Any, ...]]:
+def _interpreter_space(shape: Shape, target: Target) -> Space:
+    """Warps and stages mean nothing there, and small tiles only take longer."""
+    axes = {name: (value,) for name, value in default(shape, target).items()}
+    return Space({**axes, "block_n": (64, 128, 256), "split": (0, 1)})
+
+
+# AMD
+
+
+def _amd_axes(target: Target) -> Axes:
+    warps = (2, 4, 8) if target.chip.wave == 32 else (1, 2, 4, 8)
+    return {"num_warps": warps, "num_stages": (1, 2, 3), **vendor_axes(target)}
+
+
+# NVIDIA, and Hopper's specialized kernel
+
+
+def _nvidia_axes(target: Target) -> Axes:
+    return {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
+
+
+def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """The first is the default. There are none for a batch whose keys must be split."""
+    if not can_specialize(shape, target) or shape["batch"] == "decode":
+        return
+    if _rows(shape) <= CONSUMER_ROWS:
+        tiles = [(64, 64, 4), (64, 64, 3), (64, 128, 3)]
+    else:
+        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
+        if shape["causal"] and shape["kv_len"] <= 512:  # where much of a wide block is masked
+            tiles.insert(0, (128, 64, 4))
+        if key_bytes(shape) > 640:
+            tiles.append((128, 64, 2))
+    if 2 * _tile_count(shape, tiles[0][0]) <= target.units and shape["kv_len"] > 512:
+        return
+    for block_m, block_n, stages in tiles:
+        config = make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages)
+        if _promising(Tiles.read(config), shape, target):
+            yield config
+
+
+def _specialized_decodes(shape: Shape, target: Target) -> list[Config]:
+    """Rivals to the portable kernel, which is quicker to compile and so stays the default."""
+    if (
+        shape["batch"] != "decode"
+        or not can_specialize(shape, target)
+        or _rows(shape) > CONSUMER_ROWS
+    ):
+        return []
+    tiles = [(128, 3) if key_bytes(shape) <= 256 else (64, 4), (64, 3)]
+    return [
+        make_config(
+            target, CONSUMER_ROWS, block_n, schedule=SPECIALIZED, num_stages=stages, split=1
+        )
+        for block_n, stages in tiles
+    ]
+
+
+def _specialized_axes(shape: Shape) -> Axes:
     rows = _rows(shape)
     return {
         "backend": (TRITON,),
@@ -91,124 +203,4 @@ def _specialized_axes(shape: Shape) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
-    if tiles.shared_bytes(shape, target) > target.chip.shared_bytes:
-        return False
-    if shape["batch"] == "decode":
-        # A graph may be replayed on one long sequence among short ones, whatever it was tuned on.
-        if not tiles.split:
-            return False
-    elif tiles.split and _tiles(shape, tiles.block_m) >= 2 * target.units:
-        return False
-    if tiles.schedule == SPECIALIZED:
-        return tiles.busy_registers(shape) + 36 <= tiles.registers(shape, target)[0]
-    threads = tiles.num_warps * target.chip.wave
-    held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
-    copied = tiles.block_n * key_bytes(shape) // threads
-    return held <= 160 and 32 <= copied <= 640
-
-
-def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    """The first is the default. There are none for a batch whose keys must be split."""
-    if not can_specialize(shape, target) or shape["batch"] == "decode":
-        return
-    if _rows(shape) <= WORKER_ROWS:
-        tiles = [(64, 64, 4), (64, 64, 3), (64, 128, 3)]
-    else:
-        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
-        if shape["causal"] and shape["kv_len"] <= 512:  # where much of a wide block is masked
-            tiles.insert(0, (128, 64, 4))
-        if key_bytes(shape) > 640:
-            tiles.append((128, 64, 2))
-    if 2 * _tiles(shape, tiles[0][0]) <= target.units and shape["kv_len"] > 512:
-        return
-    for block_m, block_n, stages in tiles:
-        config = _config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages)
-        if _promising(Tiles.read(config), shape, target):
-            yield config
-
-
-def _specialized_decodes(shape: Shape, target: Target) -> list[Config]:
-    """Rivals to the portable kernel, which is quicker to compile and so stays the default."""
-    if (
-        shape["batch"] != "decode"
-        or not can_specialize(shape, target)
-        or _rows(shape) > WORKER_ROWS
-    ):
-        return []
-    tiles = [(128, 3) if key_bytes(shape) <= 256 else (64, 4), (64, 3)]
-    return [
-        _config(target, WORKER_ROWS, block_n, schedule=SPECIALIZED, num_stages=stages, split=1)
-        for block_n, stages in tiles
-    ]
-
-
-def _starts(shape: Shape, target: Target) -> list[Config]:
-    usual = _portable_default(shape, target)
-    block_n, stages = usual["block_n"], usual["num_stages"]
-    if usual["block_m"] <= _SHORT:
-        wide = usual.but(block_n=min(2 * block_n, 256))
-        return [
-            wide.but(split=1, num_warps=8),
-            wide.but(split=2, num_stages=max(stages - 1, 1)),
-            *(usual.but(split=split) for split in (1, 2, 3, 4)),
-            usual.but(block_n=max(block_n // 2, LEAST_TILE), split=4, num_warps=2),
-        ]
-    return [
-        usual.but(block_m=min(usual["block_m"], 64), num_warps=4),
-        usual.but(block_n=min(2 * block_n, 128), split=min(usual["split"], 1)),
-        usual.but(num_warps=12 - usual["num_warps"]),
-        usual.but(num_stages=max(stages - 1, 1)),
-        usual.but(decode_split=0),
-    ]
-
-
-def _interpreter_space(shape: Shape, target: Target) -> Space:
-    """Warps and stages mean nothing there, and small tiles only take longer."""
-    axes = {name: (value,) for name, value in default(shape, target).items()}
-    return Space({**axes, "block_n": (64, 128, 256), "split": (0, 1)})
-
-
-def _portable_default(shape: Shape, target: Target) -> Config:
-    config = _fitted(shape, target, _rows(shape))
-    # A decode batch may be replayed on any lengths, so it is always ready to split.
-    starved = shape["batch"] == "decode" or _tiles(shape, config["block_m"]) < target.units
-    return config.but(
-        split=(3 if config["block_m"] <= _SHORT else 2) * starved,
-        decode_split=2 * (shape["batch"] == "mixed"),
-    )
-
-
-def _fitted(shape: Shape, target: Target, rows: int) -> Config:
-    """The largest usual tile that fits registers and shared memory."""
-    size, nvidia = nbytes(shape["dtype"]), target.vendor == "nvidia"
-    columns = max(sum(slices(shape["head_dim"])), sum(slices(shape["v_dim"]))) * size // 2
-    block_m = min(rows, 128 if columns <= 128 else 64 if columns <= 256 else LEAST_TILE)
-    budget = _BLOCK_BYTES if nvidia or target.vendor == "cpu" else _BLOCK_BYTES // 2
-    block_n = min(next_power_of_two(budget * 3 // 2 // key_bytes(shape) + 1) // 2, 128)
-    wmma = target.chip.matrix == "wmma"
-    if block_m > _SHORT:
-        block_n = min(block_n, LEAST_TILE if wmma else 64)  # RDNA would spill
-    heavy = block_m * columns > 64 * 128 or (wmma and block_m == 128)
-    warps = 8 if heavy and target.chip.wave == 32 else 4
-    config = _config(target, block_m, max(block_n, LEAST_TILE), num_warps=warps)
-    for stages in (3, 2) if nvidia else (2,):
-        config = config.but(num_stages=stages)
-        if Tiles.read(config).shared_bytes(shape, target) <= target.chip.shared_bytes * 7 // 8:
-            return config
-    return config.but(num_stages=1)
-
-
-def _rows(shape: Shape) -> int:
-    return max(next_power_of_two(shape["q_len"] * group_of(shape)), LEAST_TILE)
-
-
-def _tiles(shape: Shape, block_m: int) -> int:
-    count: int = max(cdiv(shape["q_tokens"] * group_of(shape), block_m), shape["seqs"])
-    return int(count * shape["kv_heads"])
-
-
-def _config(target: Target, block_m: int, block_n: int, **others: Any) -> Config:
-    plain = {"split": 0, "decode_split": 0, "schedule": PORTABLE, "num_warps": 4, "num_stages": 2}
-    blocks = {"block_m": block_m, "block_n": block_n}
-    return Config({"backend": TRITON, **blocks, **plain, **vendor_defaults(target), **others})
+_VENDOR_AXES = {"amd": _amd_axes, "nvidia": _nvidia_axes}

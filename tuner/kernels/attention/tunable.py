@@ -1,19 +1,17 @@
-"""`attention` as a Tunable. Imports neither torch nor Triton until a worker needs them."""
+"""`attention` as a Tunable."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tuner.core.dtypes import SHAPE_DTYPES
+from tuner.core.dtypes import FP8, SHAPE_DTYPES
 from tuner.core.errors import BadInput
-from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field, next_power_of_two
+from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
-from tuner.core.tunable import Cost
-from tuner.kernels.attention import arguments, batches, candidates, examples, space
+from tuner.kernels.attention import arguments, backend_rules, batches, examples, space
 from tuner.kernels.attention.config import Tiles
-from tuner.kernels.attention.request import Options, Tensors
 from tuner.kernels.runtime.family import Family
-from tuner.kernels.runtime.plan import Call, Operand, Output
+from tuner.kernels.runtime.plan import Call
 
 
 class Attention(Family):
@@ -34,22 +32,21 @@ class Attention(Family):
         Size("window", least=-1, default=0),
         OneOf("batch", words=("decode", "prefill", "mixed"), derived=True),
     )
-    Tensors, Options = Tensors, Options
+    Tensors, Options = arguments.Tensors, arguments.Options
     output_names, fills_outputs = ("out", "lse"), False
-    other_backends = candidates.BACKENDS
+    other_backends = backend_rules.BACKENDS
 
+    canonical_options = staticmethod(arguments.canonical_options)
+    fields_of = staticmethod(arguments.fields_of)
+    outputs = staticmethod(arguments.outputs)
+    takes_layout = staticmethod(arguments.takes_layout)
+    bucket = staticmethod(batches.bucket)
+    low_end = staticmethod(batches.low_end)
+    cost = staticmethod(examples.cost)
+    example = staticmethod(examples.example)
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
-
-    def takes_layout(self, name: str, operand: Operand) -> bool:
-        vectors = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "s_aux")
-        return name not in vectors or operand.is_contiguous
-
-    def canonical_options(self, tensors: Any, options: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        k, v = tensors[1:3]
-        v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-        return (options[0], min(next_power_of_two(options[1]), 2**30), *options[2:-1], v_in_k)
 
     def complete(self, shape: dict[str, Any]) -> None:
         if shape["heads"] % shape["kv_heads"]:
@@ -65,70 +62,28 @@ class Attention(Family):
         shape["window"] = max(shape["window"], 0)
         batches.classify(shape)
 
-    def bucket(self, shape: Shape) -> Shape:
-        return batches.bucket(shape)
-
-    def low_end(self, bucket: Shape) -> Shape:
-        return batches.low_end(bucket)
-
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if config.backend == TRITON:
             Tiles.read(config).check(shape, target)
         else:
-            candidates.check_shape(config.backend, shape, target)
+            backend_rules.check_shape(config.backend, shape, target)
 
     def check_call(self, call: Call, target: Target) -> None:
         dtype = call.operands["k"].dtype
-        if dtype in arguments.FP8 and 0 < target.capability < 89:
+        if dtype in FP8 and 0 < target.capability < 89:
             raise BadInput(f"{target.arch} cannot read an fp8 cache; use bf16 or fp16")
         if dtype == "fp8_fnuz" and target.chip.fp8 != "fnuz":
             raise BadInput(f"{target.arch} reads float8_e4m3fn, not float8_e4m3fnuz")
 
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
-        candidates.check_call(config.backend, call, self.shape_of(call), target)
-
-    def cost(self, shape: Shape) -> Cost:
-        return batches.cost(shape)
-
-    def fields_of(self, call: Call) -> Mapping[str, Any]:
-        return arguments.fields_of(call)
-
-    def outputs(self, call: Call) -> Mapping[str, Output]:
-        (tokens, heads, _), v_dim = call.operands["q"].shape, call.operands["v"].shape[-1]
-        outputs = {"out": Output(arguments.result_dtype(call), (tokens, heads, v_dim))}
-        if call.options["with_lse"]:
-            outputs["lse"] = Output("fp32", (heads, tokens))
-        return outputs
-
-    def example(self, shape: Shape, target: Target) -> Call:
-        return examples.describe(shape, target)
+        backend_rules.check_call(config.backend, call, self.shape_of(call), target)
 
     def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:
         """The cache's strides, and roughly the number of sequences, are compiled in."""
-        if not candidates.is_installed(candidates.VLLM_FLASH):
+        if not backend_rules.is_installed(backend_rules.VLLM_FLASH):
             return ()
         ends = (self.example(end, target) for end in (shape, self.low_end(shape)))
-        return [call.to_json() for end in ends for call in examples.as_vllm_lays_out(end)]
-
-    def plan(self, call: Call, config: Config, target: Target) -> Any:
-        return self._module("kernel").plan(call, self.shape_of(call), Tiles.read(config), target)
-
-    def inputs(self, shape: Shape, device: str) -> Any:
-        return examples.inputs(shape, device)
-
-    def run(self, inputs: Any, config: Config) -> Any:
-        from tuner.kernels.attention.api import flash_attn_varlen_func
-
-        return flash_attn_varlen_func(**inputs, config=config)
-
-    def reference(self, inputs: Any) -> Any:
-        from tuner.kernels.attention.reference import reference
-
-        tensors = Tensors(**{name: inputs[name] for name in Tensors._fields if name in inputs})
-        longest = inputs["max_seqlen_q"], inputs["max_seqlen_k"]
-        return reference(
-            tensors, Options(*longest, None, inputs["causal"], *inputs["window_size"])
-        )[0]
+        return [call.to_json() for end in ends for call in examples.vllm_layouts(end)]
 
 
 TUNABLE = Attention()

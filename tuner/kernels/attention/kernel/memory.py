@@ -25,35 +25,35 @@ def descale(scales, seq, kv_head, seq_stride, head_stride):
 
 
 @triton.jit
-def inside(keys, low, end, left):
-    """Other slots are never read: they may hold NaN, and their pages may have been given away."""
+def in_bounds(keys, low, end, left):
+    """Whether to read each key. Other slots may hold NaN, or lie in pages that were freed."""
     return keys < end if left is None else (keys >= low) & (keys < end)
 
 
 @triton.jit
-def find_pages(table, table_stride, first, lanes, end, PAGE: tl.constexpr):
+def load_pages(table, table_stride, first, offs_n, end, PAGE: tl.constexpr):
     """The page of each key in a block. `first` is a multiple of gcd(PAGE, the block's size)."""
-    if lanes.shape[0] % PAGE == 0:
-        entries = table + first // PAGE * table_stride + lanes // PAGE * table_stride
+    if offs_n.shape[0] % PAGE == 0:
+        entries = table + first // PAGE * table_stride + offs_n // PAGE * table_stride
     else:
-        entries = table + ((first + lanes).to(tl.uint32) // PAGE).to(tl.int32) * table_stride
-    return tl.load(entries, lanes < end - first, 0).to(tl.int32)
+        entries = table + ((first + offs_n).to(tl.uint32) // PAGE).to(tl.int32) * table_stride
+    return tl.load(entries, offs_n < end - first, 0).to(tl.int32)
 
 
 @triton.jit
 def key_offsets(
-    pages, first, lanes, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr
+    pages, first, offs_n, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr
 ):
-    """PAGE is zero for packed keys."""
-    if PAGE == 0:
-        return tl.cast(first, tl.int64) * SLOT_STRIDE + lanes.to(tl.int64) * SLOT_STRIDE
+    if PAGE == 0:  # packed keys
+        return tl.cast(first, tl.int64) * SLOT_STRIDE + offs_n.to(tl.int64) * SLOT_STRIDE
     else:
-        slots = lanes % PAGE if lanes.shape[0] % PAGE == 0 else (first + lanes).to(tl.uint32) % PAGE
+        WHOLE_PAGES: tl.constexpr = offs_n.shape[0] % PAGE == 0
+        slots = offs_n % PAGE if WHOLE_PAGES else (first + offs_n).to(tl.uint32) % PAGE
         return pages.to(tl.int64) * PAGE_STRIDE + slots.to(tl.int64) * SLOT_STRIDE
 
 
 @triton.jit
-def cells(base, offsets, valid, columns, stride, END: tl.constexpr, DIM: tl.constexpr):
+def slice_pointers(base, offsets, valid, columns, stride, END: tl.constexpr, DIM: tl.constexpr):
     """Pointers and mask for `columns`, which stop at END, of rows that have DIM."""
     pointers = base + columns[None, :].to(tl.int64) * stride + offsets[:, None]
     return pointers, valid[:, None] if END <= DIM else valid[:, None] & (columns[None, :] < DIM)
@@ -65,7 +65,7 @@ def load_slice(
     START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     columns = START + tl.arange(0, WIDTH)
-    pointers, mask = cells(base, offsets, valid, columns, stride, START + WIDTH, DIM)
+    pointers, mask = slice_pointers(base, offsets, valid, columns, stride, START + WIDTH, DIM)
     values = tl.load(pointers, mask, 0.0)
     if INTERPRETED and values.dtype != dtype:  # which converts fp8 to bf16 wrongly
         return narrow(values.to(tl.float16).to(tl.float32), dtype)
@@ -77,5 +77,5 @@ def load_slice(
 def store_slice(base, offsets, valid, stride, values, START: tl.constexpr, DIM: tl.constexpr):
     WIDTH: tl.constexpr = values.shape[1]
     columns = START + tl.arange(0, WIDTH)
-    pointers, mask = cells(base, offsets, valid, columns, stride, START + WIDTH, DIM)
+    pointers, mask = slice_pointers(base, offsets, valid, columns, stride, START + WIDTH, DIM)
     tl.store(pointers, narrow(values, base.dtype.element_ty), mask)

@@ -1,4 +1,4 @@
-"""The other implementations of attention, and the calls that each of them can serve."""
+"""Which shapes and calls the other backends can serve. Lookups ask, so this needs no torch."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -15,19 +15,17 @@ SDPA, FLASH, VLLM_FLASH = BACKENDS = ("sdpa", "flash_attn", "vllm_flash_attn")
 
 _PACKAGES = {FLASH: "flash_attn", VLLM_FLASH: "vllm"}
 _PAGE_MULTIPLES = {FLASH: 256, VLLM_FLASH: 16}
-_MOST_PADDED_BYTES = 2**28
+_MAX_PADDED_BYTES = 2**28
 
 
 def other_configs(shape: Shape, target: Target) -> list[Config]:
-    usable = (
-        name for name in BACKENDS if is_installed(name) and not _obstacle(name, shape, target)
-    )
+    usable = (name for name in BACKENDS if is_installed(name) and not _problem(name, shape, target))
     return [Config(backend=name) for name in usable]
 
 
 def check_shape(backend: str, shape: Shape, target: Target) -> None:
-    if obstacle := _obstacle(backend, shape, target):
-        raise BadInput(f"the {backend} backend {obstacle}")
+    if problem := _problem(backend, shape, target):
+        raise BadInput(f"the {backend} backend {problem}")
 
 
 def check_call(backend: str, call: Call, shape: Shape, target: Target) -> None:
@@ -35,14 +33,14 @@ def check_call(backend: str, call: Call, shape: Shape, target: Target) -> None:
     given, options = call.operands, call.options
     if not is_installed(backend):
         raise Unfit(f"the {backend} backend is not installed")
-    refused = {"s_aux", "alibi_slopes", "lse", *DESCALES} & given.keys()
-    refused |= {name for name in ("softcap", "num_splits") if options[name]}
+    unsupported = {"s_aux", "alibi_slopes", "lse", *DESCALES} & given.keys()
+    unsupported |= {name for name in ("softcap", "num_splits") if options[name]}
     if backend != SDPA:
-        refused.discard("softcap")
-    if refused:
-        raise Unfit(f"the {backend} backend takes no {min(refused)}")
+        unsupported.discard("softcap")
+    if unsupported:
+        raise Unfit(f"the {backend} backend takes no {min(unsupported)}")
     if backend == SDPA:
-        if "seqused_k" in given and _padded_bytes(shape) > _MOST_PADDED_BYTES:
+        if "seqused_k" in given and _padded_bytes(shape) > _MAX_PADDED_BYTES:
             raise Unfit("the sdpa backend would pad this batch to more than 256 MiB")
         return
     if not all(given[name].tileable for name in ("q", "k", "v", "out")):
@@ -54,7 +52,7 @@ def check_call(backend: str, call: Call, shape: Shape, target: Target) -> None:
         raise Unfit(f"the {backend} backend takes seqused_k only with a block_table")
 
 
-def fits_flash(shape: Shape, target: Target) -> bool:
+def _fits_flash(shape: Shape, target: Target) -> bool:
     """Whether FlashAttention-2, in any of its builds, has a kernel for these heads."""
     return (
         (target.vendor == "amd" or target.capability >= 80)
@@ -64,14 +62,14 @@ def fits_flash(shape: Shape, target: Target) -> bool:
     )
 
 
-def _obstacle(backend: str, shape: Shape, target: Target) -> str | None:
+def _problem(backend: str, shape: Shape, target: Target) -> str | None:
     if shape["kv_dtype"] != shape["dtype"]:
         return "takes no fp8"
     if backend == SDPA:
-        packed = not shape["page"] and fits_flash(shape, target)
-        if not packed and _padded_bytes(shape) > _MOST_PADDED_BYTES:
+        packed = not shape["page"] and _fits_flash(shape, target)
+        if not packed and _padded_bytes(shape) > _MAX_PADDED_BYTES:
             return "would pad this batch to more than 256 MiB"
-    elif not fits_flash(shape, target) or (backend == VLLM_FLASH and target.vendor != "nvidia"):
+    elif not _fits_flash(shape, target) or (backend == VLLM_FLASH and target.vendor != "nvidia"):
         return f"has no kernel for these heads on {target.arch}"
     elif shape["page"] % _PAGE_MULTIPLES[backend]:
         return f"needs pages that are multiples of {_PAGE_MULTIPLES[backend]}"

@@ -1,1 +1,0 @@
-"""The device code of attention."""

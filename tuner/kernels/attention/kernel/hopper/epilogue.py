@@ -1,0 +1,77 @@
+"""How a consumer writes its 64 rows: as the result, or as a partial result of split-KV."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits
+from tuner.kernels.attention.kernel.hopper.queue import ROWS
+from tuner.kernels.attention.kernel.memory import row_offsets, slice_pointers
+from tuner.kernels.attention.kernel.softmax import normalizer
+from tuner.kernels.runtime.device import arrives_last
+
+
+@gluon.constexpr_function
+def _row_layout(width, each):
+    """Neighbouring threads take `each` columns of one row."""
+    across = min(width // each, 32)
+    return gl.BlockedLayout([1, each], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def per_row(vector, like):
+    of_rows: gl.constexpr = gl.SliceLayout(1, like.type.layout)
+    return gl.convert_layout(vector, of_rows, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def write_result(outputs, sinks, desc, acc, row_max, row_sum, v_scale, C: gl.constexpr):
+    kv_head, q_start, q_len, first_row = desc.kv_head, desc.q_start, desc.q_len, desc.first_row
+    rows = first_row + gl.arange(0, ROWS, row_max.type.layout)
+    valid = rows < q_len * C.GROUP
+    factor = finish_rows(outputs, sinks, rows, valid, q_start, kv_head, row_max, row_sum, C)
+    for i in gl.static_range(len(acc)):
+        values = (acc[i] * per_row(factor * v_scale, acc[i])).to(outputs[0].dtype.element_ty)
+        if C.CONSUMERS > 1:  # coalesced into whole sectors, through shared memory
+            values = gl.convert_layout(values, _row_layout(min(values.shape[1], 64), 8))
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
+        offsets = row_offsets(rows, q_start, kv_head, outputs[1], outputs[2], C.GROUP)
+        _store(outputs[0], offsets, rows < q_len * C.GROUP, values, i * acc[0].shape[1], C)
+
+
+@gluon.jit
+def write_partial(
+    outputs, sinks, scratch, desc, acc, row_max, row_sum, v_scale,
+    CONSUMER: gl.constexpr, C: gl.constexpr,
+):  # fmt: skip
+    """No two split tiles begin in one program, so its number gives their slots and counter."""
+    partials, partial_lse, counters = scratch
+    kv_head, q_start, q_len = desc.kv_head, desc.q_start, desc.q_len
+    split, splits = desc.split, desc.splits
+    counter = (kv_head * C.CONSUMERS + CONSUMER) * gl.num_programs(1) + desc.first_program
+    partials += counter * (2 * ROWS * C.V_SPAN)
+    partial_lse += counter * (2 * ROWS)
+    row_count = gl.minimum(q_len * C.GROUP - desc.first_row, ROWS)
+    inverse, row_lse = normalizer(row_max, row_sum, None, None, None)
+    offs_m = gl.arange(0, ROWS, row_max.type.layout)
+    gl.store(partial_lse + split * ROWS + offs_m, row_lse, offs_m < row_count)
+    for i in gl.static_range(len(acc)):
+        offs_m = gl.arange(0, ROWS, gl.SliceLayout(1, acc[i].type.layout))
+        offsets, part = (split * ROWS + offs_m) * C.V_SPAN, acc[i] * per_row(inverse, acc[i])
+        _store(partials, offsets, offs_m < row_count, part, i * acc[0].shape[1], C)
+    if arrives_last(counters + counter, splits):
+        layout: gl.constexpr = _row_layout(C.V_SPAN, 4)
+        merge_splits(
+            (outputs[0], outputs[1], outputs[2], 1, outputs[4], outputs[5]),  # 1 as a constant
+            sinks, partials, partial_lse, splits, desc.first_row, row_count,
+            q_start, kv_head, v_scale, gl.arange(0, C.MERGE_ROWS, gl.SliceLayout(1, layout)),
+            gl.arange(0, C.V_SPAN, gl.SliceLayout(0, layout)), ROWS, C,
+        )  # fmt: skip
+
+
+@gluon.jit
+def _store(base, offsets, valid, values, START: gl.constexpr, C: gl.constexpr):
+    columns = START + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
+    pointers, mask = slice_pointers(
+        base, offsets, valid, columns, 1, START + values.shape[1], C.V_DIM
+    )
+    gl.store(pointers, values, mask)

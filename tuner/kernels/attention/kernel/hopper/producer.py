@@ -1,0 +1,221 @@
+"""The producer warpgroup: it claims work, and copies queries, keys and values to shared memory."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from tuner.kernels.attention.kernel.hopper.queue import (
+    ROWS,
+    WorkDescriptor,
+    producer_acquire,
+    producer_commit,
+    replicated,
+    write_descriptor,
+)
+from tuner.kernels.attention.kernel.hopper.scheduler import (
+    first_item,
+    next_item,
+    reset_counters,
+    split_of,
+)
+from tuner.kernels.attention.kernel.memory import (
+    in_bounds,
+    key_offsets,
+    row_offsets,
+    slice_pointers,
+)
+from tuner.kernels.attention.kernel.schedule import key_range, lengths
+from tuner.kernels.runtime.device import await_previous_kernel
+
+# Renamed after Triton 3.6.
+_copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+
+# Eight threads copy a row, 16 bytes each, and each of them loads its page for one of 8 blocks.
+_PREFETCH_BLOCKS = gl.constexpr(8)
+_COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_PAGE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+
+
+class _Tile(NamedTuple):
+    """A work item, with its sequence's lengths. Fields mean what they do there and in the queue."""
+
+    blocks: gl.tensor
+    first_key: gl.tensor
+    seq: gl.tensor
+    kv_head: gl.tensor
+    q_start: gl.tensor
+    q_len: gl.tensor
+    k_len: gl.tensor
+    tile_start: gl.tensor
+    tile_end: gl.tensor
+    share: gl.tensor
+    first_row: gl.tensor
+
+
+@gluon.jit
+def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
+    """Keys run one block ahead of values, in the order that consumers need them.
+
+    Page numbers are prefetched many blocks ahead: loading one takes as long as a copy, and would
+    stall the copies behind it.
+    """
+    await_previous_kernel(True)
+    q_ring, k_ring, v_ring, descriptors, _ = shared
+    k, k_head_units, v, v_head_units = sources[3], sources[4], sources[5], sources[6]
+    q_count, kv_count = 0, 0
+    if C.PAGE and C.STREAM_K:
+        _prefetch_table(paging, work[0][3])
+    cursor, item = first_item(work, C)
+    tile, span = _resolve(item, work[0], left, right, C)
+    current_pages = _load_pages(paging, tile, span, 0, C)
+    while tile.blocks > 0:
+        blocks, first, kv_head = tile.blocks, tile.first_key, tile.kv_head
+        k_start = span[2].to(gl.int64)
+        k_base = k + kv_head.to(gl.int64) * k_head_units * C.STRIDE_UNIT
+        v_base = v + kv_head.to(gl.int64) * v_head_units * C.STRIDE_UNIT
+        if not C.PAGE:
+            k_base += k_start * C.K_SLOT_STRIDE
+            v_base += k_start * C.V_SLOT_STRIDE
+        next_pages = _load_pages(paging, tile, span, _PREFETCH_BLOCKS, C)
+        if C.Q_IN_REGISTERS:  # so their buffer has long been free
+            _copy_queries(shared, q_count, sources, tile, C)
+        pages = _pages_of(current_pages, 0)
+        _copy_block(k_ring, kv_count, k_base, span, left, pages, first, True, C)
+        if not C.Q_IN_REGISTERS:
+            _copy_queries(shared, q_count, sources, tile, C)
+        q_count += C.CONSUMERS
+        for block in range(1, blocks):
+            if block % _PREFETCH_BLOCKS == 0:
+                current_pages = next_pages
+                next_pages = _load_pages(paging, tile, span, block + _PREFETCH_BLOCKS, C)
+            k_pages = _pages_of(current_pages, block % _PREFETCH_BLOCKS)
+            _copy_block(
+                k_ring, kv_count + 1, k_base, span, left, k_pages, first + C.BLOCK_N, True, C
+            )
+            _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
+            kv_count, first, pages = kv_count + 1, first + C.BLOCK_N, k_pages
+        # The last values must wait for a free stage anyway, which hides the scheduler's latency.
+        cursor, item = next_item(work, cursor, C)
+        tile, next_span = _resolve(item, work[0], left, right, C)
+        current_pages = _load_pages(paging, tile, next_span, 0, C)
+        _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
+        kv_count, span = kv_count + 1, next_span
+
+    for consumer in range(C.CONSUMERS):
+        stage = producer_acquire(q_ring, q_count + consumer)
+        write_descriptor(descriptors.index(stage), (0,))  # no blocks: exit
+        producer_commit(q_ring, stage)
+    reset_counters(work, C)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _prefetch_table(paging, seqs):
+    """Together the programs bring the start of each row into L2, while they still read lengths."""
+    table, seq_stride, page_stride, width = paging
+    threads = gl.arange(0, 128, replicated(1))
+    seq = gl.program_id(1) + threads % 8 * gl.num_programs(1)
+    entry = (gl.program_id(0) + threads // 8 * gl.num_programs(0)) * 32
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [
+            (table + seq.to(gl.int64) * seq_stride + entry * page_stride).to(gl.int64),
+            ((seq < seqs) & (entry < width)).to(gl.int32),
+        ],
+        gl.int32, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _resolve(item, batch, left, right, C: gl.constexpr):
+    """A `_Tile`, and its span: (first key to read, end, k_start). No keys make one masked block."""
+    found, seq, first_block = item.found, item.seq, item.first_block
+    q_start, q_len, k_start, k_len = lengths(batch, gl.where(found, seq, batch[3]))
+    first_row = ((q_len * C.GROUP - 1) // C.BLOCK_M - item.tile) * C.BLOCK_M
+    row_count = gl.minimum(q_len * C.GROUP - first_row, C.BLOCK_M)
+    low, end, _low, _high = key_range(first_row, row_count, q_len, k_len, left, right, C.GROUP)
+    start = low // C.KEY_ALIGNMENT * C.KEY_ALIGNMENT
+    blocks = gl.minimum(gl.cdiv(end - start, C.BLOCK_N), item.end_block) - first_block
+    tile = _Tile(
+        gl.where(found, gl.maximum(blocks, 1), 0), start + first_block * C.BLOCK_N, seq,
+        item.kv_head, q_start, q_len, k_len, item.tile_start, item.tile_end, item.share, first_row,
+    )  # fmt: skip
+    return tile, (gl.to_tensor(low), gl.where(found, end, 0), gl.to_tensor(k_start))
+
+
+@gluon.jit
+def _load_pages(paging, tile, span, block, C: gl.constexpr):
+    """[keys, blocks]: the pages of the item's blocks from `block` on."""
+    offs_n = gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, _PAGE_LAYOUT))[:, None]
+    blocks = block + gl.arange(0, _PREFETCH_BLOCKS, gl.SliceLayout(0, _PAGE_LAYOUT))[None, :]
+    firsts = tile.first_key + blocks * C.BLOCK_N
+    if C.PAGE:
+        table, seq_stride, page_stride, _width = paging
+        if C.BLOCK_N % C.PAGE == 0:
+            entries = (firsts.to(gl.uint32) // C.PAGE).to(gl.int32) + offs_n // C.PAGE
+        else:
+            entries = ((firsts + offs_n).to(gl.uint32) // C.PAGE).to(gl.int32)
+        table_row = table + tile.seq.to(gl.int64) * seq_stride
+        return gl.load(table_row + entries * page_stride, offs_n < span[1] - firsts, 0).to(gl.int32)
+    else:
+        return gl.zeros([C.BLOCK_N, _PREFETCH_BLOCKS], gl.int32, _PAGE_LAYOUT)
+
+
+@gluon.jit
+def _pages_of(prefetched, block):
+    column = gl.full([prefetched.shape[0], 1], block, gl.int32, _PAGE_LAYOUT)
+    pages = gl.sum(gl.gather(prefetched, column, 1), 1)
+    return gl.convert_layout(pages, gl.SliceLayout(1, _COPY_LAYOUT), assert_trivial=True)
+
+
+@gluon.jit
+def _copy_queries(shared, count, sources, tile, C: gl.constexpr):
+    q_ring, descriptors = shared[0], shared[3]
+    q, token_units, head_units = sources[0], sources[1], sources[2]
+    kv_head, q_start, q_len = tile.kv_head, tile.q_start, tile.q_len
+    split, splits, first_program = split_of(tile.tile_start, tile.tile_end, tile.share, C)
+    for consumer in range(C.CONSUMERS):
+        first_row = tile.first_row + consumer * ROWS
+        stage = producer_acquire(q_ring, count + consumer)
+        desc = WorkDescriptor(
+            tile.blocks, tile.first_key, tile.seq, kv_head, q_start, q_len, tile.k_len,
+            split, splits, first_program, first_row,
+        )  # fmt: skip
+        write_descriptor(descriptors.index(stage), desc)
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY_LAYOUT))
+        offsets = row_offsets(rows, q_start, kv_head, token_units, head_units, C.GROUP)
+        offsets *= C.STRIDE_UNIT
+        _fill(q_ring, stage, q, offsets, rows < q_len * C.GROUP, C.K_DIM)
+
+
+@gluon.jit
+def _copy_block(ring, count, cache, span, left, pages, first, IS_K: gl.constexpr, C: gl.constexpr):
+    PAGE_STRIDE: gl.constexpr = C.K_PAGE_STRIDE if IS_K else C.V_PAGE_STRIDE
+    SLOT_STRIDE: gl.constexpr = C.K_SLOT_STRIDE if IS_K else C.V_SLOT_STRIDE
+    offs_n = gl.arange(0, C.BLOCK_N, gl.SliceLayout(1, _COPY_LAYOUT))
+    if C.PAGE:  # with the page added last, an address takes one instruction
+        slots = cache + key_offsets(pages, first, offs_n, 0, SLOT_STRIDE, C.PAGE)[:, None]
+        offsets = pages.to(gl.int64) * PAGE_STRIDE
+    else:
+        slots, offsets = cache, key_offsets(pages, first, offs_n, 0, SLOT_STRIDE, 0)
+    mask_n = in_bounds(offs_n, span[0] - first, span[1] - first, left)
+    _fill(ring, producer_acquire(ring, count), slots, offsets, mask_n, C.K_DIM if IS_K else C.V_DIM)
+
+
+@gluon.jit
+def _fill(ring, stage, base, offsets, valid, DIM: gl.constexpr):
+    """Rows that are not valid become zeros."""
+    for i in gl.static_range(len(ring[0])):
+        _fill_slice(ring[0][i].index(stage), base, offsets, valid, i * ring[0][0].shape[2], DIM)
+    producer_commit(ring, stage)
+
+
+@gluon.jit
+def _fill_slice(buffer, base, offsets, valid, START: gl.constexpr, DIM: gl.constexpr):
+    columns = START + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _COPY_LAYOUT))
+    pointers, mask = slice_pointers(base, offsets, valid, columns, 1, START + buffer.shape[1], DIM)
+    _copy(buffer, pointers, mask)

@@ -1,0 +1,218 @@
+"""The kernel that runs on every target and on the interpreter, and its launch."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from tuner.core.fields import Shape, cdiv
+from tuner.core.target import Target
+from tuner.kernels.attention.config import Tiles
+from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits, store_rows
+from tuner.kernels.attention.kernel.memory import (
+    descale,
+    in_bounds,
+    key_offsets,
+    load_pages,
+    load_slice,
+    row_offsets,
+    store_slice,
+)
+from tuner.kernels.attention.kernel.parameters import (
+    UNSPECIALIZED,
+    common_arguments,
+    constants,
+    max_tiles,
+)
+from tuner.kernels.attention.kernel.schedule import key_range, lengths, locate
+from tuner.kernels.attention.kernel.softmax import (
+    INITIAL_MAX,
+    LOG2_E,
+    adjust_scores,
+    apply_mask,
+    normalizer,
+    softmax_step,
+)
+from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow
+from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def attention_kernel(
+    q, k, v, out, lse, cu_q, cu_k, used_k, table, sinks, slopes, q_descale, k_descale, v_descale,
+    partials, partial_lse, counters,
+    seqs, kv_heads, programs, max_splits, slots, window, left, right, scale, softcap,
+    q_token_units, q_head_units, q_dim_stride, out_token_units, out_head_units, out_dim_stride,
+    k_head_units, k_dim_stride, v_head_units, v_dim_stride,
+    lse_stride, table_seq_stride, table_page_stride, slopes_seq_stride, slopes_head_stride,
+    q_descale_seq_stride, q_descale_head_stride, k_descale_seq_stride, k_descale_head_stride,
+    v_descale_seq_stride, v_descale_head_stride,
+    C: tl.constexpr,
+):  # fmt: skip
+    """One program for each work item and KV head. Heads are adjacent, because they share pages."""
+    await_previous_kernel(C.DEPENDENT)
+    dtype: tl.constexpr = out.dtype.element_ty
+    SPLIT_KV: tl.constexpr = partials is not None
+    item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    batch = (cu_q, cu_k, used_k, seqs)
+    seq, rank, splits, slot = locate(
+        batch, item, tl.arange(0, C.BLOCK_SEQS), programs, max_splits, window, C.ROW_FILTER,
+        SPLIT_KV, False, C,
+    )  # fmt: skip
+    if splits == 0:
+        return
+    q_start, q_len, k_start, k_len = lengths(batch, seq)
+    # Under a causal mask the last tile reads most keys, so it goes first.
+    tile, split = (rank // splits, rank % splits) if SPLIT_KV else (rank, 0)
+    first_row = ((q_len * C.GROUP - 1) // C.BLOCK_M - tile) * C.BLOCK_M
+    row_count = tl.minimum(q_len * C.GROUP - first_row, C.BLOCK_M)
+    low, end, common_low, common_high = key_range(
+        first_row, row_count, q_len, k_len, left, right, C.GROUP
+    )
+    start = low // C.KEY_ALIGNMENT * C.KEY_ALIGNMENT
+    if SPLIT_KV:
+        blocks = tl.cdiv(end - start, C.BLOCK_N)
+        end = tl.minimum(start + blocks * (split + 1) // splits * C.BLOCK_N, end)
+        start += blocks * split // splits * C.BLOCK_N
+
+    offs_n = tl.arange(0, C.BLOCK_N)
+    k += kv_head.to(tl.int64) * k_head_units * C.STRIDE_UNIT
+    v += kv_head.to(tl.int64) * v_head_units * C.STRIDE_UNIT
+    if C.PAGE:
+        table += seq.to(tl.int64) * table_seq_stride
+        pages = load_pages(table, table_page_stride, start, offs_n, end, C.PAGE)
+    else:
+        k += k_start.to(tl.int64) * C.K_SLOT_STRIDE
+        v += k_start.to(tl.int64) * C.V_SLOT_STRIDE
+        pages = 0
+
+    rows, valid = first_row + tl.arange(0, C.BLOCK_M), tl.arange(0, C.BLOCK_M) < row_count
+    positions = k_len - q_len + rows // C.GROUP
+    q_offsets = (
+        row_offsets(rows, q_start, kv_head, q_token_units, q_head_units, C.GROUP) * C.STRIDE_UNIT
+    )
+    q_main = load_slice(q, q_offsets, valid, q_dim_stride, dtype, 0, C.K_MAIN, C.K_DIM)
+    if C.K_REST:
+        q_rest = load_slice(q, q_offsets, valid, q_dim_stride, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
+    scale *= LOG2_E * descale(q_descale, seq, kv_head, q_descale_seq_stride, q_descale_head_stride)
+    scale *= descale(k_descale, seq, kv_head, k_descale_seq_stride, k_descale_head_stride)
+    v_scale = descale(v_descale, seq, kv_head, v_descale_seq_stride, v_descale_head_stride)
+    if slopes is not None:
+        slope_offsets = seq * slopes_seq_stride
+        slope_offsets += (kv_head * C.GROUP + rows % C.GROUP) * slopes_head_stride
+        slopes = tl.load(slopes + slope_offsets).to(tl.float32) * LOG2_E
+
+    row_max = tl.full((C.BLOCK_M,), INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros((C.BLOCK_M, C.BLOCK_N) if C.DEFER_ROW_SUM else (C.BLOCK_M,), tl.float32)
+    acc = tl.zeros((C.BLOCK_M, C.V_MAIN), tl.float32)
+    if C.V_REST:
+        acc_rest = tl.zeros((C.BLOCK_M, C.V_REST), tl.float32)
+    for first in range(start, end, C.BLOCK_N):
+        mask_n = in_bounds(offs_n, low - first, end - first, left)
+        k_offsets = key_offsets(pages, first, offs_n, C.K_PAGE_STRIDE, C.K_SLOT_STRIDE, C.PAGE)
+        v_offsets = key_offsets(pages, first, offs_n, C.V_PAGE_STRIDE, C.V_SLOT_STRIDE, C.PAGE)
+        if C.PAGE:
+            # Prefetched: a load that others depend on would take half the pipeline's stages.
+            pages = load_pages(table, table_page_stride, first + C.BLOCK_N, offs_n, end, C.PAGE)
+        k_main = load_slice(k, k_offsets, mask_n, k_dim_stride, dtype, 0, C.K_MAIN, C.K_DIM)
+        scores = dot(q_main, k_main.T, None)
+        if C.K_REST:
+            k_rest = load_slice(
+                k, k_offsets, mask_n, k_dim_stride, dtype, C.K_MAIN, C.K_REST, C.K_DIM
+            )
+            scores = dot(q_rest, k_rest.T, scores)
+        if not C.PLAIN_SCORES:
+            scores = adjust_scores(scores, scale, softcap, slopes, positions, first + offs_n)
+        if (first < common_low) | (first + C.BLOCK_N > common_high):
+            scores = apply_mask(scores, positions, first, offs_n, k_len, left, right)
+        probs, row_max, alpha = softmax_step(scores, scale if C.PLAIN_SCORES else 1.0, row_max)
+        if C.DEFER_ROW_SUM:
+            row_sum = row_sum * alpha[:, None] + probs
+        else:
+            row_sum = row_sum * alpha + tl.sum(probs, 1)
+        probs = narrow(probs, dtype)
+        acc *= alpha[:, None]
+        if C.V_REST:
+            acc_rest *= alpha[:, None]
+        if C.V_IN_K:
+            v_main = k_main
+        else:
+            v_main = load_slice(v, v_offsets, mask_n, v_dim_stride, dtype, 0, C.V_MAIN, C.V_DIM)
+        acc = dot(probs, v_main, acc)
+        if C.V_REST:
+            v_rest = load_slice(
+                v, v_offsets, mask_n, v_dim_stride, dtype, C.V_MAIN, C.V_REST, C.V_DIM
+            )
+            acc_rest = dot(probs, v_rest, acc_rest)
+    if C.DEFER_ROW_SUM:
+        row_sum = tl.sum(row_sum, 1)
+
+    token_stride = out_token_units.to(tl.int64) * C.STRIDE_UNIT
+    head_stride = out_head_units.to(tl.int64) * C.STRIDE_UNIT
+    outputs = (out, token_stride, head_stride, out_dim_stride, lse, lse_stride)
+    if SPLIT_KV:
+        if splits > 1:
+            slot += kv_head * slots
+            slot_rows = slot * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
+            inverse, row_lse = normalizer(row_max, row_sum, None, None, None)
+            tl.store(partial_lse + slot_rows, row_lse, valid)
+            store_slice(
+                partials, slot_rows * C.V_SPAN, valid, 1, acc * inverse[:, None], 0, C.V_DIM
+            )
+            if C.V_REST:
+                tail = acc_rest * inverse[:, None]
+                store_slice(partials, slot_rows * C.V_SPAN, valid, 1, tail, C.V_MAIN, C.V_DIM)
+            slot -= split
+            # A split tile has two slots or more, so half as many counters are enough.
+            if arrives_last(counters + slot // 2, splits):
+                merge_splits(
+                    outputs, sinks, partials + slot * (C.BLOCK_M * C.V_SPAN),
+                    partial_lse + slot * C.BLOCK_M, splits, first_row, row_count, q_start, kv_head,
+                    v_scale, tl.arange(0, C.MERGE_ROWS), tl.arange(0, C.V_SPAN), C.BLOCK_M, C,
+                )  # fmt: skip
+            return
+    factor = finish_rows(outputs, sinks, rows, valid, q_start, kv_head, row_max, row_sum, C)
+    factor = (factor * v_scale)[:, None]
+    store_rows(outputs, rows, valid, q_start, kv_head, acc * factor, 0, C)
+    if C.V_REST:
+        store_rows(outputs, rows, valid, q_start, kv_head, acc_rest * factor, C.V_MAIN, C)
+
+
+def plan(
+    call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int, first_counter: int = 0
+) -> Plan:
+    """With a negative `row_filter` this is the second launch of a mixed batch: its decodes."""
+    seqs, kv_heads, decodes = shape["seqs"], shape["kv_heads"], row_filter < 0
+    threads = tiles.num_warps * target.chip.wave
+    programs = tiles.split * target.units / kv_heads
+    slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in schedule.py
+    prefix, split_kv = "decode_" if decodes else "", programs > 1
+    c = constants(call, shape, tiles, row_filter)
+    c = c._replace(
+        BLOCK_SEQS=32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
+        DEPENDENT=target.has_dependent_launch,
+        V_IN_K=call.options["v_in_k"] and c.K_MAIN == c.V_DIM,
+        DEFER_ROW_SUM=tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
+    )
+    if split_kv:
+        c = c.with_merge(1 if decodes else shape["q_len"], tiles.block_m, threads, registers=64)
+    scratch = {
+        f"{prefix}partials": Operand.dense("fp32", kv_heads, slots, tiles.block_m, c.V_SPAN),
+        f"{prefix}partial_lse": Operand.dense("fp32", kv_heads, slots, tiles.block_m),
+    }
+    arguments = {
+        **common_arguments(call, shape),
+        **{f"{n}_dim_stride": call.operands[n].strides[-1] for n in ("q", "k", "v", "out")},
+        "partials": Pointer(f"{prefix}partials") if split_kv else None,
+        "partial_lse": Pointer(f"{prefix}partial_lse") if split_kv else None,
+        "counters": Pointer(COUNTERS, first_counter) if split_kv else None,
+        "programs": programs,
+        "max_splits": min(call.options["num_splits"] or slots, slots),
+        "slots": slots,
+        "C": c,
+    }
+    items = seqs if decodes else max_tiles(call, shape, tiles)
+    grid = ((items + (math.ceil(programs) if split_kv else 0)) * kv_heads,)
+    options = tiles.options(target, tiles.num_warps, tiles.num_stages)
+    launch = Launch(attention_kernel, grid, arguments, options)
+    return Plan([launch], scratch, 4 * cdiv(kv_heads * slots, 8)) if split_kv else Plan([launch])
