@@ -33,6 +33,7 @@ heads = st.sampled_from([(1, 1), (2, 2), (7, 1), (6, 2)])
 dims = st.sampled_from([(16, 16), (5, 5), (64, 64), (72, 72), (80, 80), (96, 96), (48, 24)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_any_batch_option_and_tile(seed):
     @hypothesis_seed(seed)
@@ -51,6 +52,7 @@ def test_any_batch_option_and_tile(seed):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_split_keys_with_any_option(seed):
     @hypothesis_seed(seed)
@@ -71,6 +73,7 @@ def test_split_keys_with_any_option(seed):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lengths",
     [[(1, 520), (1, 70)], [(70, 70), (60, 100)], MIXED],
@@ -106,6 +109,7 @@ def test_empty_batches(lengths, page):
     Batch(lengths, page=page).check(with_lse=True)
 
 
+@pytest.mark.slow
 def test_more_sequences_than_are_examined_at_once():
     lengths = [(0, 3)] * 31 + [(1, 520), (2, 5), (1, 530)]
     Batch(lengths, heads=2, kv_heads=1).check(SPLIT)

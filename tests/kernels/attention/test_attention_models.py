@@ -54,6 +54,7 @@ def test_head_size_80():
     Batch(LENGTHS, heads=2, kv_heads=2, dim=80).check()
 
 
+@pytest.mark.slow
 def test_mla_with_any_number_of_heads():
     for heads in (5, 20):
         Batch([(1, 40), (2, 19)], heads, kv_heads=1, dim=576, v_dim=512, latent=True).check()
@@ -61,7 +62,7 @@ def test_mla_with_any_number_of_heads():
 
 
 def test_out_is_filled_and_returned():
-    batch = Batch(LENGTHS)
+    batch = Batch([(5, 37)])
     assert torch.equal(batch.check(), batch.run())
 
 

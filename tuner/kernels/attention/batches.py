@@ -48,15 +48,17 @@ def bucket(shape: Shape) -> Shape:
     return _with_tokens({**shape, "seqs": seqs, "q_len": q_len, "kv_len": kv_len})
 
 
-def low_end(top: Shape) -> Shape:
-    if top["batch"] == "decode":
-        counts = {count.name: count.low_end(top[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
-        return _with_tokens({**top, **counts})
-    q_len = _bucket_start(_Q_LENS, top["q_len"], LONGEST_DECODE)
-    seqs = _bucket_start(_SEQS[top["batch"]], top["seqs"], top["batch"] == "mixed")
-    kv_len = _bucket_start((*_KV_LENS, top["q_len"]), top["kv_len"], 0)
-    fresh = top["kv_len"] <= max(top["q_len"], _KV_LENS[0])
-    return _with_tokens({**top, "seqs": seqs, "q_len": q_len, "kv_len": q_len if fresh else kv_len})
+def low_end(bucket: Shape) -> Shape:
+    if bucket["batch"] == "decode":
+        counts = {count.name: count.low_end(bucket[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
+        return _with_tokens({**bucket, **counts})
+    q_len = _bucket_start(_Q_LENS, bucket["q_len"], LONGEST_DECODE)
+    seqs = _bucket_start(_SEQS[bucket["batch"]], bucket["seqs"], bucket["batch"] == "mixed")
+    kv_len = _bucket_start((*_KV_LENS, bucket["q_len"]), bucket["kv_len"], 0)
+    fresh = bucket["kv_len"] <= max(bucket["q_len"], _KV_LENS[0])
+    return _with_tokens(
+        {**bucket, "seqs": seqs, "q_len": q_len, "kv_len": q_len if fresh else kv_len}
+    )
 
 
 def _round_up(steps: tuple[int, ...], value: int) -> int:

@@ -88,9 +88,8 @@ def attention_kernel(
 
     rows, valid = first_row + tl.arange(0, C.BLOCK_M), tl.arange(0, C.BLOCK_M) < row_count
     positions = k_len - q_len + rows // C.GROUP
-    q_offsets = (
-        row_offsets(rows, q_start, kv_head, q_token_units, q_head_units, C.GROUP) * C.STRIDE_UNIT
-    )
+    q_offsets = row_offsets(rows, q_start, kv_head, q_token_units, q_head_units, C.GROUP)
+    q_offsets *= C.STRIDE_UNIT
     q_main = load_slice(q, q_offsets, valid, q_dim_stride, dtype, 0, C.K_MAIN, C.K_DIM)
     if C.K_REST:
         q_rest = load_slice(q, q_offsets, valid, q_dim_stride, dtype, C.K_MAIN, C.K_REST, C.K_DIM)

@@ -39,6 +39,7 @@ def hopper_attention_kernel(
     v_descale_seq_stride, v_descale_head_stride,
     C: gl.constexpr,
 ):  # fmt: skip
+    """The parameters mean what those of the portable kernel do."""
     dtype: gl.constexpr = q.dtype.element_ty
     q_ring = make_ring(dtype, C.Q_STAGES * C.CONSUMERS, ROWS, C.K_MAIN, C.K_REST, 1)
     k_ring = make_ring(dtype, C.STAGES, C.BLOCK_N, C.K_MAIN, C.K_REST, C.CONSUMERS)

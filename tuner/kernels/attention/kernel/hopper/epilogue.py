@@ -19,8 +19,8 @@ def _row_layout(width, each):
 
 @gluon.jit
 def per_row(vector, like):
-    of_rows: gl.constexpr = gl.SliceLayout(1, like.type.layout)
-    return gl.convert_layout(vector, of_rows, assert_trivial=True)[:, None]
+    layout: gl.constexpr = gl.SliceLayout(1, like.type.layout)
+    return gl.convert_layout(vector, layout, assert_trivial=True)[:, None]
 
 
 @gluon.jit
