@@ -79,6 +79,7 @@ def test_modes(site, ask, monkeypatch, mode, first, later, reports):
     assert len(list(site.home.glob("spool/*.json"))) == reports
 
 
+@pytest.mark.slow
 def test_threads_get_whole_answers_while_snapshots_change(site, ask):
     config = publish(site)
 
@@ -102,7 +103,7 @@ def ask(n): return tuner.lookup("linear", m=16, n=n, k=4096, dtype="bf16", devic
 def churn():
     for n in range(5000, 5600): ask(n)
 threading.Thread(target=churn).start()
-while "tuner.kernels.gemm" not in sys.modules: time.sleep(0.0001)  # its first lookup is under way
+while "tuner.kernels" not in sys.modules: time.sleep(0.0001)  # its first lookup is under way
 if os.fork() == 0:
     import signal; signal.alarm(60)
     print(ask(4096), ask(64), flush=True)
@@ -164,6 +165,7 @@ def test_misses_go_on_after_the_home_is_deleted(site):
     assert len(list(site.home.glob("spool/*.json"))) == 1
 
 
+@pytest.mark.slow
 def test_distinct_shapes_leave_memory_and_spool_bounded(site):
     shapes = int(os.environ.get("TUNER_TEST_SHAPES", 70_000))
     done = site.python(f"""

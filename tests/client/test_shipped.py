@@ -118,6 +118,7 @@ def test_a_damaged_file_costs_one_warning(ship, caplog, damage):
     assert ["sm_90-132.json" in record.message for record in caplog.records] == [True]
 
 
+@pytest.mark.slow
 def test_the_search_starts_from_it(tmp_path, monkeypatch):
     """With one trial, only the incumbent is tried. Without the file, that is step 0."""
     for folder in ("tuner", "configs", "migrations"):
@@ -145,3 +146,9 @@ def test_the_whole_benchmark_suite_ships_for_hopper():
     shapes = [(entry["kernel"], entry["shape"]) for entry in winners]
     keys = [case.key(tuner.Target.parse(H100)) for case in suite.full_suite()]
     assert [str(key) for key in keys if (key.kernel, key.bucket) not in shapes] == []
+
+
+def test_only_its_own_shape_is_exempt_from_keep(ship):
+    ship(winner(32))
+    assert ask() == (32, "nearest")
+    assert ask(n=4000) == "default"

@@ -90,7 +90,7 @@ def test_another_boot_host_or_release_detects_again(home, surveys):
 
 
 def test_an_answer_reached_despite_a_problem_expires(home, amd_host, surveys, monkeypatch):
-    monkeypatch.setattr(cache, "DOUBTFUL_SECONDS", -1)
+    monkeypatch.setattr(cache, "PROVISIONAL_SECONDS", -1)
     assert as_new_process(home) == as_new_process(home)
     assert surveys.call_count == 1
     amd_host(kfd.GFX1100, kfd.Gpu("", 36))
@@ -128,7 +128,7 @@ def test_an_unusable_home_costs_nothing_but_the_cache(home):
 
 
 def test_the_folder_is_bounded(home, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_FILES", 3)
+    monkeypatch.setattr(cache, "MAX_FILES", 3)
     for number in range(6):
         monkeypatch.setenv("HIP_VISIBLE_DEVICES", str(number))
         cached_devices(home)

@@ -1,8 +1,8 @@
 """Keeps a home's timing workers off the GPUs, as a server needs while it measures their memory.
 
 Each side announces itself first and looks for the other second, so at least one sees the other:
-a holder takes a token and then looks for workers, and a worker's starter takes a share of the
-workers' lock and then looks for tokens.
+a holder takes a lock file and then looks for workers, and a worker's starter takes a share of the
+workers' lock and then looks for holders.
 """
 
 import fcntl
@@ -25,7 +25,7 @@ class Hold:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._token: Path | None = None
+        self._lock_file: Path | None = None
 
     def acquire(self, seconds: float = 30.0) -> bool:
         """True once no timing worker is left. None starts until every holder has released.
@@ -34,8 +34,8 @@ class Hold:
         the second case the hold stands all the same.
         """
         try:
-            if self._token is None or not lockfiles.is_ours(self._token):
-                self._token = lockfiles.take(self._home.folder(_HOLDS))
+            if self._lock_file is None or not lockfiles.is_ours(self._lock_file):
+                self._lock_file = lockfiles.take(self._home.folder(_HOLDS))
             if _await_no_workers(self._home, time.monotonic() + seconds):
                 return True
             warn_once(f"a timing worker is still on the GPU after {seconds:g} s")
@@ -44,9 +44,9 @@ class Hold:
         return False
 
     def release(self) -> None:
-        token, self._token = self._token, None
-        if token is not None:
-            lockfiles.give_up(token)
+        lock_file, self._lock_file = self._lock_file, None
+        if lock_file is not None:
+            lockfiles.release(lock_file)
 
 
 def is_held(home: Home) -> bool:

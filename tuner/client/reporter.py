@@ -1,4 +1,4 @@
-"""Reports a launch's miss a moment later, on a thread of its own, so that it waits for no file."""
+"""Reports misses: into the spool, and from a background thread, so a launch waits for no file."""
 
 import atexit
 import os
@@ -10,10 +10,54 @@ from collections.abc import Callable
 
 from tuner.client.log import warn_once
 from tuner.core.errors import summary
+from tuner.core.home import Home, write_atomically
+from tuner.core.miss import LARGEST_SPOOL_FILE, MAX_SPOOL_FILES, Miss
 
 _DELAY_SECONDS = 0.02  # the caller's launch is over by then, so the two do not vie for the GIL
+_WRITES_PER_COUNT = 256  # listing the folder costs more than a write, so it is done this rarely
+_PAUSE_SECONDS = 2.0
 
 Task = Callable[[], object]
+
+
+class SpoolWriter:
+    """Leaves misses in the spool, where they wait for a daemon however long that takes."""
+
+    def __init__(self, home: Home) -> None:
+        self._home, self._folder = home, str(home.spool)
+        self._free_slots = 0
+        self._paused_until = 0.0
+
+    def write(self, name: str, miss: Miss) -> bool:
+        """Replaces an earlier report of that name. False if the miss must be reported again."""
+        if time.monotonic() < self._paused_until:
+            return False
+        content = miss.encode()
+        if len(content) > LARGEST_SPOOL_FILE:
+            content = miss._replace(call=None).encode()
+        try:
+            try:
+                written = self._write_unless_full(name, content)
+            except FileNotFoundError:  # the home has been deleted
+                self._free_slots = 0
+                written = self._write_unless_full(name, content)
+            if written:
+                return True
+            warn_once(f"{self._home.spool} is full; `tuner daemon start` works it off")
+        except OSError as error:
+            warn_once(f"misses cannot be reported, so nothing is tuned: {summary(error)}", "home")
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        return False
+
+    def _write_unless_full(self, name: str, content: str) -> bool:
+        if (free := self._free_slots) <= 0:
+            waiting = len(os.listdir(self._home.folder("spool")))
+            free = min(MAX_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
+        if free <= 0:
+            return False
+        self._free_slots = free - 1
+        write_atomically(f"{self._folder}/{name}.json", content, mode=0o600)
+        return True
 
 
 class _Reporter:

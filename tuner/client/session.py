@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.client.fork import fork_guard as fork_guard
 from tuner.client.log import warn_once
+from tuner.client.reporter import SpoolWriter
 from tuner.client.shipped import configs_to_borrow
 from tuner.client.snapshot import Snapshot
-from tuner.client.spool import SpoolWriter
 from tuner.core.errors import BadInput, TunerError, quoted, summary
 from tuner.core.fields import Shape
 from tuner.core.home import Home
@@ -100,10 +100,10 @@ class Site:
             return
         name = digest(self.key, variant and (variant.cache, variant.similar or variant.call))
         self._uses += uses
-        told, when = self._reported.get(name, (0, -_REPEAT_SECONDS))
-        if told and self._uses < 2 * told and monotonic() < when + _REPEAT_SECONDS:
+        reported, when = self._reported.get(name, (0, -_REPEAT_SECONDS))
+        if reported and self._uses < 2 * reported and monotonic() < when + _REPEAT_SECONDS:
             return
-        if not told and len(self._reported) >= _MAX_VARIANTS:
+        if not reported and len(self._reported) >= _MAX_VARIANTS:
             self._reported.clear()
         miss = Miss(self.key, max(self._uses, 1))
         if variant is not None:
@@ -195,15 +195,15 @@ def mode_from_environment() -> str:
 
 def current() -> Session:
     """The session that this process's environment asks for."""
-    asked = tuple(map(os.environ.get, ("TUNER_HOME", "TUNER_MODE", "TUNER_SNAPSHOT")))
-    if (session := _sessions.get(asked)) is None:
+    variables = tuple(map(os.environ.get, ("TUNER_HOME", "TUNER_MODE", "TUNER_SNAPSHOT")))
+    if (session := _sessions.get(variables)) is None:
         try:
             mode = mode_from_environment()
         except BadInput as error:
             warn_once(f"{error}; using live")
             mode = "live"
-        pinned = Path(asked[2]) if asked[2] else None
-        session = _sessions.setdefault(asked, Session(Home.from_environment(), mode, pinned))
-        for earlier in _sessions.copy().keys() - {asked}:
+        pinned = Path(variables[2]) if variables[2] else None
+        session = _sessions.setdefault(variables, Session(Home.from_environment(), mode, pinned))
+        for earlier in _sessions.copy().keys() - {variables}:
             _sessions.pop(earlier, None)
     return session

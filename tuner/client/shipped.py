@@ -13,7 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from tuner.client.log import warn_once
-from tuner.client.snapshot import Candidate, Snapshot, distance
+from tuner.client.snapshot import Candidate, Snapshot, distance, sizes_of
 from tuner.core.errors import summary
 from tuner.core.fields import Shape
 from tuner.core.key import Key
@@ -58,9 +58,10 @@ def _space_of(tunable: Tunable, key: Key) -> Space:
 def _near_shipped(tunable: Tunable, key: Key) -> list[Candidate]:
     if _variable("TUNER_SHIPPED") in ("0", "false", "no", "off"):
         return []
-    shape, bucketed, found = key.bucket, bucketed_fields(tunable), []
+    shape, found = key.bucket, []
+    sizes = sizes_of(shape, bucketed_fields(tunable))
     for other, config in _alike(FOLDER, key.target, key.kernel, tuple(words_of(shape))):
-        if (apart := distance(shape, other, bucketed, _MAX_DISTANCE)) is not None:
+        if (apart := distance(sizes, other)) is not None and apart <= _MAX_DISTANCE:
             is_own = not apart and all(other.get(name, its) == its for name, its in shape.items())
             found.append(Candidate(apart, config, is_own))
     if found and _variable("TUNER_BACKENDS") == TRITON:

@@ -1,5 +1,6 @@
 """Reads one snapshot. Nothing is loaded ahead, so its size does not matter."""
 
+import heapq
 import json
 import math
 import sqlite3
@@ -26,30 +27,27 @@ _MAX_BATCH_RATIO = 8
 _FEW_ROWS = 8
 _MAX_PARSED = 4096
 
+_EPSILON = 1e-9  # a size is a sum of logarithms, whose last digit may differ between hosts
+
+_Row = tuple[str, str, int, float]  # target, shape, layer and size: where a shape's winners are
+_Sizes = list[tuple[str, int, bool]]  # name, size, and whether it is bucketed
+
+# It takes a Place, and gives _Rows.
 _NEIGHBOURS = " UNION ALL ".join(
-    f"SELECT * FROM (SELECT target, shape, layer, size FROM winners WHERE {group} = :{group}"
-    f" AND size {side} :size ORDER BY size {order} LIMIT {_ROWS_EACH_WAY})"
-    for group in ("layer", "batch", "kind")
+    f"SELECT * FROM (SELECT target, shape, layer, size FROM winners WHERE {group} = ?{position}"
+    f" AND size {side} ?4 ORDER BY size {order} LIMIT {_ROWS_EACH_WAY})"
+    for position, group in enumerate(Place._fields[:3], 1)
     for side, order in ((">=", "ASC"), ("<", "DESC"))
 )
-# A size is a sum of logarithms, whose last digit may differ on the host that stored it.
-_HISTORY = """SELECT config, {} FROM winners WHERE target = :target AND shape = :shape
-    AND layer = :layer AND size BETWEEN :size - 1e-9 AND :size + 1e-9"""
+# It takes a _Row.
+_HISTORY = f"""SELECT config, {{}} FROM winners WHERE target = ?1 AND shape = ?2
+    AND layer = ?3 AND size BETWEEN ?4 - {_EPSILON} AND ?4 + {_EPSILON}"""
 
 
 class Candidate(NamedTuple):
     distance: float
     config: Config
     is_own: bool  # it won on this very shape and target
-
-
-class _Row(NamedTuple):
-    """Where the winners of one shape and target are."""
-
-    target: str
-    shape: str
-    layer: int
-    size: float
 
 
 class Snapshot:
@@ -63,7 +61,8 @@ class Snapshot:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._idle: SimpleQueue[sqlite3.Connection] = SimpleQueue()
-        self._history = ""
+        self._history_query = ""
+        self._histories: dict[_Row, list[Any]] = {}  # misses meet the same neighbours again
         if path is None:
             return
         self._uri = f"{path.absolute().as_uri()}?immutable=1&mode=ro"
@@ -73,7 +72,8 @@ class Snapshot:
             columns = {row[1] for row in connection.execute("PRAGMA table_info(winners)")}
         if version != SNAPSHOT_FORMAT:
             raise TunerError(f"its format is {version}, and this release reads {SNAPSHOT_FORMAT}")
-        self._history = _HISTORY.format(", ".join(n if n in columns else "''" for n in PROVENANCE))
+        provenance = (name if name in columns else "''" for name in PROVENANCE)
+        self._history_query = _HISTORY.format(", ".join(provenance))
         self._idle.put(connection)
 
     def winner(self, key: Key) -> Config | None:
@@ -85,24 +85,30 @@ class Snapshot:
     def own_winners(self, tunable: Tunable, key: Key) -> list[Config]:
         """Of this very shape and target: the current one, then outdated ones, newest first."""
         place = Place.of(key, bucketed_fields(tunable))
-        return self._winners_at(_Row(key.target, key.shape, place.layer, place.size), key)
+        return self._winners_at((key.target, key.shape, place.layer, place.size), key)
 
     def by_distance(self, tunable: Tunable, key: Key) -> Iterator[Candidate]:
         """Own winners, then those of similar shapes, nearest first. They may not be allowed."""
         if self.path is None:
             return
-        shape, bucketed = key.bucket, bucketed_fields(tunable)
-        place = Place.of(key, bucketed)
-        for config in self._winners_at(_Row(key.target, key.shape, place.layer, place.size), key):
-            yield Candidate(0.0, config, is_own=True)
-        found = []
-        for row in set(self._rows(_NEIGHBOURS, place._asdict())):
-            apart = distance(shape, _parsed(row[1]) or {}, bucketed)
-            if apart is not None and row[:2] != (key.target, key.shape):
-                found.append((apart + 0.5 * (row[0] != key.target), f"{row[1]}{row[0]}", row))
-        for apart, _, row in sorted(found):
-            for config in self._winners_at(_Row(*row), key):
-                yield Candidate(apart, config, is_own=False)
+        bucketed = bucketed_fields(tunable)
+        place, sizes = Place.of(key, bucketed), sizes_of(_parsed(key.shape) or {}, bucketed)
+        rows = filter(_is_sound, set(self._rows(_NEIGHBOURS, place)))
+        # Sizes differ by no more than the distance, so far rows need no distance worked out.
+        heap = [(abs(row[3] - place.size) - _EPSILON, False, row) for row in rows]
+        if any(bound <= 0 and row[2] == place.layer for bound, _, row in heap):
+            for config in self._winners_at((key.target, key.shape, place.layer, place.size), key):
+                yield Candidate(0.0, config, is_own=True)
+        heapq.heapify(heap)
+        while heap:
+            bound, is_exact, row = heapq.heappop(heap)
+            if is_exact:
+                for config in self._winners_at(row, key):
+                    yield Candidate(bound, config, is_own=False)
+                continue
+            is_own = row[1] == key.shape and row[0] == key.target
+            if not is_own and (apart := distance(sizes, _parsed(row[1]) or {})) is not None:
+                heapq.heappush(heap, (apart + 0.5 * (row[0] != key.target), True, row))
 
     def _winners_at(self, row: _Row, key: Key) -> list[Config]:
         def recency(winner: Any) -> tuple[Any, ...]:
@@ -111,9 +117,12 @@ class Snapshot:
             stored = tuned_at if isinstance(tuned_at, float) else 0.0
             return all(same), version_of(str(build)), same, stored, str(text)
 
-        winners = self._rows(self._history, row._asdict())
+        if (winners := self._histories.get(row)) is None:
+            if len(self._histories) >= _MAX_PARSED:
+                self._histories.clear()
+            winners = self._histories[row] = self._rows(self._history_query, row)
         if len(winners) > 1:
-            winners.sort(key=recency, reverse=True)
+            winners = sorted(winners, key=recency, reverse=True)
         return [config for text, *_ in winners if (config := _parsed(text)) is not None]
 
     def _configs(self, table: str, key: Key) -> list[Config]:
@@ -146,6 +155,11 @@ class Snapshot:
         return sqlite3.connect(self._uri, uri=True, check_same_thread=False)
 
 
+def _is_sound(row: tuple[Any, ...]) -> bool:
+    """A damaged page can hold values of any type."""
+    return type(row[0]) is type(row[1]) is str and type(row[2]) is int and type(row[3]) is float
+
+
 @lru_cache(_MAX_PARSED)
 def _parsed(text: Any) -> Config | None:
     """A shape or a config. One miss after another meets the same few, so they are kept."""
@@ -156,22 +170,18 @@ def _parsed(text: Any) -> Config | None:
     return Config(value) if isinstance(value, dict) else None
 
 
-def distance(
-    shape: Shape, other: Shape, bucketed: list[str], limit: float = math.inf
-) -> float | None:
+def sizes_of(shape: Shape, bucketed: list[str]) -> _Sizes:
+    return [(name, size, name in bucketed) for name, size in shape.items() if type(size) is int]
+
+
+def distance(sizes: _Sizes, other: Shape) -> float | None:
     """In doublings, those of a bucketed size counting twice. None if too far to borrow from."""
-    total = 0.0
-    for name, size in shape.items():
-        if (its := other.get(name)) == size or type(size) is not int or type(its) is not int:
-            continue
-        small, large = (size, its) if size < its else (its, size)
-        ratio = large / small if small > 0 else max(large, 1)
-        if name not in bucketed:
-            total += math.log2(ratio)
-        elif ratio > _MAX_BATCH_RATIO and large > _FEW_ROWS * _MAX_BATCH_RATIO:
-            return None
-        else:
-            total += 2 * math.log2(ratio)
-        if total > limit:
-            return None
-    return total
+    product = 1.0
+    for name, size, is_bucketed in sizes:
+        if (its := other.get(name)) != size and type(its) is int:
+            small, large = (size, its) if size < its else (its, size)
+            ratio = large / small if small > 0 else max(large, 1)
+            if is_bucketed and ratio > _MAX_BATCH_RATIO and large > _FEW_ROWS * _MAX_BATCH_RATIO:
+                return None
+            product *= ratio * ratio if is_bucketed else ratio
+    return math.log2(product)

@@ -6,12 +6,12 @@ from pathlib import Path
 from tuner.core.errors import BadInput
 
 
-def read_at_most(path: Path, most_bytes: int) -> bytes:
+def read_at_most(path: Path, max_bytes: int) -> bytes:
     """The whole file. Raises BadInput if it is larger, without reading the rest."""
     with path.open("rb") as file:
-        content = file.read(most_bytes + 1)
-    if len(content) > most_bytes:
-        limit = f"{most_bytes >> 20} MiB" if most_bytes >> 20 else f"{most_bytes} bytes"
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes} bytes"
         raise BadInput(f"it is too large: the limit is {limit}")
     return content
 

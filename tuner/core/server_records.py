@@ -1,4 +1,4 @@
-"""Which configs a server's processes run on: one file for each, beside a token while it lives.
+"""Which configs a server's processes run on: a file for each, beside a lock file while it lives.
 
 A server is known by its name alone. A process that announces itself removes the records of that
 name's stopped processes, so those that are left are of its last run.
@@ -22,9 +22,9 @@ from tuner.core.space import Config
 RECORD_FORMAT = 1
 FOLDER = "servers"
 
-_LARGEST_RECORD = 32 * 2**20
+_MAX_RECORD_BYTES = 32 * 2**20
 _KEPT_SECONDS = 30 * 86_400
-_KEPT_STOPPED = 256
+_MAX_STOPPED = 256
 
 
 class Server(NamedTuple):
@@ -34,8 +34,8 @@ class Server(NamedTuple):
     configs: dict[Key, set[Config]]  # more than one only if its ranks disagree
 
 
-def record_of(token: Path) -> Path:
-    return token.with_suffix(".json")
+def record_of(lock_file: Path) -> Path:
+    return lock_file.with_suffix(".json")
 
 
 def encode(name: str, configs: Mapping[Key, Config]) -> str:
@@ -71,13 +71,13 @@ def prune(home: Home, restarted: str | None = None) -> None:
         stopped.sort(key=os.path.getmtime, reverse=True)
     for place, path in enumerate(stopped):
         with suppress(OSError):
-            old = place >= _KEPT_STOPPED or path.stat().st_mtime < time.time() - _KEPT_SECONDS
+            old = place >= _MAX_STOPPED or path.stat().st_mtime < time.time() - _KEPT_SECONDS
             if old or (restarted is not None and (_read(path) or [None])[0] == restarted):
                 path.unlink()
 
 
 def _records(home: Home) -> tuple[list[Path], list[Path]]:
-    """Running and stopped. A token is older than its record, so the records are listed first."""
+    """Running and stopped. A lock file is older than its record, so records are listed first."""
     folder, paths = home.root / FOLDER, []
     with suppress(OSError):
         paths = [path for path in folder.glob("[!.]*.json") if path.is_file()]
@@ -88,7 +88,7 @@ def _records(home: Home) -> tuple[list[Path], list[Path]]:
 def _read(path: Path) -> tuple[str, dict[Key, Config]] | None:
     """None if it is damaged, or from a later release."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        record = json.loads(read_at_most(path, _LARGEST_RECORD))
+        record = json.loads(read_at_most(path, _MAX_RECORD_BYTES))
         if record["format"] == RECORD_FORMAT:
             configs = {Key(*map(str, key)): Config(config) for *key, config in record["configs"]}
             return str(record["name"]), configs

@@ -12,13 +12,13 @@ from tuner.core.files import read_at_most
 from tuner.core.home import Home
 from tuner.core.space import TRITON
 
-_LARGEST_FILE = 64 * 1024
+_MAX_FILE_BYTES = 64 * 1024
 _WINDOW = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)\s*-\s*([01]?\d|2[0-4]):([0-5]\d)")
 _BACKENDS = ("all", TRITON)
 
 
-def _number(default: float, least: float, most: float) -> Any:
-    return field(default=default, metadata={"range": (least, most)})
+def _number(default: float, minimum: float, maximum: float) -> Any:
+    return field(default=default, metadata={"range": (minimum, maximum)})
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Settings:
     def load(cls, home: Home) -> "Settings":
         """The file's settings, with TUNER_BACKENDS above them."""
         try:
-            settings = cls._parse(read_at_most(home.settings, _LARGEST_FILE))
+            settings = cls._parse(read_at_most(home.settings, _MAX_FILE_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             settings = cls()
         except BadInput as error:
@@ -94,9 +94,9 @@ def _checked(name: str, value: Any, kind: Any, metadata: Any) -> Any:
         valid = type(value) is list and all(_WINDOW.fullmatch(str(item)) for item in value)
         expected = 'a list of windows, such as ["22:00-06:00"]'
     else:
-        least, most = metadata["range"]
-        valid = type(value) in (int, kind) and least <= value <= most
-        expected = f"a {'whole ' * (kind is int)}number from {least} to {most}"
+        minimum, maximum = metadata["range"]
+        valid = type(value) in (int, kind) and minimum <= value <= maximum
+        expected = f"a {'whole ' * (kind is int)}number from {minimum} to {maximum}"
     if not valid:
         raise BadInput(f"{name} must be {expected}, not {quoted(value)}")
     return tuple(value) if type(value) is list else value

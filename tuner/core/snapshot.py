@@ -7,8 +7,10 @@ Format 1 has two layouts. The first lacks the `PROVENANCE` columns, and calls th
 `origin`. Readers of either read both, and a publisher builds only on a file of its own layout.
 """
 
+import hashlib
 import math
 from collections.abc import Collection
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,14 +51,16 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, key: Key, bucketed: Collection[str]) -> "Place":
         shape = key.bucket
-        sizes = {name: value for name, value in shape.items() if type(value) is int}
-        kind = (key.target.partition(":")[0], key.kernel, words_of(shape))
-        return cls(
-            layer=_number(kind, [item for item in sizes.items() if item[0] not in bucketed]),
-            batch=_number(kind, [item for item in sizes.items() if item[0] in bucketed]),
-            kind=_number(kind),
-            size=sum(map(_octave, sizes.values())),
-        )
+        exact, counts, words, size = [], [], [], 0.0
+        for item in shape.items():
+            if type(item[1]) is int:
+                (counts if item[0] in bucketed else exact).append(item)
+                size += math.log2(max(item[1], 1))
+            else:
+                words.append(item)
+        kind = repr((key.target.partition(":")[0], key.kernel, words))
+        layer, batch = _number(f"({kind}, {exact})"), _number(f"({kind}, {counts})")
+        return cls(layer, batch, _number(f"({kind},)"), size)
 
 
 def newest_snapshot(home: Home) -> Path:
@@ -65,6 +69,7 @@ def newest_snapshot(home: Home) -> Path:
     return home.snapshots / Path(name).name
 
 
+@lru_cache
 def key_id(key: Key) -> str:
     return digest(*key)
 
@@ -77,9 +82,7 @@ def words_of(shape: Shape) -> list[tuple[str, object]]:
     return [(name, value) for name, value in shape.items() if type(value) is not int]
 
 
-def _octave(size: int) -> float:
-    return math.log2(max(size, 1))
-
-
-def _number(*parts: object) -> int:
-    return int(digest(*parts)[:15], 16)
+@lru_cache
+def _number(text: str) -> int:
+    """The first 60 bits of the `digest` of the tuple that `text` spells."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=12).digest()) >> 36

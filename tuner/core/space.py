@@ -1,7 +1,8 @@
 """Configs, and the spaces that the search draws them from."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -46,25 +47,43 @@ INCUMBENT = Config(backend="incumbent")
 """Stands for `Tunable.incumbent` where an application says what it runs on."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Space:
     """Every combination of `axes` that `keep` accepts, plus `starts`.
 
     An axis lists its values so that neighbours behave alike. `keep` prunes what is unlikely to be
     fast; what would be wrong belongs in `Tunable.problem`. `starts` are tried first, in order, and
     need not lie on the axes: other backends are listed there. What `keep` rejects is not borrowed
-    from other shapes either.
+    from other shapes either, so a miss builds the space. `starts` may be a generator, which runs
+    only when they are needed.
     """
 
     axes: Mapping[str, Sequence[Any]]
-    keep: Callable[[Config], bool] = lambda _: True
-    starts: Sequence[Config] = ()
+    keep: Callable[[Config], bool]
+    starts: Sequence[Config]
+
+    def __init__(
+        self,
+        axes: Mapping[str, Sequence[Any]],
+        keep: Callable[[Config], bool] = lambda _: True,
+        starts: Iterable[Config] = (),
+    ) -> None:
+        listed = starts if isinstance(starts, Sequence) else _LazyList(starts)
+        vars(self).update(axes=axes, keep=keep, starts=listed)
 
     def admits(self, config: Config) -> bool:
         """Whether another shape's winner may be served here. It need not lie on the axes."""
-        if config in self.starts:
-            return True
         try:
-            return bool(self.keep(config))
+            is_kept = bool(self.keep(config))
         except Exception:  # `keep` knows only the fields of its axes
-            return config.backend not in self.axes.get("backend", (TRITON,))
+            is_kept = config.backend not in self.axes.get("backend", (TRITON,))
+        return is_kept or config in self.starts
+
+
+class _LazyList(UserList[Config]):
+    def __init__(self, configs: Iterable[Config]) -> None:
+        self._configs = configs
+
+    @cached_property
+    def data(self) -> list[Config]:  # type: ignore[override]
+        return list(self._configs)

@@ -13,7 +13,7 @@ from tuner.devices.findings import Findings
 from tuner.devices.kfd import Card
 
 DEV = Path("/dev")
-_MOST_UNITS = 9999  # as many as a target can spell
+_MAX_UNITS = 9999  # as many as a target can spell
 
 
 def probe() -> Findings:
@@ -45,7 +45,7 @@ def visible_devices(cards: list[Card], source: str) -> Findings:
     for index, position in enumerate(left[entry] for entry in chosen):
         card = cards[position]
         arch = _overridden_arch(card) or card.arch
-        if not arch or not 0 < card.units <= _MOST_UNITS:
+        if not arch or not 0 < card.units <= _MAX_UNITS:
             missing = "compute-unit count" if arch else "architecture"
             found.problems.append(f"the {missing} of the AMD GPU at {card.address} is unknown")
             found.complete = False

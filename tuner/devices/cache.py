@@ -13,9 +13,9 @@ from tuner.core.target import Device, Target
 from tuner.devices import environment, files
 
 VERSION = 1
-MOST_FILES = 64
+MAX_FILES = 64
 # An answer reached despite a problem, such as a driver that hung, may not be the lasting one.
-DOUBTFUL_SECONDS = 60.0
+PROVISIONAL_SECONDS = 60.0
 
 _FOLDER = "devices"
 _VARIABLES = (
@@ -39,10 +39,10 @@ _known: dict[tuple[object, ...], list[Device]] = {}
 
 def cached_devices(home: Home) -> list[Device]:
     """What `detect()` returns. A home that cannot be used costs a detection, and nothing else."""
-    question = (home.root, *map(os.environ.get, _VARIABLES))
-    if question not in _known:
-        _known[question] = _load_or_detect(home)
-    return list(_known[question])
+    environment_key = (home.root, *map(os.environ.get, _VARIABLES))
+    if environment_key not in _known:
+        _known[environment_key] = _load_or_detect(home)
+    return list(_known[environment_key])
 
 
 def _load_or_detect(home: Home) -> list[Device]:
@@ -58,7 +58,7 @@ def _load_or_detect(home: Home) -> list[Device]:
     with suppress(OSError):
         folder = home.folder(_FOLDER)
         write_atomically(path, json.dumps(record))
-        for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MOST_FILES]:
+        for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MAX_FILES]:
             old.unlink()
     return found.devices
 
@@ -69,7 +69,7 @@ def _load(path: Path, key: str) -> list[Device]:
         record = json.loads(path.read_bytes()) if path.is_file() else {}
         if record["key"] != key:
             return []
-        if record["doubtful"] and abs(time.time() - record["made"]) > DOUBTFUL_SECONDS:
+        if record["doubtful"] and abs(time.time() - record["made"]) > PROVISIONAL_SECONDS:
             return []
         return [
             Device(int(index), Target.parse(target), str(name), str(identity), dict(select))
