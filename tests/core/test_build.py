@@ -84,4 +84,4 @@ def test_versions_are_ordered_as_numbers():
         "none", "triton-3.3.1 (99999999) PTXAS_OPTIONS=9.9", "triton-3.9.0rc1", "triton-3.9.0",
         "pytorch_triton_rocm-3.9.1+git1a2b", "triton-3.10.0",
     ]  # fmt: skip
-    assert sorted(reversed(builds), key=build.version_of) == builds
+    assert sorted(builds[::-1], key=build.version_of) == builds

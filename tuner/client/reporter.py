@@ -51,7 +51,7 @@ class SpoolWriter:
 
     def _write_unless_full(self, name: str, content: str) -> bool:
         if (free := self._free_slots) <= 0:
-            waiting = len(os.listdir(self._home.folder("spool")))
+            waiting = len(os.listdir(self._home.folder("spool")))  # noqa: PTH208
             free = min(MAX_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
         if free <= 0:
             return False
