@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -84,4 +85,4 @@ def test_versions_are_ordered_as_numbers():
         "none", "triton-3.3.1 (99999999) PTXAS_OPTIONS=9.9", "triton-3.9.0rc1", "triton-3.9.0",
         "pytorch_triton_rocm-3.9.1+git1a2b", "triton-3.10.0",
     ]  # fmt: skip
-    assert sorted(builds[::-1], key=build.version_of) == builds
+    assert all(build.version_of(a) < build.version_of(b) for a, b in pairwise(builds))

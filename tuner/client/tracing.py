@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tuner.client.session import Choice
 from tuner.core import registry
 from tuner.core.errors import BadInput
-from tuner.core.fields import Count
+from tuner.core.fields import Count, Shape
 from tuner.core.space import Config
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,7 +78,7 @@ def _ranges(kernel: str, name: str) -> tuple[tuple[int, int], ...]:
 def _is_one_bucket(kernel: str, ends: Any) -> bool:
     """A kernel may bucket in its own way, so every corner of the guarded range is tried."""
     tunable, names = registry.find(kernel), [name for name, _ in ends]
-    buckets = []
+    buckets: list[Shape | None] = []
     for corner in product(*(values for _, values in ends)):
         buckets.append(None)
         with suppress(BadInput):

@@ -51,7 +51,9 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, key: Key, bucketed: Collection[str]) -> "Place":
         shape = key.bucket
-        exact, counts, words, size = [], [], [], 0.0
+        exact: list[tuple[str, int]] = []
+        counts: list[tuple[str, int]] = []
+        words, size = [], 0.0
         for item in shape.items():
             if type(item[1]) is int:
                 (counts if item[0] in bucketed else exact).append(item)
