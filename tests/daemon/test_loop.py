@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import pytest
 from support.installation import PLUGINS, finish, is_alive, until
 
 LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default is slower beyond any noise
@@ -31,6 +32,7 @@ def config_after_a_pause(application):
     return json.loads(application.stdout.readline())
 
 
+@pytest.mark.slow
 def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site):
     site.configure(trials=4)
     assert "interpreter" in site.run("daemon start").stdout
@@ -82,6 +84,7 @@ def test_misses_wait_for_a_daemon_and_the_most_used_goes_first(site):
     assert site.miss("toy", m=8, n=4) == "nearest"
 
 
+@pytest.mark.slow
 def test_tune_needs_no_daemon_and_repeats_nothing_unless_forced(site):
     (winner,) = site.json("tune toy M=3 n=7")
     assert (winner["shape"]["m"], winner["config"]) == (4, {"step": 2})
@@ -100,6 +103,7 @@ def test_tune_needs_no_daemon_and_repeats_nothing_unless_forced(site):
     assert "goes with --undo" in site.refusal("revoke toy m=4 n=7 --all")
 
 
+@pytest.mark.slow
 def test_status_says_why_a_miss_cannot_be_served(site, tmp_path):
     other_triton = tmp_path / "other"
     (other_triton / "triton").mkdir(parents=True)
@@ -123,6 +127,7 @@ def test_status_says_why_a_miss_cannot_be_served(site, tmp_path):
     assert site.json("list") == []
 
 
+@pytest.mark.slow
 def test_an_edited_kernel_outdates_its_winners_but_a_moved_one_does_not(site, tmp_path):
     site.run("tune toy m=1 n=1")
     source = shutil.copytree(PLUGINS, tmp_path / "plugins") / "toy_tunable.py"
@@ -135,6 +140,7 @@ def test_an_edited_kernel_outdates_its_winners_but_a_moved_one_does_not(site, tm
     assert "outdated" in site.run("list", PYTHONPATH=path).stdout
 
 
+@pytest.mark.slow
 def test_status_shows_the_daemon_though_the_database_fails(site, tmp_path):
     site.run("daemon start")
     (tmp_path / "other.db").write_text("not a database" * 100)
@@ -146,6 +152,7 @@ def test_status_shows_the_daemon_though_the_database_fails(site, tmp_path):
     assert json.loads(said.stdout)["pid"] == site.daemon().pid
 
 
+@pytest.mark.slow
 def test_one_daemon_for_each_home(site):
     starts = [site.spawn("-m", "tuner", "daemon", "start") for _ in range(3)]
     said = sorted(finish(start).stdout.split(" (")[0] for start in starts)
@@ -159,6 +166,7 @@ def test_one_daemon_for_each_home(site):
     assert "not running" in site.run("daemon stop").stdout
 
 
+@pytest.mark.slow
 def test_the_foreground_daemon_ends_cleanly_on_sigterm(site):
     daemon = site.spawn("-m", "tuner", "daemon", "start", "--foreground", TZ="UTC0")
     assert "daemon started" in daemon.stdout.readline()

@@ -64,6 +64,7 @@ def jobs_of(site):
     return site.sql("SELECT state, attempts, round FROM jobs")
 
 
+@pytest.mark.slow
 def test_a_hold_ends_a_trial_at_no_cost_and_lasts_until_the_last_holder_goes(site):
     site.configure(trial_seconds=600)
     site.miss("toy", m=1, n=1, trouble="hang")
@@ -122,6 +123,7 @@ def test_a_broken_home_costs_one_warning(site):
     assert len(rank.stop().stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_tune_waits_for_a_hold_and_says_why(site):
     hold = Hold(Home(site.home))
     assert hold.acquire()
@@ -132,6 +134,7 @@ def test_tune_waits_for_a_hold_and_says_why(site):
     assert json.loads(finish(tune).stdout)[0]["config"] == {"step": 2}
 
 
+@pytest.mark.slow
 def test_status_says_what_a_restart_would_gain(site):
     ranks = [Rank(site), Rank(site)]
     for rank in ranks:
@@ -175,6 +178,7 @@ def test_status_says_what_a_restart_would_gain(site):
     assert "now banned" in site.run("daemon status").stdout
 
 
+@pytest.mark.slow
 def test_a_worker_that_finds_no_room_for_its_context_waits_for_more(tmp_path):
     sysfs, crowded = kfd.build(tmp_path / "sys", [kfd.GFX1100]), tmp_path / "crowded"
     total = int((kfd.pci(sysfs, 0) / "mem_info_vram_total").read_text())

@@ -4,10 +4,12 @@ import json
 import os
 import random
 import shutil
+import socket
 import time
 from contextlib import suppress
 
 import psutil
+import pytest
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +18,7 @@ from support.installation import Installation, finish, is_alive, until
 from tuner import BadInput
 from tuner.core.key import Key, digest
 from tuner.core.miss import Miss
-from tuner.daemon.housekeeping import trim_cache
+from tuner.daemon.cleanup import trim_cache
 
 OUTCOMES = {
     "crash": "crashed",
@@ -28,6 +30,7 @@ OUTCOMES = {
 }
 
 
+@pytest.mark.slow
 def test_a_bad_candidate_costs_itself_alone_and_a_bad_job_backs_off(site):
     site.configure(trial_seconds=3)
     troubles = ["always_wrong", "no_inputs", "slow", *OUTCOMES]
@@ -45,7 +48,11 @@ def test_a_bad_candidate_costs_itself_alone_and_a_bad_job_backs_off(site):
     assert site.json("show toy m=8 n=1 trouble=slow")["banned"] == []
     assert site.run("wait").stderr.count("not tuned") == 2
 
-    failures = site.json("daemon status")["failures"]
+    status = site.json("daemon status")
+    wrong = {key["job"].split("=")[-1]: len(key["configs"]) for key in status["wrong"]}
+    assert wrong == {"always_wrong": 3, "small_wrong": 1}
+    assert {key["judged_by"] for key in status["wrong"]} == {"reference"}
+    failures = status["failures"]
     assert [(job["state"], job["attempts"]) for job in failures] == [("failed", 3)] * 2
     assert "these inputs cannot be made" in site.run("daemon status").stdout
 
@@ -64,6 +71,7 @@ for n in itertools.count(1):
 """
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(site):
     """Moments are drawn by what is happening, so that slow start-ups do not take all of them."""
     draw, seen, trials = random.Random(0), set(), set()
@@ -106,6 +114,7 @@ def test_kills_at_random_moments_lose_nothing(site):
     assert site.sql("SELECT count(*) FROM bans") == [(0,)]
 
 
+@pytest.mark.slow
 def test_32_processes_start_together_on_a_new_home(site):
     code = """
 import sys, tuner
@@ -124,6 +133,7 @@ Store(Home.from_environment()).publisher.publish()
     assert site.json("daemon status")["spooled"] == 32
 
 
+@pytest.mark.slow
 def test_junk_in_the_spool_is_removed_and_a_later_format_left(site):
     site.miss("toy", m=1, n=1, device="gfx942:304")
     spool = site.home / "spool"
@@ -163,6 +173,7 @@ def test_a_spoiled_report_is_refused_or_read_whole(field, value, cut):
         assert isinstance(miss.call, dict | None) and isinstance(miss.cache, str | None)
 
 
+@pytest.mark.slow
 def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_set_aside(site):
     site.run("tune toy m=1 n=1")
     for snapshot in site.home.glob("snapshots/*.sqlite"):
@@ -181,6 +192,7 @@ def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_set_aside(sit
     assert site.json("list") == []
 
 
+@pytest.mark.slow
 def test_a_suspended_process_that_holds_the_device_shows_in_status(site):
     site.configure(kept_trials=2)
     site.run("tune toy m=1 n=1")
@@ -192,6 +204,7 @@ def test_a_suspended_process_that_holds_the_device_shows_in_status(site):
     site.run("wait --timeout 100")
 
 
+@pytest.mark.slow
 def test_the_daemon_ends_when_its_home_is_deleted(site):
     site.run("daemon start")
     daemon = site.daemon()
@@ -211,3 +224,22 @@ def test_the_oldest_binaries_leave_the_cache_first(tmp_path):
         os.utime(tmp_path / str(age), (0, 1000 - age))
     trim_cache(tmp_path, 2500)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_a_lease_of_another_pid_namespace_is_kept_while_renewed_and_no_longer(site):
+    """Its holders have this host's name, and a process id that is unknown here or the daemon's."""
+    site.run("daemon pause")
+    site.python("import tuner\nfor n in (1, 2): tuner.lookup('toy', m=1, n=n)")
+    site.run("daemon start")
+    ids = until(lambda: len(rows := site.sql("SELECT id FROM jobs ORDER BY id")) == 2 and rows)
+    pids, renewed_until = (2**22 + 1, site.daemon().pid), time.time() + 3600
+    leases = [(f"{socket.gethostname()}:{pid}:0/{pid}", renewed_until) for pid in pids]
+    for lease, (job,) in zip(leases, ids, strict=True):
+        held = "UPDATE jobs SET state = 'running', lease = ?, lease_until = ? WHERE id = ?"
+        site.sql(held, *lease, job)
+    site.miss("toy", m=1, n=3)
+    until(lambda: site.sql("SELECT 1 FROM jobs WHERE state = 'queued'"))
+    site.sql("UPDATE jobs SET state = 'running', lease_until = 0 WHERE state = 'queued'")
+    until(lambda: site.sql("SELECT 1 FROM jobs WHERE state = 'queued'"))  # leases were reviewed
+    assert site.sql("SELECT lease, lease_until FROM jobs WHERE lease > '' ORDER BY id") == leases

@@ -8,7 +8,7 @@ from db.rows import ABLE, A, B, C, claimed, job_of, key, let_pass, trial, winner
 
 from tuner.core.trial import Outcome
 from tuner.db import engine, queue
-from tuner.db.queue import LEASE_SECONDS, State
+from tuner.db.queue import State
 
 
 @pytest.fixture
@@ -23,17 +23,17 @@ def clock(monkeypatch):
 
 def keep_renewing(store, clock, held=()):
     """As a daemon does, for the length of a lease."""
-    for _ in range(int(LEASE_SECONDS) // 5):
+    for _ in range(6):
         clock.steady += 5
         store.queue.renew(held)
 
 
 def test_only_a_lease_that_is_not_renewed_lapses(store, clock):
     kept, _ = claimed(store, key(1)), claimed(store, key(2))
-    let_pass(store, LEASE_SECONDS / 2)
+    let_pass(store, store.queue.lease_seconds / 2)
     keep_renewing(store, clock, [kept])
     assert store.queue.counts()[State.RUNNING] == 2
-    let_pass(store, LEASE_SECONDS / 2 + 1)
+    let_pass(store, store.queue.lease_seconds / 2 + 1)
     keep_renewing(store, clock)
     assert [job_of(store, key(n)).state for n in (1, 2)] == [State.RUNNING, State.QUEUED]
 
@@ -41,7 +41,7 @@ def test_only_a_lease_that_is_not_renewed_lapses(store, clock):
 @pytest.mark.parametrize("successor_has_finished", [False, True])
 def test_a_former_holder_changes_nothing(store, clock, successor_has_finished):
     stale = claimed(store, key())
-    let_pass(store, LEASE_SECONDS + 1)
+    let_pass(store, store.queue.lease_seconds + 1)
     keep_renewing(store, clock)
     successor = store.queue.claim("host:1:0", ABLE)
     if successor_has_finished:

@@ -2,7 +2,9 @@
 
 import pytest
 from db.rows import ABLE, A, B, C, claimed, job_of, key, published, trial, tuned, winner
+from support.installation import PLUGINS
 
+from tuner.client.shipped import configs_to_borrow
 from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import State
@@ -112,3 +114,18 @@ def test_a_transaction_that_fails_stores_nothing(store):
         store.results.put(connection, [(winner(key()), ["m"])])
         raise KeyboardInterrupt
     assert store.results.winners() == [] and store.feed.stamp()[1] == 0
+
+
+def test_a_job_s_neighbours_are_those_that_an_application_would_borrow(store, monkeypatch):
+    monkeypatch.syspath_prepend(PLUGINS)
+    from toy_tunable import TOY
+
+    wanted = key(64)
+    tuned(store, key(8), A)
+    tuned(store, key(32), B)
+    tuned(store, wanted._replace(build="triton-3.5.0"), C)
+    assert store.results.neighbours(TOY, wanted, 8) == [C, B, A]
+    assert list(configs_to_borrow(published(store), TOY, wanted)) == [C, B, A]
+    store.results.record(claimed(store, wanted), trial(B, Outcome.WRONG, detail="far off"))
+    assert store.results.neighbours(TOY, wanted, 8) == [C, A]
+    assert store.results.wrong_configs() == {wanted: {B: "far off"}}

@@ -5,12 +5,14 @@ import pytest
 GEMM = "linear m=4096 n=4096 k=4096 dtype=bf16"
 
 
+@pytest.mark.slow
 def test_a_default_fits_and_uses_the_matrix_unit(site):
     (row,) = site.json(f"check --target gfx1201 {GEMM}")
     assert (row["fits"], row["matrix_unit"], row["spills"]) == (True, True, 0)
     assert 0 < row["shared_bytes"] <= 65536
 
 
+@pytest.mark.slow
 def test_a_config_that_overflows_shared_memory_fails(site):
     config = {"block_m": 64, "block_n": 64, "block_k": 128, "num_stages": 6}
     done = site.run(

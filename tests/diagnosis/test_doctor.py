@@ -8,7 +8,7 @@ from support import kfd
 from tuner.core.home import Home
 from tuner.devices import amd
 from tuner.devices.detection import survey
-from tuner.diagnosis import software, state
+from tuner.diagnosis import doctor, software
 
 ROCM_TORCH_WITHOUT_THE_ARCH = """
 class cuda:
@@ -36,6 +36,7 @@ def package(folder, name, code="", *distributions):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sound_machine_really_launches(site):
     findings, _ = examine(site, 0)
     assert findings["launch"]["level"] == "ok"
@@ -67,6 +68,7 @@ def test_a_torch_for_no_gpu_or_another_vendor_s(site, tmp_path, version, platfor
     assert "11.0.0" in findings["override"]["found"]
 
 
+@pytest.mark.slow
 def test_two_tritons_a_daemon_on_another_and_no_password(site, tmp_path):
     site.run("daemon start")
     packages = package(
@@ -92,6 +94,6 @@ def test_a_home_on_nfs(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     mounts = f"/dev/a / ext4 rw\nfiler:/x {tmp_path}/my\\040files nfs4 rw\n"
     (tmp_path / "mounts").write_text(f"{mounts}tmpfs {tmp_path}/my\\040files/local tmpfs rw\n")
-    monkeypatch.setattr(state, "MOUNTS", tmp_path / "mounts")
-    assert next(state.check_home(Home(tmp_path / "my files/tuner"))).level == "problem"
-    assert next(state.check_home(Home(tmp_path / "my files/local/tuner"))).level == "ok"
+    monkeypatch.setattr(doctor, "MOUNTS", tmp_path / "mounts")
+    assert next(doctor.check_home(Home(tmp_path / "my files/tuner"))).level == "problem"
+    assert next(doctor.check_home(Home(tmp_path / "my files/local/tuner"))).level == "ok"

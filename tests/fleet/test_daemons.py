@@ -42,6 +42,7 @@ def node(url, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_three_daemons_tune_sixty_shapes_once_through_a_kill_and_a_restart(server, url, node):
     def count(rows):
         return server.sql(url, f"SELECT count(*) FROM {rows}")[0][0]
@@ -103,6 +104,7 @@ def _tuned_size(server, url):
     return server.sql(url, first)[0][0]
 
 
+@pytest.mark.slow
 def test_a_recording_stays_on_its_node_and_no_row_makes_a_node_import_code(
     server, url, node, tmp_path, monkeypatch
 ):

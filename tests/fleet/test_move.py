@@ -9,7 +9,7 @@ from db.rows import ABLE, A, B, C, claimed, job_of, key, published, sql, trial, 
 from tuner.core.errors import BadInput
 from tuner.core.home import Home
 from tuner.core.trial import Outcome
-from tuner.daemon.presence import Presence
+from tuner.daemon.control import DaemonLock
 from tuner.db import Store
 from tuner.db.engine import DatabaseError
 from tuner.db.merge import merge
@@ -141,5 +141,5 @@ def test_what_cannot_be_moved_is_named_and_left_alone(site, fleet, url, tmp_path
         with pytest.raises(BadInput, match=cause):
             merge(tmp_path / name, fleet)
     assert (tmp_path / "other.db").read_bytes() == before
-    Presence(Home(tmp_path))  # as a daemon announces itself
+    DaemonLock(Home(tmp_path))  # as a daemon announces itself
     assert "daemon stop" in site.refusal("fleet move", tmp_path, status=1, TUNER_DATABASE_URL=url)

@@ -11,7 +11,7 @@ from support import kfd
 from support.installation import PLUGINS, ROOT, finish, is_alive, until
 from support.postgres import free_port
 
-pytestmark = needs_ray
+pytestmark = [needs_ray, pytest.mark.slow]
 
 TINY_LLAMA = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": 32,

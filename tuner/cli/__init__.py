@@ -12,24 +12,24 @@ from tuner.core.errors import BadInput, TunerError, summary
 
 _COMMANDS = {
     "bench": "bench:bench",
-    "check": "check:check",
+    "check": "machine:check",
     "daemon": "daemon:daemon",
-    "devices": "devices:devices",
+    "devices": "machine:devices",
     "disable": "inject:disable",
-    "doctor": "doctor:doctor",
+    "doctor": "machine:doctor",
     "enable": "inject:enable",
     "export": "exchange:export",
     "fleet": "fleet:fleet",
     "import": "exchange:import_files",
     "list": "winners:list_winners",
     "lookup": "lookup:lookup",
-    "plan": "plan:plan",
+    "plan": "lookup:plan",
     "report": "report:report",
     "revoke": "winners:revoke",
     "run": "inject:run",
     "show": "winners:show",
     "tune": "tune:tune",
-    "wait": "wait:wait",
+    "wait": "daemon:wait",
 }
 
 

@@ -1,12 +1,19 @@
-"""`tuner daemon ...`."""
+"""`tuner daemon ...` and `tuner wait`. Only those that read the database import it."""
 
+import time
 from typing import Any
 
 import click
 
-from tuner.cli.output import json_option, print_json, say
+from tuner.cli.arguments import read_seconds
+from tuner.cli.output import MAJORITY_NOTE, json_option, print_json, say
+from tuner.core.errors import TunerError
+from tuner.core.fields import shape_text
 from tuner.core.home import Home
-from tuner.daemon import control, presence
+from tuner.daemon import control
+
+_POLL_SECONDS = 0.1
+_LISTED = 10
 
 
 @click.group()
@@ -53,14 +60,14 @@ def resume() -> None:
 @json_option
 def status(as_json: bool) -> None:
     """Show the devices, the queue, what went wrong, and what a server's restart would gain."""
-    from tuner.daemon import backlog
+    from tuner.daemon.status import daemon_status, queue_status
     from tuner.db import Store
     from tuner.db.engine import DatabaseError
 
     home = Home.from_environment()
-    facts = backlog.daemon_status(home)
+    facts = daemon_status(home)
     try:
-        facts |= backlog.queue_status(home, Store.existing(home))
+        facts |= queue_status(home, Store.existing(home))
     except DatabaseError:
         (print_json if as_json else _print_daemon)(facts)
         raise
@@ -75,8 +82,41 @@ def status(as_json: bool) -> None:
             say(heading)
         for job in facts[name]:
             say(f"  {job['job']} ({job['state']}): {job['reason']}")
+    _print_wrong(facts["wrong"])
     for server in facts["servers"]:
         _print_server(server)
+
+
+@click.command()
+@click.option("--timeout", metavar="S", help="Give up after this many seconds.")
+def wait(timeout: str | None) -> None:
+    """Wait until every reported miss has been dealt with."""
+    from tuner.daemon.status import outstanding
+    from tuner.db import Store
+    from tuner.db.queue import State
+
+    began, deadline = time.time(), time.monotonic() + read_seconds("--timeout", timeout)
+    home, store = Home.from_environment(), None
+    while True:
+        store = store or Store.existing(home)
+        if (left := outstanding(home, store)) is None:
+            break
+        if not control.is_running(home):
+            raise TunerError(f"{left}, and no daemon is running; `tuner daemon start` starts one")
+        if time.monotonic() > deadline:
+            raise TunerError(f"timed out: {left}; `tuner daemon status` says more")
+        time.sleep(_POLL_SECONDS)
+    if store is None:
+        return
+    ours = {device["target"] for device in control.last_report(home).get("devices", [])}
+    failed = [
+        job for job in store.queue.in_state(State.FAILED) if not ours or job.key.target in ours
+    ]
+    earlier = [job for job in failed if job.changed_at < began]
+    for job in [*store.queue.in_state(State.UNSERVABLE, limit=_LISTED), *earlier[:_LISTED]]:
+        say(f"not tuned: {job.key}: {job.reason}", aside=True)
+    if count := len(failed) - len(earlier):
+        raise TunerError(f"{count} failed; the last is {failed[0].key}: {failed[0].reason}")
 
 
 def _print_daemon(facts: dict[str, Any]) -> None:
@@ -87,6 +127,18 @@ def _print_daemon(facts: dict[str, Any]) -> None:
     say(f"daemon {state}; home {facts['home']}")
     for device in facts["devices"]:
         _print_device(device)
+
+
+def _print_wrong(keys: list[dict[str, Any]]) -> None:
+    if keys:
+        say("configs that were wrong or disagreed, and are banned:")
+    for key in keys:
+        first, *others = key["configs"]
+        more = f" and {len(others)} more" if others else ""
+        mark = " (no reference)" if key["judged_by"] == "majority" else ""
+        say(f"  {key['job']}{mark}: {shape_text(first['config'])}{more}: {first['detail']}")
+    if any(key["judged_by"] == "majority" for key in keys):
+        say(f"  {MAJORITY_NOTE}")
 
 
 def _print_server(server: dict[str, Any]) -> None:
@@ -130,7 +182,7 @@ def _print_device(device: dict[str, Any]) -> None:
 
 
 def _announce(home: Home, what: str) -> None:
-    facts = presence.last_report(home)
+    facts = control.last_report(home)
     targets = [device["target"] for device in facts.get("devices", [])]
     say(f"daemon {what} (pid {facts.get('pid')}) on {', '.join(targets)}; log: {home.log}")
     if targets == ["cpu"]:

@@ -15,7 +15,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.target import Device, Target
 from tuner.core.trial import Winner
-from tuner.daemon.reach import Reach
+from tuner.daemon.capabilities import Capabilities
 from tuner.db import Store
 from tuner.devices import cached_devices
 from tuner.exchange import exporting, importing, winners_file
@@ -129,11 +129,11 @@ def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_
     keys = importing.keys_to_queue(contents, targets)
     with Store(home) as store:
         changes = importing.store_all(store, contents, keys, replace=replace)
-        obstacles = _obstacles(changes.queued, devices)
-        store.queue.judge(obstacles)
+        problems = _problems(changes.queued, devices)
+        store.queue.judge(problems)
     if as_json:
         fates = {fate: changes.winners[fate] for fate in _FATES}
-        counts = {"hints": changes.hints, "queued": len(changes.queued) - len(obstacles)}
+        counts = {"hints": changes.hints, "queued": len(changes.queued) - len(problems)}
         print_json({"files": list(map(_row, contents)), "winners": fates, **counts})
         return
     for content in contents:
@@ -143,17 +143,17 @@ def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_
     if any(content.hints for content in contents):
         say(f"{changes.hints} starting points are new; each is verified when its shape is tuned")
     if keys:
-        queued = len(changes.queued) - len(obstacles)
+        queued = len(changes.queued) - len(problems)
         say(f"{queued} shapes were queued, for the daemon or `tuner tune --queued`")
-    for obstacle, count in Counter(obstacles.values()).items():
-        say(f"{count} shapes cannot be tuned here: {obstacle}")
+    for problem, count in Counter(problems.values()).items():
+        say(f"{count} shapes cannot be tuned here: {problem}")
 
 
-def _obstacles(keys: Sequence[Key], devices: Sequence[Device]) -> dict[Key, str]:
+def _problems(keys: Sequence[Key], devices: Sequence[Device]) -> dict[Key, str]:
     if not (keys and devices):
         return {}
-    reach = Reach(devices)
-    return {key: obstacle for key in keys if (obstacle := reach.obstacle(key))}
+    capabilities = Capabilities(devices)
+    return {key: problem for key in keys if (problem := capabilities.problem(key))}
 
 
 def _counts(content: Content) -> dict[str, int]:

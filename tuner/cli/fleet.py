@@ -1,7 +1,7 @@
 """`tuner fleet ...`."""
 
 import signal
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tuner
-from tuner.cli.arguments import model_options, read_plan, read_seconds, read_shapes, shape_arguments
+from tuner.cli.arguments import read_plan, read_seconds, read_shapes
 from tuner.cli.output import json_option, print_json, print_table, say
-from tuner.cli.tune import conclude, print_layers, shown_progress, unsupported
+from tuner.cli.tune import conclude, print_layers, shown_progress, tunable_keys, tuning_options
 from tuner.cli.winners import print_winners
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape
@@ -21,7 +21,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.target import CPU
-from tuner.daemon import foreground, presence
+from tuner.daemon import control, foreground
 from tuner.db import Store
 from tuner.db.engine import database_url
 from tuner.db.merge import merge
@@ -29,7 +29,7 @@ from tuner.db.queue import State
 from tuner.fleet import cluster
 
 if TYPE_CHECKING:
-    from tuner.fleet.actor import Greeting
+    from tuner.fleet.actor import ActorInfo
 
 
 @click.group()
@@ -38,13 +38,9 @@ def fleet() -> None:
 
 
 @fleet.command()
-@shape_arguments(required=False)
-@model_options
+@tuning_options
 @click.option("--address", required=True, help="Of a running cluster: auto, HOST:PORT or ray://...")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="By default, all that are free.")
-@click.option("--force", is_flag=True, help="Tune again what has a winner already.")
-@click.option("--budget", metavar="TIME", help="Stop after this long, such as 5m.")
-@json_option
 def tune(
     kernel: str | None,
     fields: tuple[str, ...],
@@ -63,17 +59,17 @@ def tune(
     with Store(home) as store:
         with ExitStack() as stack:
             gpus_by_node = stack.enter_context(cluster.joined(address))
-            from tuner.fleet.actor import Order  # only now is Ray known to be installed
+            from tuner.fleet.actor import ActorSpec  # only now is Ray known to be installed
             from tuner.fleet.driver import Driver
 
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            order = Order(tuner.__version__, settings, shapes, gpus_by_node)
+            spec = ActorSpec(tuner.__version__, settings, shapes, gpus_by_node)
             count = cluster.free_gpus(gpus)
-            driver = stack.enter_context(Driver(store, order, count, partial(say, aside=True)))
-            greetings = driver.start()
-            keys = _within_reach(greetings)
+            driver = stack.enter_context(Driver(store, spec, count, partial(say, aside=True)))
+            infos = driver.start()
+            keys = tunable_keys(_problems(infos))
             needed = keys if force else foreground.unfinished(store, keys)
-            _announce(greetings, len(needed), len(keys) - len(needed))
+            _announce(infos, len(needed), len(keys) - len(needed))
             try:
                 with shown_progress(store, len(needed), logged=True) as show:
                     driver.tune(needed, show, seconds)
@@ -81,7 +77,7 @@ def tune(
                 interrupted = True
         jobs, winners = store.queue.find(needed), store.results.winners_of(keys)
     if kernel is None and not as_json:
-        labelled = (zip(greeting.keys, labels, strict=True) for greeting in greetings)
+        labelled = (zip(info.keys, labels, strict=True) for info in infos)
         print_layers({key: label for pairs in labelled for key, label in pairs}, winners)
     elif winners or as_json:
         print_winners([winners[key] for key in keys if key in winners], as_json)
@@ -100,7 +96,7 @@ def move(file: Path | None, as_json: bool) -> None:
     file = file or home.database
     if file.is_dir():
         file = Home(file).database
-    if presence.is_running(Home(file.parent)):
+    if control.is_running(Home(file.parent)):
         raise TunerError(f"a daemon is running in {file.parent}; `tuner daemon stop` comes first")
     with Store(home) as store:
         tallies = merge(file, store)
@@ -125,30 +121,18 @@ def _shapes(
     return [(tunable.name, shape)], [tunable.name]
 
 
-def _within_reach(greetings: Sequence["Greeting"]) -> list[Key]:
-    """The keys that some actor can tune. Names the others, and fails if there are only those."""
-    reachable: dict[Key, None] = {}
-    obstacles: dict[Key, str] = {}
-    for greeting in greetings:
-        for key in greeting.keys:
-            if obstacle := greeting.obstacles.get(key) or unsupported(key):
-                obstacles[key] = obstacle
-            else:
-                reachable[key] = None
-    groups = defaultdict(list)
-    for key in obstacles.keys() - reachable.keys():
-        groups[key.target, obstacles[key]].append(key)
-    for (target, obstacle), keys in sorted(groups.items()):
-        more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        line = f"{min(keys)}{more} cannot be tuned on {target}: {obstacle}"
-        if not reachable:
-            raise TunerError(line)
-        say(line, aside=True)
-    return list(reachable)
+def _problems(infos: Sequence["ActorInfo"]) -> dict[Key, str | None]:
+    """A key has none if any actor can tune it."""
+    problems: dict[Key, str | None] = {}
+    for info in infos:
+        for key in info.keys:
+            if problems.get(key, "") is not None:
+                problems[key] = info.problems.get(key)
+    return problems
 
 
-def _announce(greetings: Sequence["Greeting"], needed: int, tuned: int) -> None:
-    targets = Counter(key.target for greeting in greetings for key in greeting.keys[:1])
+def _announce(infos: Sequence["ActorInfo"], needed: int, tuned: int) -> None:
+    targets = Counter(key.target for info in infos for key in info.keys[:1])
     actors = ", ".join(f"{count} on {target}" for target, count in sorted(targets.items()))
     say(f"actors: {actors}; {needed} shapes to tune, {tuned} tuned before", aside=True)
     if str(CPU) in targets:

@@ -11,6 +11,11 @@ from tuner.core.fields import shape_text
 
 _PIPE_WIDTH = 10_000  # a row stays on one line, for grep
 
+MAJORITY_NOTE = (
+    "with no reference, the majority of a kernel's configs was taken on trust, and may itself be"
+    " wrong; `reference=` on @tuner.autotune settles it"
+)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

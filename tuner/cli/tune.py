@@ -25,23 +25,33 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
-from tuner.daemon import foreground, presence
+from tuner.daemon import control, foreground
+from tuner.daemon.capabilities import Capabilities, chosen_devices
 from tuner.daemon.intake import unread
-from tuner.daemon.reach import Reach, chosen_devices
 from tuner.db import Store
 from tuner.db.queue import Job, State
 from tuner.devices import detect
 from tuner.integrations.vllm import tunables
 
 
+def tuning_options(command: Any) -> Any:
+    """What `tuner tune` and `tuner fleet tune` both take."""
+    options = (
+        shape_arguments(required=False),
+        model_options,
+        click.option("--force", is_flag=True, help="Tune again what has a winner already."),
+        click.option("--budget", metavar="TIME", help="Stop after this long, such as 5m."),
+        json_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @click.command()
-@shape_arguments(required=False)
-@model_options
+@tuning_options
 @click.option("--queued", is_flag=True, help="Tune what is waiting in the queue.")
 @click.option("--target", metavar="T", help="Only on GPUs of this target. By default, on all.")
-@click.option("--force", is_flag=True, help="Tune again what has a winner already.")
-@click.option("--budget", metavar="TIME", help="Stop after this long, such as 5m.")
-@json_option
 def tune(
     kernel: str | None,
     fields: tuple[str, ...],
@@ -69,7 +79,7 @@ def tune(
     elif queued:
         refuse_model_options(model_options)
         layers = {key: key.kernel for key in _waiting(home, targets)}
-        if unread(home) and not presence.is_running(home):
+        if unread(home) and not control.is_running(home):
             say(
                 "applications' misses are in the spool; `tuner daemon start` tunes those",
                 aside=True,
@@ -77,8 +87,9 @@ def tune(
     else:
         ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
         layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
-    keys = _within_reach(list(layers), devices)
-    theirs = presence.last_report(home).get("backends", settings.backends)
+    capabilities = Capabilities(devices)
+    keys = tunable_keys({key: capabilities.problem(key) for key in layers})
+    theirs = control.last_report(home).get("backends", settings.backends)
     if theirs != settings.backends:
         say(f"the daemon may take these jobs, and it has backends = {theirs}", aside=True)
     if CPU in targets and keys:
@@ -123,18 +134,22 @@ def _waiting(home: Home, targets: Sequence[Target]) -> list[Key]:
     return [job.key for job in reversed(jobs) if job.key.target in names]
 
 
-def _within_reach(keys: Sequence[Key], devices: Sequence[Device]) -> list[Key]:
-    """Names those that are not. Raises TunerError if there are no others."""
-    reach, by_obstacle = Reach(devices), defaultdict(list)
-    for key in keys:
-        by_obstacle[reach.obstacle(key) or unsupported(key)].append(key)
-    reachable = by_obstacle.pop(None, [])
-    for obstacle, (first, *others) in by_obstacle.items():
-        line = f"{first}{f' and {len(others)} more' if others else ''} cannot be tuned: {obstacle}"
-        if not reachable:
+def tunable_keys(problems: Mapping[Key, str | None]) -> list[Key]:
+    """Those without a problem. Names the others, and raises TunerError if there are only those."""
+    keys, groups = [], defaultdict(list)
+    for key, known in problems.items():
+        if problem := known or unsupported(key):
+            groups[key.target, problem].append(key)
+        else:
+            keys.append(key)
+    for (target, problem), (first, *others) in groups.items():
+        more = f" and {len(others)} more" if others else ""
+        line = f"{first}{more} cannot be tuned: {problem}"
+        line += f" (on {target})" * any(key.target != target for key in problems)
+        if not keys:
             raise TunerError(line)
         say(line, aside=True)
-    return reachable
+    return keys
 
 
 def unsupported(key: Key) -> str | None:

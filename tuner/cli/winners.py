@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tuner.cli.arguments import read_shape, read_target, shape_arguments, target_option
-from tuner.cli.output import gain, json_option, print_json, print_table, say
+from tuner.cli.output import MAJORITY_NOTE, gain, json_option, print_json, print_table, say
 from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import shape_text
@@ -13,6 +13,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key, source_digest, triton_build
 from tuner.core.target import Target
 from tuner.core.trial import Phase, Trial, Winner
+from tuner.daemon.status import judged_by, wrong_configs
 from tuner.db import Store
 
 
@@ -39,6 +40,7 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
     job, bans = store.queue.find([key]).get(key), store.results.bans(key)
     if not (winner or job):
         raise TunerError(f"nothing is stored for {key} on {key.target}")
+    wrong = next(iter(wrong_configs(store, key)), {})
     if as_json:
         print_json(
             {
@@ -48,6 +50,8 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
                 "state": job and job.state,
                 "trials": [vars(trial) for trial in trials],
                 "banned": [{"config": config, "reason": why} for config, why in bans.items()],
+                "wrong": wrong.get("configs", []),
+                "judged_by": judged_by(key),
             }
         )
         return
@@ -64,6 +68,8 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
     _print_trials(trials)
     for config, why in bans.items():
         say(f"banned: {shape_text(config)}: {why}")
+    if wrong.get("judged_by") == "majority":
+        say(MAJORITY_NOTE)
 
 
 @click.command()

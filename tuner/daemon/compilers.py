@@ -21,19 +21,22 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.trial import Outcome
 from tuner.core.tunable import Binary
+from tuner.daemon.faults import checked_call
 from tuner.daemon.process import Postponed, Worker, WorkerLost
 from tuner.devices import blind_environment
 
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 _BYTES_PER_WORKER = 2**30
 _CALLS_PER_WORKER = 200  # Triton keeps every kernel that it has compiled
 _LINGER_SECONDS = 10.0
+_MIN_CPU_SHARE = 0.5  # a compile only computes, and its low priority makes it easy to starve
 
 
 class Compiled(NamedTuple):
     binaries: list[Binary]
     problem: str | None = None  # why it cannot launch
     outcome: Outcome = Outcome.UNFIT  # of a trial that ends with that problem
+    timed_out: bool = False
 
 
 class Compilers:
@@ -63,28 +66,25 @@ class Compilers:
         """
         request = {"key": key, "config": config, "shape": shape or key.bucket, "call": call}
         folder, result = cache or str(self.cache), Future[Compiled]()
-        # The buckets of one layer mostly share binaries. So such a request waits for its like
-        # without taking a worker, and then finds the binary in the cache.
-        like = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder, kind)
-        task = partial(self._run, like, result, partial(self._compile, key, request, folder))
+        # The buckets of one layer mostly share binaries. So such a request waits for the first
+        # of its group without taking a worker, and then finds the binary in the cache.
+        group = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder, kind)
+        task = partial(self._run, group, result, partial(self._compile, key, request, folder))
         with self._lock:
             if self._closed:
                 raise Postponed
-            if like in self._followers:
-                self._followers[like].append(task)
+            if group in self._followers:
+                self._followers[group].append(task)
             else:
-                self._followers[like] = []
+                self._followers[group] = []
                 self._threads.submit(task)
         return result
 
-    def rest(self) -> bool:
-        """Stop the workers if none has had work for a while. True if there are none now."""
+    def stop_if_idle(self) -> None:
         with self._lock:
-            if self._busy or monotonic() < self._last_use + _LINGER_SECONDS:
-                return False
-            while self._idle:
-                self._idle.pop().stop()
-            return True
+            if not self._busy and monotonic() >= self._last_use + _LINGER_SECONDS:
+                while self._idle:
+                    self._idle.pop().stop()
 
     def close(self) -> None:
         with self._lock:
@@ -93,14 +93,14 @@ class Compilers:
                 worker.stop()
         self._threads.shutdown()
 
-    def _run(self, like: Hashable, result: Future[Compiled], work: Callable[[], Compiled]) -> None:
+    def _run(self, group: Hashable, result: Future[Compiled], work: Callable[[], Compiled]) -> None:
         if result.set_running_or_notify_cancel():
             try:
                 result.set_result(work())
             except Exception as error:
                 result.set_exception(error)
         with self._lock:
-            followers, closed = self._followers.pop(like, []), self._closed
+            followers, closed = self._followers.pop(group, []), self._closed
             for task in [] if closed else followers:
                 self._threads.submit(task)
         for task in followers if closed else []:
@@ -109,11 +109,13 @@ class Compilers:
     def _compile(self, key: Key, request: dict[str, Any], cache: str) -> Compiled:
         worker = self._take()
         try:
-            reply = worker.call("compile", self._seconds, **request, cache=cache)
+            reply = checked_call(
+                worker, Path(cache), "compile", self._seconds, **request, cache=cache
+            )
         except WorkerLost as lost:
-            # At its low priority, a compiler may only have been starved: that earns no ban.
-            outcome = Outcome.UNFIT if lost.outcome is Outcome.HUNG else lost.outcome
-            return Compiled([], f"in the compiler: {lost}", outcome)
+            timed_out = lost.outcome is Outcome.HUNG  # slow to compile is no reason for a ban
+            outcome = Outcome.UNFIT if timed_out else lost.outcome
+            return Compiled([], f"in the compiler: {lost}", outcome, timed_out)
         finally:
             self._give_back(worker)
         if "failure" in reply:
@@ -133,7 +135,9 @@ class Compilers:
             worker = (
                 self._idle.pop()
                 if self._idle
-                else Worker("tuner.worker.compiler", environment=environment)
+                else Worker(
+                    "tuner.worker.compiler", environment=environment, min_cpu_share=_MIN_CPU_SHARE
+                )
             )
             self._busy.add(worker)
             return worker
@@ -155,4 +159,4 @@ def _automatic_size() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, int(quota) // int(period))
     fitting = int(psutil.virtual_memory().available) // _BYTES_PER_WORKER
-    return max(min(cores - 1, fitting, _MOST_WORKERS), 1)
+    return max(min(cores - 1, fitting, _MAX_WORKERS), 1)

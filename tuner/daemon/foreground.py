@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,17 +12,17 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.snapshot import key_id
 from tuner.core.target import Device
-from tuner.daemon import housekeeping
-from tuner.daemon.courtesy import HELD
-from tuner.daemon.crew import Crew
-from tuner.daemon.tuning import trials_for
+from tuner.daemon import cleanup
+from tuner.daemon.admission import HELD
+from tuner.daemon.jobstore import LocalJobStore
+from tuner.daemon.precompile import Precompiler
+from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
-from tuner.db.queue import Job, State
+from tuner.db.queue import RENEW_SECONDS, Job, State
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS, _RENEW_SECONDS = 0.1, 2.0
-_SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest
+_TICK_SECONDS = 0.1
 
 
 class Progress(NamedTuple):
@@ -80,48 +80,51 @@ def tune(
     Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
     """
     store.queue.request(keys, anew=True)
+    home, only = store.home, [key_id(key) for key in keys]
     try:
-        with Crew(store, settings, devices, only=[key_id(key) for key in keys]) as crew:
-            _drive(crew, keys, show, time.monotonic() + seconds)
-            for supervisor in crew.supervisors:
-                supervisor.interrupt()
-            winners = store.results.winners_of({*keys, *also_compile})
-            crew.shared.delivery.precompile(winners.values())
+        with Scheduler(LocalJobStore(store), home, settings, devices, only) as scheduler:
+            was_held = False
+
+            def renew() -> None:
+                store.queue.renew(scheduler.jobs)
+
+            for _ in watch(store, keys, seconds, renew, scheduler.progress, show):
+                if (held := is_held(home)) and not was_held:
+                    log.warning("waiting: %s", HELD)
+                was_held = held
+                scheduler.dispatch()
+            scheduler.interrupt()
+            precompiler = Precompiler(store, scheduler.compilers)
+            precompiler.run()
+            precompiler.warm_own_cache(store.results.winners_of({*keys, *also_compile}).values())
     finally:
         store.publisher.publish()
-    housekeeping.tidy(store, settings)
+    cleanup.prune(store, settings)
     return store.queue.find(keys)
 
 
-def _drive(
-    crew: Crew, keys: Sequence[Key], show: Callable[[Progress], None], deadline: float
-) -> None:
-    waiting, renew_at, estimate = list(keys), 0.0, Estimate(time.monotonic())
-    held = False
-    while waiting and (now := time.monotonic()) < deadline:
+def watch(
+    store: Store,
+    keys: Sequence[Key],
+    seconds: float,
+    renew: Callable[[], None],
+    progress: Callable[[], dict[str, float]],
+    show: Callable[[Progress], None],
+    tick_seconds: float = _TICK_SECONDS,
+) -> Iterator[list[Key]]:
+    """Renews leases and shows progress until the jobs end. Yields the open keys at each tick."""
+    began = time.monotonic()
+    waiting, renew_at, estimate = list(keys), 0.0, Estimate(began)
+    while waiting and (now := time.monotonic()) < began + seconds:
         if now > renew_at:
-            crew.renew()
-            renew_at = now + _RENEW_SECONDS
-        was_held, held = held, is_held(crew.shared.store.home)
-        if held and not was_held:
-            log.warning("waiting: %s", HELD)
-        crew.dispatch()
-        jobs = crew.shared.store.queue.find(waiting).values()
+            renew()
+            renew_at = now + RENEW_SECONDS
+        yield waiting
+        jobs = store.queue.find(waiting).values()
         for job in jobs:
             estimate.note(job, now)
-        waiting = [job.key for job in jobs if job.state.is_open]
-        running = running_jobs(crew)
+        waiting, running = [job.key for job in jobs if job.state.is_open], progress()
         done = len(keys) - len(waiting) + sum(running.values())
         ended = [job for job in jobs if not job.state.is_open]
         show(Progress(done, list(running), ended, estimate.seconds_left(waiting, now)))
-        time.sleep(_TICK_SECONDS if waiting else 0)
-
-
-def running_jobs(crew: Crew) -> dict[str, float]:
-    """Each job that is running here, with the part of it that is done."""
-    running = {}
-    for supervisor in crew.supervisors:
-        most = trials_for(supervisor.device.target, crew.shared.settings)
-        for job in supervisor.describe()["jobs"]:
-            running[job["job"]] = _SEARCH_SHARE * min(job["trials"] / most, 1)
-    return running
+        time.sleep(tick_seconds if waiting else 0)

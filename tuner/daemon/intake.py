@@ -13,8 +13,8 @@ from tuner.core.errors import BadInput, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.miss import LARGEST_SPOOL_FILE, Miss, NewerFormat, recordings_in
-from tuner.daemon.delivery import Delivery
-from tuner.daemon.reach import Reach
+from tuner.daemon.capabilities import Capabilities
+from tuner.daemon.precompile import Precompiler
 from tuner.db import Store
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ def unread(home: Home) -> bool:
 
 
 class Intake:
-    def __init__(self, store: Store, reach: Reach, delivery: Delivery) -> None:
-        self._store, self._reach, self._delivery = store, reach, delivery
+    def __init__(self, store: Store, capabilities: Capabilities, precompiler: Precompiler) -> None:
+        self._store, self._capabilities, self._precompiler = store, capabilities, precompiler
         self._for_later_releases: set[str] = set()
         self.reports = 0
-        reach.expect(key.source for key in recordings_in(store.home).values() if key)
+        capabilities.expect(key.source for key in recordings_in(store.home).values() if key)
 
     def run(self) -> bool:
         """True if anything came in."""
@@ -48,12 +48,12 @@ class Intake:
         tuned = self._store.results.winners_of(uses)
         # A recorded kernel that is tuned has no recording left, and needs none to be compiled.
         judged = (key for key in uses if key not in tuned or not registry.is_recorded(key.kernel))
-        obstacles = {key: reason for key in judged if (reason := self._reach.obstacle(key))}
-        self._store.queue.report({key: uses[key] for key in uses.keys() - tuned}, obstacles)
+        problems = {key: problem for key in judged if (problem := self._capabilities.problem(key))}
+        self._store.queue.report({key: uses[key] for key in uses.keys() - tuned}, problems)
         for path, miss in misses.items():
             with suppress(FileNotFoundError):  # the file is then met again, or is gone already
-                if miss.cache and miss.key not in obstacles:
-                    self._delivery.keep(path, miss)
+                if miss.cache and miss.key not in problems:
+                    self._precompiler.add(path, miss)
                 else:
                     path.unlink()
         self.reports += len(misses)

@@ -15,12 +15,15 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+import psutil
+
 import tuner
 from tuner.core.errors import TunerError
 from tuner.core.trial import Outcome
 
 _START_SECONDS = 180.0
-_LAST_WORDS_BYTES = 2048
+_STDERR_TAIL_BYTES = 2048
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # As torch, the drivers and the BLAS libraries say it.
 OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC_FAILED", re.IGNORECASE)
 
@@ -44,8 +47,23 @@ class Postponed(Exception):
         self.reason, self.seconds = reason, seconds
 
 
-class Killed(Postponed):
-    """No candidate does that to itself: it was an operator, or the kernel short of memory."""
+class MachineFault(Postponed, TunerError):
+    """The machine failed a worker, not the config: a full disk, say. See `faults`."""
+
+    # Set for a fault that a config can cause too: how it is recorded once that is the only cause.
+    outcome: Outcome | None = None
+
+
+class Killed(MachineFault):
+    """By an operator, or by the kernel when the host is short of memory."""
+
+    outcome = Outcome.NO_MEMORY
+
+
+class Starved(MachineFault):
+    """It missed its time limit while it was waiting for a core."""
+
+    outcome = Outcome.UNFIT
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -59,7 +77,10 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 
 class Worker:
-    """One thread at a time may call it. Any thread may stop it."""
+    """One thread at a time may call it. Any thread may stop it.
+
+    One that is late while runnable, with under `min_cpu_share` of that time on a core, was starved.
+    """
 
     def __init__(
         self,
@@ -67,8 +88,9 @@ class Worker:
         *arguments: str,
         environment: Mapping[str, str],
         descriptors: Sequence[int] = (),
+        min_cpu_share: float = 0.1,
     ) -> None:
-        self.calls = 0
+        self.calls, self._min_cpu_share = 0, min_cpu_share
         self._module, self._ready, self._stopped = module, False, False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -112,17 +134,35 @@ class Worker:
     def _reply(self, seconds: float) -> dict[str, Any]:
         assert self._process.stdout is not None
         pipe, line, deadline = self._process.stdout.fileno(), b"", monotonic() + seconds
+        cpu_before, _ = self._cpu_use()
         readable = select.poll()
         readable.register(pipe, select.POLLIN)
         while not line.endswith(b"\n"):
             if not readable.poll(1000 * max(deadline - monotonic(), 0)):
-                self.stop()
-                raise WorkerLost(Outcome.HUNG, f"no answer within {seconds:g} s")
+                raise self._timeout(seconds, cpu_before)
             if not (chunk := os.read(pipe, 1 << 16)):
                 raise self._ending()
             line += chunk
         reply: dict[str, Any] = json.loads(line)
         return reply
+
+    def _timeout(self, seconds: float, cpu_before: float) -> Exception:
+        cpu_after, is_runnable = self._cpu_use(with_children=True)
+        self.stop()
+        late, used = f"no answer within {seconds:g} s", max(cpu_after - cpu_before, 0)
+        if is_runnable and used < self._min_cpu_share * seconds:
+            return Starved(f"{self._module} was starved: {late}, after {used:.1f} s of CPU time")
+        return WorkerLost(Outcome.HUNG, late)
+
+    def _cpu_use(self, with_children: bool = False) -> tuple[float, bool]:
+        """Its CPU seconds so far, and whether it would run now if it were let."""
+        seconds, is_runnable = 0.0, False
+        with suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for process in [worker, *(worker.children(recursive=True) if with_children else ())]:
+                seconds += sum(process.cpu_times()[:4])  # with that of the children it has reaped
+                is_runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_STOPPED)
+        return seconds, is_runnable
 
     def _ending(self) -> Exception:
         if self._stopped:
@@ -131,16 +171,18 @@ class Worker:
             self._process.wait(5)
         self.stop()
         status = self._process.returncode or 0
-        if -status in (signal.SIGKILL, signal.SIGTERM):
+        if -status in _OUTSIDE_SIGNALS:
             return Killed(f"{self._module} was killed from outside")
         size = os.fstat(self._errors.fileno()).st_size
-        tail = os.pread(self._errors.fileno(), _LAST_WORDS_BYTES, max(size - _LAST_WORDS_BYTES, 0))
+        tail = os.pread(
+            self._errors.fileno(), _STDERR_TAIL_BYTES, max(size - _STDERR_TAIL_BYTES, 0)
+        )
         lines = tail.decode(errors="replace").replace("\0", "").strip().split("\n")
-        # Lines of advice follow the error of a GPU context that found no room.
+        # Lines of advice follow the error of a GPU context that found no memory.
         causes = [] if self._ready else list(filter(OUT_OF_MEMORY.search, lines))
-        last_words = causes[-1][:300] if causes else lines[-1][-300:]
+        cause = causes[-1][:300] if causes else lines[-1][-300:]
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return WorkerLost(Outcome.CRASHED, f"{how}: {last_words}".rstrip(": "))
+        return WorkerLost(Outcome.CRASHED, f"{how}: {cause}".rstrip(": "))
 
     def _kill(self) -> None:
         if self._process.returncode is None:

@@ -1,15 +1,16 @@
-"""The daemon's process: a crew, and the periodic work that feeds it."""
+"""The daemon's process: a scheduler, the periodic work around it, and its metrics."""
 
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
@@ -17,16 +18,17 @@ from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import triton_build
 from tuner.core.settings import Settings
-from tuner.daemon import housekeeping
-from tuner.daemon.crew import Crew
+from tuner.daemon import cleanup
+from tuner.daemon.capabilities import chosen_devices
+from tuner.daemon.control import READY, DaemonLock
 from tuner.daemon.intake import Intake
-from tuner.daemon.metrics import serve_metrics
-from tuner.daemon.presence import READY, Presence
+from tuner.daemon.jobstore import LocalJobStore
+from tuner.daemon.precompile import Precompiler
 from tuner.daemon.process import Postponed
-from tuner.daemon.reach import chosen_devices
+from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.engine import Damaged
-from tuner.db.queue import State
+from tuner.db.queue import RENEW_SECONDS, State
 from tuner.devices import detect
 
 log = logging.getLogger("tuner.daemon")
@@ -39,55 +41,60 @@ def run(home: Home, on_ready: Callable[[], None], *, echo: bool) -> None:
     """Serve until SIGTERM or SIGINT. With `echo`, the log goes to stderr too."""
     settings = Settings.load(home)
     devices = chosen_devices(detect(), settings)
-    presence = Presence(home)
+    lock = DaemonLock(home)
     _start_logging(home, echo)
-    with Store(home, repair=True) as store, Crew(store, settings, devices) as crew:
-        service = Service(crew, presence)
+    with (
+        Store(home, repair=True) as store,
+        Scheduler(LocalJobStore(store), home, settings, devices) as scheduler,
+    ):
+        service = Service(store, scheduler, lock)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: service.stop())
         _leave_working_folder()
-        log.info("started on %s with %s", ", ".join(crew.shared.reach.targets), triton_build())
+        log.info("started on %s with %s", ", ".join(scheduler.capabilities.targets), triton_build())
         service.serve(on_ready)
     log.info("stopped")
 
 
 class Service:
-    def __init__(self, crew: Crew, presence: Presence) -> None:
-        self._crew, self._presence, self._shared = crew, presence, crew.shared
-        self._store, self._settings = crew.shared.store, crew.shared.settings
-        self._intake = Intake(self._store, self._shared.reach, self._shared.delivery)
+    def __init__(self, store: Store, scheduler: Scheduler, lock: DaemonLock) -> None:
+        self._store, self._scheduler, self._lock = store, scheduler, lock
+        self._settings, self._capabilities = scheduler.settings, scheduler.capabilities
+        self._precompiler = Precompiler(store, scheduler.compilers)
+        self._intake = Intake(store, self._capabilities, self._precompiler)
         self._stopping = threading.Event()
         self._fatal: TunerError | None = None
         self._complained_at: dict[str, float] = {}
 
     def serve(self, on_ready: Callable[[], None]) -> None:
         if self._settings.metrics_port:
-            serve_metrics(self._settings.metrics_port, self._shared, self._intake)
+            _Metrics(self._store, self._scheduler, self._intake).serve(self._settings.metrics_port)
         self._judge_waiting_jobs(at_start=True)
         self._report()
-        scheduler = BackgroundScheduler(
+        timers = BackgroundScheduler(
             timezone=UTC, job_defaults={"misfire_grace_time": None, "coalesce": True}
         )
         for seconds, task in (
             (0.2, self._take_in),
-            (0.5, self._supervise),
-            (0.5, self._shared.delivery.catch_up),
+            (0.5, self._dispatch),
+            (0.5, self._precompiler.run),
             (1.0, self._store.publisher.publish),
-            (5.0, self._crew.renew),
+            (RENEW_SECONDS, self._renew_leases),
+            (5.0, self._delete_recordings),
             (15.0, self._judge_waiting_jobs),
-            (15.0, self._crew.reconsider),
-            (300.0, self._tidy),
+            (15.0, self._review_declined),
+            (300.0, self._prune),
         ):
-            scheduler.add_job(
+            timers.add_job(
                 self._guarded, "interval", [task], seconds=seconds, next_run_time=datetime.now(UTC)
             )
-        scheduler.start()
+        timers.start()
         try:
             on_ready()
             while not self._stopping.wait(0.2):
                 self._guarded(self._report)
         finally:
-            scheduler.shutdown(wait=False)
+            timers.shutdown(wait=False)
         if self._fatal is not None:
             log.error("%s", self._fatal)
             raise self._fatal
@@ -98,42 +105,55 @@ class Service:
 
     def _take_in(self) -> None:
         if self._intake.run():
-            self._crew.reconsider()
-            self._crew.dispatch()
+            self._review_declined()
+            self._scheduler.dispatch()
 
-    def _supervise(self) -> None:
-        self._crew.rest()
-        self._crew.dispatch()
+    def _dispatch(self) -> None:
+        self._scheduler.stop_idle_workers()
+        self._scheduler.dispatch()
 
     def _judge_waiting_jobs(self, at_start: bool = False) -> None:
         """What one daemon could not serve, another may. In a fleet, others may serve the rest."""
         alone = at_start and not self._store.database.is_shared
         jobs = self._store.queue.in_state(State.UNSERVABLE, *[State.QUEUED] * alone)
-        verdicts = ((job, self._shared.reach.obstacle(job.key)) for job in jobs)
+        verdicts = ((job, self._capabilities.problem(job.key)) for job in jobs)
         changes = {
-            job.key: obstacle
-            for job, obstacle in verdicts
-            if (alone and obstacle) or (job.state is State.UNSERVABLE and not obstacle)
+            job.key: problem
+            for job, problem in verdicts
+            if (alone and problem) or (job.state is State.UNSERVABLE and not problem)
         }
         if changes:
             self._store.queue.judge(changes)
 
-    def _tidy(self) -> None:
-        housekeeping.tidy(self._store, self._settings)
+    def _review_declined(self) -> None:
+        """Forget the declined jobs that have ended, or that could now be done here."""
+        if declined := self._scheduler.declined.copy():
+            jobs, problem = self._store.queue.find(declined).values(), self._capabilities.problem
+            kept = {job.key for job in jobs if job.state.is_open and problem(job.key)}
+            self._scheduler.declined.difference_update(declined - kept)
+
+    def _renew_leases(self) -> None:
+        self._store.queue.renew(self._scheduler.jobs)
+
+    def _delete_recordings(self) -> None:
+        cleanup.delete_unused_recordings(self._store)
+
+    def _prune(self) -> None:
+        cleanup.prune(self._store, self._settings)
 
     def _report(self) -> None:
-        self._presence.report(
+        self._lock.report(
             {
                 "triton": triton_build(),
                 "backends": self._settings.backends,
-                "devices": [supervisor.describe() for supervisor in self._crew.supervisors],
-                "abilities": self._shared.abilities(),
+                "devices": self._scheduler.describe(),
+                "abilities": self._scheduler.abilities(),
             }
         )
 
     def _guarded(self, task: Callable[[], object]) -> None:
         """A full disk or a database that is away must not end the daemon, nor flood its log."""
-        if not self._presence.is_intact:
+        if not self._lock.is_intact:
             self.stop(TunerError(f"{self._store.home.root} has been deleted"))
         if self._stopping.is_set():
             return
@@ -149,6 +169,46 @@ class Service:
                 log.error(
                     "%s", summary(error), exc_info=not isinstance(error, TunerError | OSError)
                 )
+
+
+class _Metrics:
+    """A Prometheus collector, served on loopback only."""
+
+    def __init__(self, store: Store, scheduler: Scheduler, intake: Intake) -> None:
+        self._store, self._scheduler, self._intake = store, scheduler, intake
+
+    def serve(self, port: int) -> None:
+        try:
+            from prometheus_client import CollectorRegistry, start_http_server
+        except ImportError:
+            raise TunerError("metrics_port needs `pip install 'triton-tuner[metrics]'`") from None
+        registry = CollectorRegistry()
+        registry.register(self)
+        try:
+            start_http_server(port, "127.0.0.1", registry)
+        except OSError as error:
+            raise TunerError(f"metrics_port {port} cannot be used: {summary(error)}") from None
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily as Counter
+        from prometheus_client.core import GaugeMetricFamily as Gauge
+
+        scheduler, gains = self._scheduler, self._store.results.gains()
+        counts = {kernel: count for kernel, (count, _) in gains.items()}
+        means = {kernel: gain for kernel, (_, gain) in gains.items() if gain is not None}
+        families: list[tuple[Any, str, str, str, Any]] = [
+            (Gauge, "jobs", "Jobs in the queue", "state", self._store.queue.counts()),
+            (Counter, "job_runs", "Runs of jobs since the start", "ending", scheduler.job_endings),
+            (Counter, "trials", "Trials since the start", "outcome", scheduler.trial_outcomes),
+            (Gauge, "winners", "Stored winners", "kernel", counts),
+            (Gauge, "gain_ratio", "Mean of default time over winner's time", "kernel", means),
+        ]
+        for kind, name, meaning, label, values in families:
+            family = kind(f"tuner_{name}", meaning, labels=[label])
+            for word, value in dict(values).items():
+                family.add_metric([str(word)], value)
+            yield family
+        yield Counter("tuner_misses", "Miss reports since the start", value=self._intake.reports)
 
 
 def _start_logging(home: Home, echo: bool) -> None:

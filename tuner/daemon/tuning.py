@@ -1,5 +1,6 @@
 """Tunes one key: a search, a race between the finalists, and an audit of the one that wins it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -7,8 +8,6 @@ from itertools import islice
 from statistics import median
 from time import monotonic
 
-from tuner.client.shipped import configs_to_borrow
-from tuner.client.snapshot import Snapshot
 from tuner.core import registry
 from tuner.core.errors import TunerError
 from tuner.core.fields import Shape
@@ -17,16 +16,18 @@ from tuner.core.settings import Settings
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
-from tuner.daemon.bench import Bench
 from tuner.daemon.compilers import Compiled, Compilers
-from tuner.daemon.logbook import Logbook
-from tuner.daemon.process import Killed
+from tuner.daemon.jobstore import History
+from tuner.daemon.process import MachineFault
+from tuner.daemon.timing import TimingClient
 from tuner.search import Explorer, finalists, judge
+
+log = logging.getLogger(__name__)
 
 _NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
 _GRACE_SECONDS = 60.0
-_MOST_KILLS = 3  # then it is this config that makes the host run out of memory
+_MAX_FAULTS_PER_CONFIG = 3  # then the job goes on without it: it may be what exhausts the host
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
 
 
@@ -35,62 +36,73 @@ def trials_for(target: Target, settings: Settings) -> int:
 
 
 class Tuning:
-    """Every trial goes into the logbook at once, so a run that is cut off can be taken up again."""
+    """Every trial goes to `record` at once, so a run that is cut off can be resumed.
+
+    `faults` counts the machine faults under each config, over all runs of this job.
+    """
 
     def __init__(
-        self, key: Key, logbook: Logbook, bench: Bench, compilers: Compilers, settings: Settings
+        self,
+        key: Key,
+        timer: TimingClient,
+        compilers: Compilers,
+        settings: Settings,
+        record: Callable[[Trial], None],
+        faults: Counter[Config],
     ) -> None:
-        self.key, self._logbook, self._bench = key, logbook, bench
-        self._compilers, self._settings = compilers, settings
+        self.key, self._timer, self._compilers, self._settings = key, timer, compilers, settings
+        self._store_trial, self._faults = record, faults
         self._tunable, self._target = registry.of(key), Target.parse(key.target)
         self._shape = key.bucket
         self._default = Config(self._tunable.default(self._shape, self._target))
-        self._banned: frozenset[Config] = frozenset()
+        self._excluded: set[Config] = set()
         self._times: dict[Config, float] = {}
+        self._unconfirmed: list[Trial] = []  # failures that may be the machine's
         self._last_failure = "none is allowed"
         self.trials = 0
 
-    def run(
-        self, snapshot: Snapshot, compiles_at_once: Callable[[], int], kills: Counter[Config]
-    ) -> Winner:
-        """Raises TunerError if no config is right, and Postponed if the device is wanted.
-
-        `kills` counts, over all runs of this job, the workers that were killed under each config.
-        """
-        self._banned = self._logbook.bans()
-        served = [snapshot.winner(self.key), *configs_to_borrow(snapshot, self._tunable, self.key)]
+    def run(self, history: History, compiles_at_once: Callable[[], int]) -> Winner:
+        """Raises TunerError if no config is right, and Postponed if the job must wait."""
+        self._excluded |= history.bans
+        served = [history.winner, *history.neighbours]
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
         if self._tunable.has_own_incumbent:  # its applications borrow nothing
             self._default = self._own_incumbent()
-            incumbent = incumbent if incumbent == snapshot.winner(self.key) else self._default
-        self._in_use, self._kills = (incumbent, self._default), kills
-        seeds = [incumbent, self._default, *borrowed, *self._logbook.hints()[:_HINTS]]
-        self._search(seeds, self._in_use, compiles_at_once)
+            incumbent = incumbent if incumbent == history.winner else self._default
+        self._in_use = incumbent, self._default
+        seeds = [incumbent, self._default, *borrowed, *history.hints[:_HINTS]]
+        self._search(seeds, history.trials, compiles_at_once)
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
         while True:
             while self._times:
                 if (winner := self._final(incumbent)) is not None:
+                    self._confirm_failures()
                     return winner
             if (spare := next(filter(self._is_allowed, fallbacks), None)) is None:
+                self._confirm_failures()
                 raise TunerError(f"no config works; the last: {self._last_failure}")
-            self._try(spare, self._compile(spare).result())
+            self._try(spare, Phase.SEARCH, self._compile(spare))
+
+    def note_disagreement(self, config: Config, detail: str) -> None:
+        """The timing worker repeats these with every request."""
+        self._record(Trial(config, Phase.SEARCH, Outcome.WRONG, detail=detail))
 
     def _own_incumbent(self) -> Config:
         for config in self._tunable.space(self._shape, self._target).starts:
             if self._is_allowed(config):  # the compilers need not wait for the timing worker
                 self._compile(config)
-        return self._bench.incumbent(self.key, self._settings.trial_seconds)
+        return self._timer.incumbent(self.key, self._settings.trial_seconds)
 
     def _search(
-        self, seeds: Sequence[Config], required: Sequence[Config], at_once: Callable[[], int]
+        self, seeds: Sequence[Config], resumed: Sequence[Trial], at_once: Callable[[], int]
     ) -> None:
         space = self._tunable.space(self._shape, self._target)
         explorer = Explorer(
             space, seeds, self._is_allowed, trials_for(self._target, self._settings)
         )
-        for trial in self._logbook.trials():
+        for trial in resumed:
             self._count(trial)
             explorer.tell(trial.config, self._times.get(trial.config))
         start, allowed = monotonic(), self._settings.job_seconds
@@ -100,62 +112,103 @@ class Tuning:
                 spent = (monotonic() - start) / allowed
                 late = bool(self._times) and explorer.is_late(spent)
                 while not late and len(compiling) < at_once():
-                    if (config := explorer.ask()) is None:
+                    if (config := self._ask(explorer)) is None:
                         break
                     compiling[self._compile(config)] = config
-                awaited = [f for f, config in compiling.items() if not late or config in required]
+                awaited = [f for f, c in compiling.items() if not late or c in self._in_use]
                 if not awaited:
                     return
                 done = wait(awaited, timeout=1, return_when=FIRST_COMPLETED).done
                 for future in filter(done.__contains__, awaited):
                     config = compiling.pop(future)
-                    self._try(config, future.result())
+                    self._try(config, Phase.SEARCH, future)
                     explorer.tell(config, self._times.get(config))
         finally:
             for future in compiling:
                 future.cancel()
 
+    def _ask(self, explorer: Explorer) -> Config | None:
+        """A search that breaks down, in a plugin's `keep` say, still has its trials."""
+        try:
+            return explorer.ask()
+        except Exception:
+            if not self._times:
+                raise
+            log.warning("%s: the search ends early", self.key, exc_info=True)
+            return None
+
     def _final(self, incumbent: Config) -> Winner | None:
-        """None if a finalist has been struck out. The race is then run again without it."""
+        """None if a finalist has failed. The race is then run again without it."""
         racers = finalists(self._times, [incumbent, self._default])
-        rounds = self._bench.race(self.key, racers, sum(map(self._time_limit, racers)))
-        if rounds is None:
-            # Only an audit of each tells which one it was.
-            if all([self._audit(config).ok for config in racers]):  # noqa: C419
-                raise TunerError("the finalists failed together, though each is sound alone")
+        rounds = self._race(racers)
+        if not self._times.keys() >= set(racers):  # a new worker has found a disagreement
+            return None
+        if isinstance(rounds, Trial):
+            self._find_failing_racer(racers, rounds)
             return None
         medians = {config: median(times) for config, times in rounds.items()}
         for config, time_us in medians.items():
             self._record(Trial(config, Phase.FINAL, Outcome.OK, time_us))
         config, reason = judge(rounds, incumbent)
-        if not (audit := self._audit(config)).ok:
+        if (audit := self._audit(config)) is None:
             return None
         default_us = medians.get(self._default)
         return Winner(self.key, config, medians[config], default_us, audit.error or 0.0, reason)
 
-    def _try(self, config: Config, compiled: Compiled) -> None:
-        self._record(_refusal(config, Phase.SEARCH, compiled) or self._on_bench(config))
+    def _race(self, racers: Sequence[Config]) -> dict[Config, list[float]] | Trial:
+        return self._timer.race(self.key, racers, sum(map(self._time_limit, racers)))
 
-    def _audit(self, config: Config) -> Trial:
-        compiled = self._compile(config, self._tunable.low_end(self._shape)).result()
-        return self._record(
-            _refusal(config, Phase.AUDIT, compiled) or self._on_bench(config, Phase.AUDIT)
-        )
+    def _find_failing_racer(self, racers: Sequence[Config], failure: Trial) -> None:
+        """A failed race does not say whose fault it was. So each is audited, then raced alone."""
+        if None in [self._audit(config) for config in racers]:
+            return
+        for config in racers:
+            if isinstance(alone := self._race([config]), Trial):
+                self._record(alone)
+                return
+        raise TunerError(f"the finalists fail together, though not alone: {failure.detail}")
 
-    def _on_bench(self, config: Config, phase: Phase = Phase.SEARCH) -> Trial:
-        run = self._bench.audit if phase is Phase.AUDIT else self._bench.trial
+    def _audit(self, config: Config) -> Trial | None:
+        compiling = self._compile(config, self._tunable.low_end(self._shape))
+        return self._try(config, Phase.AUDIT, compiling)
+
+    def _try(self, config: Config, phase: Phase, compiling: Future[Compiled]) -> Trial | None:
+        """The trial, if the config has passed it."""
+        if config in self._excluded:
+            return None
         try:
-            trial = run(self.key, config, self._time_limit(config))
-            if trial.outcome is Outcome.HUNG and config in self._in_use:
-                # A ban is for good, and what applications run is more likely slow than stuck.
-                trial = run(self.key, config, self._time_limit(config) + _GRACE_SECONDS)
-        except Killed as killed:
-            self._kills[config] += 1
-            if self._kills[config] < _MOST_KILLS:
+            if (compiled := compiling.result()).problem is None:
+                trial, is_certain = self._measure(config, phase), True
+            else:
+                trial = Trial(config, phase, compiled.outcome, detail=compiled.problem)
+                is_certain = not compiled.timed_out
+        except MachineFault as fault:
+            self._faults[config] += fault.outcome is not None
+            if fault.outcome is None or self._faults[config] < _MAX_FAULTS_PER_CONFIG:
                 raise
-            detail = f"{killed.reason}, {_MOST_KILLS} times"
-            return Trial(config, phase, Outcome.NO_MEMORY, detail=detail)
+            detail = f"{fault}, {_MAX_FAULTS_PER_CONFIG} times"
+            trial, is_certain = Trial(config, phase, fault.outcome, detail=detail), False
+        if is_certain:
+            self._record(trial)
+        else:
+            self._unconfirmed.append(trial)
+            self._count(trial)
+        return None if config in self._excluded else trial
+
+    def _measure(self, config: Config, phase: Phase) -> Trial:
+        run = self._timer.audit if phase is Phase.AUDIT else self._timer.trial
+        trial = run(self.key, config, self._time_limit(config))
+        if trial.outcome is Outcome.HUNG and config in self._in_use:
+            # A ban is for good, and what applications run is more likely slow than stuck.
+            trial = run(self.key, config, self._time_limit(config) + _GRACE_SECONDS)
         return trial
+
+    def _confirm_failures(self) -> None:
+        """Kills and compile timeouts are their configs' only if Triton has been seen to work."""
+        if self._unconfirmed and not any(config.backend == TRITON for config in self._times):
+            raise TunerError(f"no Triton config runs here: {self._unconfirmed[-1].detail}")
+        for trial in self._unconfirmed:
+            self._store_trial(trial)
 
     def _compile(self, config: Config, shape: Shape | None = None) -> Future[Compiled]:
         if self._compiles_ahead(config):
@@ -174,28 +227,23 @@ class Tuning:
         return limit + _CALLS_PER_REQUEST * self._times.get(config, 0) / 1e6
 
     def _is_allowed(self, config: Config) -> bool:
-        if config in self._banned or not self._settings.allows_backend(config.backend):
+        if config in self._excluded or not self._settings.allows_backend(config.backend):
             return False
         if self._target == CPU and config.backend != TRITON:
             return False
         return self._tunable.allows(config, self._shape, self._target)
 
-    def _record(self, trial: Trial) -> Trial:
-        self._logbook.record(trial)
-        self._count(trial)
-        return trial
+    def _record(self, trial: Trial) -> None:
+        """A config fails once. It may have been found to disagree during this very trial."""
+        if trial.config not in self._excluded:
+            self._store_trial(trial)
+            self._count(trial)
 
     def _count(self, trial: Trial) -> None:
         self.trials += trial.phase is Phase.SEARCH
         if not trial.ok:
             self._times.pop(trial.config, None)
-            self._banned |= {trial.config}
+            self._excluded.add(trial.config)
             self._last_failure = f"{trial.outcome}: {trial.detail}"
         elif trial.time_us is not None and self._is_allowed(trial.config):
             self._times[trial.config] = trial.time_us
-
-
-def _refusal(config: Config, phase: Phase, compiled: Compiled) -> Trial | None:
-    if compiled.problem is None:
-        return None
-    return Trial(config, phase, compiled.outcome, detail=compiled.problem)

@@ -66,13 +66,13 @@ def database_url(home: Home) -> URL:
     raise BadInput(_BAD_URL)
 
 
-class _Patience(threading.local):
+class _OutagePolicy(threading.local):
     goes_on: Callable[[], bool] = staticmethod(lambda: False)
 
 
 class Database:
     def __init__(self, url: URL) -> None:
-        self._url, self._patience = url, _Patience()
+        self._url, self._outage_policy = url, _OutagePolicy()
         self.file = Path(url.database or "") if url.drivername == "sqlite" else None
         if self.file is not None:
             self.name, self._engine = str(self.file), _sqlite_engine(url)
@@ -100,11 +100,11 @@ class Database:
     @contextmanager
     def waiting_out_outages(self, goes_on: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """This thread's transactions wait for a server that is restarting, while `goes_on`."""
-        before, self._patience.goes_on = self._patience.goes_on, goes_on
+        before, self._outage_policy.goes_on = self._outage_policy.goes_on, goes_on
         try:
             yield
         finally:
-            self._patience.goes_on = before
+            self._outage_policy.goes_on = before
 
     def insert(self, table: Table) -> Any:
         """An INSERT that can say what to do on conflict."""
@@ -158,7 +158,10 @@ class Database:
             try:
                 return self._engine.connect()
             except exc.OperationalError:
-                if not (self.is_shared and self._patience.goes_on()) or time.monotonic() > deadline:
+                if (
+                    not (self.is_shared and self._outage_policy.goes_on())
+                    or time.monotonic() > deadline
+                ):
                     raise
             except UnicodeError:  # from the look-up of a name that no host can have
                 raise BadInput(_BAD_URL) from None

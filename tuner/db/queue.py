@@ -1,7 +1,8 @@
 """The jobs table, which is the only queue. A key has one row, however often it is tuned.
 
 A transaction that waits for several rows takes them in the order of their ids, so none deadlocks.
-Leases and back-offs go by the database's clock.
+Leases and back-offs go by the database's clock. A lease is a random token, and goes stale only
+when it is not renewed: host names and process ids repeat across containers.
 """
 
 import secrets
@@ -18,10 +19,12 @@ from tuner.core.snapshot import key_id
 from tuner.db.engine import Database
 from tuner.db.tables import IS_QUEUED, jobs, key_of, rows_of
 
-LEASE_SECONDS = 30.0
+RENEW_SECONDS = 3.0
+# SQLite has no network to wait out, so the jobs of a killed process resume sooner.
+_SHARED_LEASE_SECONDS, _LOCAL_LEASE_SECONDS = 30.0, 15.0
 ASKED_FOR = 1  # the priority of what someone is waiting for in a terminal
 
-_SETTLE_SECONDS = LEASE_SECONDS / 2  # in that time, every live holder renews at least once
+_SETTLE_SECONDS = _SHARED_LEASE_SECONDS / 2  # in that time, every live holder renews
 _RETRY_SECONDS = (1.0, 5.0)
 _FAILED_SECONDS = 3600.0  # after that, a new miss earns a failed job one more attempt
 
@@ -68,6 +71,7 @@ class Abilities(NamedTuple):
 class Queue:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.lease_seconds = _SHARED_LEASE_SECONDS if database.is_shared else _LOCAL_LEASE_SECONDS
         self._in_touch_since = self._renewed_at = -float("inf")
 
     def report(self, uses: Mapping[Key, int], unservable: Mapping[Key, str]) -> None:
@@ -111,7 +115,7 @@ class Queue:
             return connection.scalar(self._claimable(abilities).limit(1)) is not None
 
     def claim(self, owner: str, abilities: Abilities, card: str = "") -> Job | None:
-        """Lease the most used job that this claimer can do."""
+        """Lease the most used job that this claimer can do. `owner` is only for people to read."""
         first = (
             self._claimable(abilities)
             .order_by(jobs.c.priority.desc(), jobs.c.uses.desc(), jobs.c.queued_at)
@@ -121,18 +125,20 @@ class Queue:
         with self._database.write() as connection:
             taken = update(jobs).where(jobs.c.id == first.scalar_subquery()).values(
                 state=State.RUNNING, lease=f"{owner}/{secrets.token_hex(4)}", reason=None,
-                lease_until=self._database.clock() + LEASE_SECONDS, changed_at=time.time(),
+                lease_until=self._database.clock() + self.lease_seconds, changed_at=time.time(),
             )  # fmt: skip
             row = connection.execute(taken.returning(jobs)).one_or_none()
             return None if row is None else _job(row, card)
 
     def renew(self, held: Collection[Job]) -> None:
         """Extend these leases, and put back every job whose holder has stopped doing so."""
+        if not held and not self.in_state(State.RUNNING, limit=1):
+            return  # an idle process takes no write lock
         with self._database.write() as connection:
             now = self._database.clock()
             for job in sorted(held, key=lambda job: job.id):
                 ours = update(jobs).where(*_leased(job))
-                connection.execute(ours.values(lease_until=now + LEASE_SECONDS))
+                connection.execute(ours.values(lease_until=now + self.lease_seconds))
             if self._others_could_renew():
                 lapsed = _unlocked(jobs.c.state == State.RUNNING, jobs.c.lease_until < now)
                 connection.execute(

@@ -1,23 +1,43 @@
 """What tuning has found: trials, winners, and configs that are banned for a key."""
 
 import json
+import re
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Double, delete, func, insert, select, update
+from sqlalchemy import Connection, Double, delete, func, insert, select, text, update
 
+from tuner.client.shipped import configs_to_borrow
+from tuner.client.snapshot import _HISTORY, Snapshot
 from tuner.core.key import Key, digest
-from tuner.core.snapshot import Place, key_id
+from tuner.core.snapshot import PROVENANCE, Place, key_id
 from tuner.core.space import Config
+from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
+from tuner.core.tunable import Tunable
 from tuner.db.engine import Database
 from tuner.db.queue import Job, Queue, State
-from tuner.db.tables import bans, hints, key_of, origin, rows_of, trials, winners
+from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
 
 _REVOKED = "revoked"
+
+
+class _StoredWinners(Snapshot):
+    """The client's queries and ranking, on the database's own table, which has the same columns."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self.path, self._history = Path(), _HISTORY.format(", ".join(PROVENANCE))
+        self._transaction = connection
+
+    def _rows(self, query: str, parameters: Any) -> list[Any]:
+        named = re.sub(r"LIMIT \d+\)", r"\g<0> AS near", query)  # as PostgreSQL 15 requires
+        return list(map(tuple, self._transaction.execute(text(named), parameters)))
 
 
 class Results:
@@ -104,6 +124,15 @@ class Results:
                 map(_winner, connection.execute(select(winners).where(*rules).order_by(*order)))
             )
 
+    def neighbours(self, tunable: Tunable, key: Key, limit: int) -> list[Config]:
+        """The allowed configs that an application would borrow for `key`, best first."""
+        shape, target = key.bucket, Target.parse(key.target)
+        with self._database.read() as connection:
+            banned = self._bans(connection, key)
+            ranked = configs_to_borrow(_StoredWinners(connection), tunable, key)
+            allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
+            return list(islice(allowed, limit))
+
     def gains(self) -> dict[str, tuple[int, float | None]]:
         """By kernel: how many winners it has, and their mean gain over the default."""
         gain = func.avg(winners.c.default_us / func.nullif(winners.c.time_us, 0, type_=Double))
@@ -152,6 +181,17 @@ class Results:
         with self._database.read() as connection:
             for row in rows_of(connection, bans, by_id.values()):
                 found[by_id[row.id]].add(_config(row))
+        return dict(found)
+
+    def wrong_configs(self, key: Key | None = None) -> dict[Key, dict[Config, str]]:
+        """The configs that are banned for a wrong result, with the details. Newest first."""
+        prefix, found = f"{Outcome.WRONG}: ", defaultdict[Key, dict[Config, str]](dict)
+        query = select(*(jobs.c[name] for name in Key._fields), bans.c.config, bans.c.reason)
+        query = query.join_from(bans, jobs, bans.c.id == jobs.c.id).order_by(bans.c.revision.desc())
+        rules = [bans.c.reason.startswith(prefix), *([bans.c.id == key_id(key)] if key else [])]
+        with self._database.read() as connection:
+            for row in connection.execute(query.where(*rules)):
+                found[key_of(row)][_config(row)] = row.reason.removeprefix(prefix)
         return dict(found)
 
     def add_hints(self, connection: Connection, new: Iterable[tuple[Key, Config, str]]) -> None:

@@ -1,17 +1,29 @@
-"""All of the doctor's checks, and the facts that a bug report needs."""
+"""The doctor: real launches, checks of the home and the daemon, and the facts for a bug report."""
 
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tuner
+from tuner.core.errors import TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import triton_build
+from tuner.core.settings import Settings
+from tuner.core.target import CPU, Device
+from tuner.daemon import control
+from tuner.daemon.process import Postponed, Worker, WorkerLost
+from tuner.db import Store
 from tuner.devices.detection import survey
-from tuner.diagnosis import software, state
-from tuner.diagnosis.launch import check_launch
+from tuner.diagnosis import software
+from tuner.diagnosis.software import Finding
 
+MOUNTS = Path("/proc/self/mounts")
+
+_NETWORK_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "fuse.sshfs")
+_LAUNCH_SECONDS = 120.0
+_SIGNS_OF_A_MISSING_ARCH = ("invalid device function", "no kernel image", "NoBinaryForGpu")
 # By name, since other variables with these prefixes may hold passwords and tokens.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "GPU_ENABLE_WGP_MODE", "HIP_VISIBLE_DEVICES",
@@ -30,8 +42,8 @@ def examine(home: Home) -> dict[str, Any]:
         *software.check_amdsmi(),
         *software.check_overrides(),
         *(finding for device in one_of_each.values() for finding in check_launch(device)),
-        *state.check_home(home),
-        *state.check_daemon(home),
+        *check_home(home),
+        *check_daemon(home),
     ]
     return {
         "ok": all(finding.level != "problem" for finding in findings),
@@ -53,3 +65,77 @@ def examine(home: Home) -> dict[str, Any]:
 def _anonymous(text: str) -> str:
     folder = os.path.expanduser("~")  # noqa: PTH111
     return text.replace(f"{folder}/", "~/") if Path(folder).parent != Path(folder) else text
+
+
+def check_launch(device: Device) -> Iterator[Finding]:
+    """In a process of its own, which a launch may crash."""
+    on_cpu, where = device.target == CPU, f"device {device.index} ({device.target})"
+    environment = {**device.select, "TRITON_INTERPRET": str(int(on_cpu))}
+    worker = Worker("tuner.worker.first_launch", environment=environment)
+    built_for: list[str] = []
+    try:
+        for step in ("architectures", "torch", "triton"):
+            try:
+                reply = worker.call(step, _LAUNCH_SECONDS, device="cpu" if on_cpu else "cuda")
+            except (WorkerLost, Postponed, TunerError) as error:
+                reply = {"failure": str(error)}
+            if "failure" in reply:
+                yield _diagnose(device, where, step, reply["failure"], built_for)
+                return
+            built_for = reply.get("architectures", built_for)
+    finally:
+        worker.stop()
+    yield Finding("launch", "ok", f"torch and Triton both launch on {where}")
+
+
+def _diagnose(device: Device, where: str, step: str, failure: str, built_for: list[str]) -> Finding:
+    arch = device.target.arch
+    lacking = any(sign in failure for sign in _SIGNS_OF_A_MISSING_ARCH)
+    if step == "torch" and (lacking or (built_for and arch not in built_for)):
+        found = f"this torch has no code for {arch}, only for {', '.join(built_for)}: {failure}"
+        return Finding("launch", "problem", found, f"install a torch that is built for {arch}")
+    if step == "triton":
+        remedy = "install the Triton that this torch requires, and no other"
+        return Finding("launch", "problem", f"Triton cannot launch on {where}: {failure}", remedy)
+    remedy = "mend the other problems first; else install a torch that matches the driver"
+    return Finding("launch", "problem", f"torch cannot launch on {where}: {failure}", remedy)
+
+
+def check_home(home: Home) -> Iterator[Finding]:
+    existing = next(path for path in (home.root, *home.root.parents) if os.path.exists(path))  # noqa: PTH110
+    elsewhere = "set TUNER_HOME to a folder of your own on a local disk"
+    if (system := _file_system(existing.resolve())).startswith(_NETWORK_SYSTEMS):
+        found = f"{home.root} is on {system}, where SQLite's write-ahead log is unsafe"
+        yield Finding("home", "problem", found, elsewhere)
+    elif not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        found = f"{home.root} cannot be written, so misses are not tuned"
+        yield Finding("home", "warning", found, elsewhere)
+    else:
+        yield Finding("home", "ok", str(home.root))
+    for check, read in (("settings", Settings.load), ("database", Store.existing)):
+        try:
+            read(home)
+        except (TunerError, OSError) as error:
+            yield Finding(check, "problem", summary(error), f"mend the {check} as that says")
+
+
+def check_daemon(home: Home) -> Iterator[Finding]:
+    theirs = control.last_report(home).get("triton")
+    if theirs is None:
+        yield Finding("daemon", "warning", "none is running, so misses wait", "tuner daemon start")
+    elif theirs != triton_build():
+        found = f"the daemon runs on {theirs}, and this environment on {triton_build()}"
+        remedy = "tuner daemon stop, then start it from the server's environment"
+        yield Finding("daemon", "problem", found, remedy)
+    else:
+        yield Finding("daemon", "ok", f"it runs on {theirs}")
+
+
+def _file_system(path: Path) -> str:
+    """Of the deepest mount above `path`; of the latest, if several lie on top of each other."""
+    try:
+        rows = [line.split() for line in MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:
+        return ""
+    systems = {Path(row[1].replace("\\040", " ")): row[2] for row in rows if len(row) > 2}
+    return next((systems[above] for above in (path, *path.parents) if above in systems), "")

@@ -4,14 +4,21 @@ import os
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
+from typing import Literal, NamedTuple
 
 from tuner.core.key import NO_TRITON, triton_build
 from tuner.devices import amd, child, environment, installed, kfd, nvidia
 from tuner.devices.findings import Findings
-from tuner.diagnosis.finding import Finding
 
 _SUPPORTED_TRITON = ("3.6.", "3.7.", "3.8.", "3.9.")
 _PLATFORMS = {"amd": "ROCm", "nvidia": "CUDA", "cpu": "the CPU only"}
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Literal["ok", "warning", "problem"]
+    found: str
+    remedy: str | None = None
 
 
 def version_of(distribution: str) -> str | None:

@@ -1,11 +1,11 @@
-"""What runs on each GPU of the cluster: an ordinary crew, whose store is on the driver."""
+"""What runs on each GPU of the cluster: an ordinary scheduler, whose store is on the driver."""
 
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import ray
 
@@ -18,19 +18,16 @@ from tuner.core.key import Key
 from tuner.core.settings import Settings
 from tuner.core.target import Device
 from tuner.daemon.compilers import Compilers
-from tuner.daemon.crew import Crew
-from tuner.daemon.foreground import running_jobs
-from tuner.daemon.supervisor import card_of
-from tuner.db import Store
+from tuner.daemon.scheduler import Scheduler, card_of
 from tuner.db.engine import DatabaseError
 from tuner.devices import detect
-from tuner.fleet.relay import Call, Relay, RemoteStore
+from tuner.fleet.relay import Call, RemoteJobStore
 
 _TICK_SECONDS = 0.5
 
 
-class Order(NamedTuple):
-    """What every actor is told."""
+class ActorSpec(NamedTuple):
+    """What every actor is started with."""
 
     release: str
     settings: Settings
@@ -38,12 +35,12 @@ class Order(NamedTuple):
     actors_by_node: Mapping[str, int]
 
 
-class Greeting(NamedTuple):
+class ActorInfo(NamedTuple):
     """The actor makes the keys: its Triton build need not be the driver's."""
 
     card: str
     keys: list[Key]  # one for each shape
-    obstacles: dict[Key, str]
+    problems: dict[Key, str]
 
 
 class Report(NamedTuple):
@@ -54,10 +51,10 @@ class Report(NamedTuple):
 class TunerActor:
     """Ray ends it with its driver, and its workers end with it."""
 
-    def greet(self, order: Order) -> Greeting | TunerError:
+    def start(self, spec: ActorSpec) -> ActorInfo | TunerError:
         """An error is returned, since Ray would wrap one that is raised in a traceback."""
         try:
-            return self._prepare(order)
+            return self._prepare(spec)
         except (TunerError, OSError) as error:
             return TunerError(f"on {ray.util.get_node_ip_address()}: {summary(error)}")
 
@@ -66,29 +63,29 @@ class TunerActor:
             self._dispatcher.start()
         elif not self._dispatcher.is_alive():
             raise TunerError("it has stopped taking jobs; Ray's log of the actor says why")
-        return Report(self._relay.exchange(answers, _TICK_SECONDS), running_jobs(self._crew))
+        return Report(self._store.exchange(answers, _TICK_SECONDS), self._scheduler.progress())
 
-    def _prepare(self, order: Order) -> Greeting:
-        if order.release != tuner.__version__:
-            raise TunerError(f"tuner is {tuner.__version__}, and {order.release} on the driver")
+    def _prepare(self, spec: ActorSpec) -> ActorInfo:
+        if spec.release != tuner.__version__:
+            raise TunerError(f"tuner is {tuner.__version__}, and {spec.release} on the driver")
         home, device = Home.from_environment(), _own_device()
-        keys = [Key.of(registry.find(name), shape, device.target) for name, shape in order.shapes]
+        keys = [Key.of(registry.find(name), shape, device.target) for name, shape in spec.shapes]
         # The actors of a node share its cores.
-        actors = order.actors_by_node.get(ray.get_runtime_context().get_node_id(), 1)
-        compilers = Compilers(order.settings, home.folder("cache")).size
-        settings = replace(order.settings, compile_workers=max(compilers // actors, 1))
-        self._relay = Relay()
+        actors = spec.actors_by_node.get(ray.get_runtime_context().get_node_id(), 1)
+        compilers = Compilers(spec.settings, home.folder("cache")).size
+        settings = replace(spec.settings, compile_workers=max(compilers // actors, 1))
+        self._store = RemoteJobStore()
         # The driver knows which jobs are wanted, and fills in `only`.
-        self._crew = Crew(cast(Store, RemoteStore(self._relay, home)), settings, [device], only=[])
+        self._scheduler = Scheduler(self._store, home, settings, [device], only=[])
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
-        obstacles = {key: why for key in keys if (why := self._crew.shared.reach.obstacle(key))}
-        return Greeting(card_of(device), keys, obstacles)
+        problems = {key: why for key in keys if (why := self._scheduler.capabilities.problem(key))}
+        return ActorInfo(card_of(device), keys, problems)
 
     def _dispatch(self) -> None:
         while True:
             with suppress(DatabaseError):  # if it lasts, the driver ends the run
-                self._crew.dispatch()
-            self._crew.rest()
+                self._scheduler.dispatch()
+            self._scheduler.stop_idle_workers()
             time.sleep(_TICK_SECONDS)
 
 

@@ -51,12 +51,12 @@ def joined(address: str) -> Iterator[dict[str, int]]:
             ray.shutdown()
 
 
-def free_gpus(most: int | None) -> int:
+def free_gpus(limit: int | None) -> int:
     """Those of a run that has just ended count as taken for a moment."""
     import ray
 
     total, deadline = _gpus(ray.cluster_resources()), time.monotonic() + _RELEASE_SECONDS
-    wanted = min(total, most or total)
+    wanted = min(total, limit or total)
     while (free := _gpus(ray.available_resources())) < wanted and time.monotonic() < deadline:
         time.sleep(0.1)
     if not free:

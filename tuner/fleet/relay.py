@@ -1,7 +1,7 @@
-"""The store, as an actor sees it. Only the driver opens the database, or knows its password.
+"""The job store, as an actor sees it. Only the driver opens the database, or knows its password.
 
-An actor cannot call its driver. So its calls wait here until the driver comes for them, and the
-driver brings the answers when it comes again.
+An actor cannot call its driver. So its calls wait here until the driver polls for them, and the
+next poll brings the answers.
 """
 
 import itertools
@@ -9,35 +9,57 @@ import queue
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tuner.core.errors import TunerError
-from tuner.core.home import Home
-from tuner.db.publisher import Publisher
+from tuner.core.trial import Trial, Winner
+from tuner.daemon.jobstore import History, JobStore
+from tuner.db.queue import Abilities, Job
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
     number: int
-    part: str  # of the store
-    method: str
+    method: str  # of JobStore
     arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
 
 
-class Relay:
+class RemoteJobStore:
+    is_shared = True
+
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._awaited: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
 
-    def call(self, part: str, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-        number = next(self._numbers)
-        awaited = self._awaited[number] = Future()
-        self._calls.put(Call(number, part, method, arguments, keywords))
-        if isinstance(answer := awaited.result(), TunerError):
-            raise answer
-        return answer
+    def has_claimable(self, abilities: Abilities) -> bool:
+        return self._call(JobStore.has_claimable, abilities)
+
+    def claim(self, abilities: Abilities, card: str) -> Job | None:
+        return self._call(JobStore.claim, abilities, card)
+
+    def history(self, job: Job) -> History:
+        return self._call(JobStore.history, job)
+
+    def record(self, job: Job, trial: Trial) -> bool:
+        return self._call(JobStore.record, job, trial)
+
+    def promote(self, job: Job, winner: Winner) -> bool:
+        return self._call(JobStore.promote, job, winner)
+
+    def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None:
+        self._call(JobStore.put_back, job, reason, seconds)
+
+    def mark_unservable(self, job: Job, problem: str) -> None:
+        self._call(JobStore.mark_unservable, job, problem)
+
+    def fail(self, job: Job, reason: str) -> None:
+        self._call(JobStore.fail, job, reason)
+
+    def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]:
+        """The driver does the waiting."""
+        return nullcontext()
 
     def exchange(self, answers: Mapping[int, Any], seconds: float) -> list[Call]:
         """Hand out answers, by their calls' numbers, and wait that long for new calls."""
@@ -50,29 +72,18 @@ class Relay:
                 calls.append(self._calls.get_nowait())
         return calls
 
-
-class RemoteStore:
-    """As much of a Store as a Crew uses."""
-
-    def __init__(self, relay: Relay, home: Home) -> None:
-        self.home, self.database = home, _RemoteDatabase()
-        self.queue, self.results = _Part(relay, "queue"), _Part(relay, "results")
-        feed: Any = _Part(relay, "feed")
-        # The node's own snapshots may be those of another database.
-        self.publisher = Publisher(feed, Home(home.folder("fleet")))
+    def _call(self, method: Callable[..., T], *arguments: Any) -> T:
+        number = next(self._numbers)
+        awaited = self._awaited[number] = Future()
+        self._calls.put(Call(number, method.__name__, arguments))
+        if isinstance(answer := awaited.result(), TunerError):
+            raise answer
+        return cast(T, answer)
 
 
-class _Part:
-    def __init__(self, relay: Relay, name: str) -> None:
-        self._relay, self._name = relay, name
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._relay.call, self._name, method)
-
-
-class _RemoteDatabase:
-    is_shared = True
-
-    def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]:
-        """The driver does the waiting."""
-        return nullcontext()
+def answer(store: JobStore, call: Call) -> Any:
+    """The driver's side. An error travels back as the answer."""
+    try:
+        return getattr(store, call.method)(*call.arguments)
+    except TunerError as error:
+        return error

@@ -37,7 +37,7 @@ def serve(start: Callable[[], Any]) -> None:
         try:
             answer(getattr(worker, request.pop("method"))(**request))
         except Exception as error:
-            answer({"failure": summary(error)})
+            answer({"failure": _failure(error)})
 
 
 def tunable_of(key: Key) -> Tunable:
@@ -46,6 +46,14 @@ def tunable_of(key: Key) -> Tunable:
     if (source_digest(tunable), triton_build()) != (key.source, key.build):
         raise TunerError(f"{key.kernel} or Triton has changed on disk; restart the daemon")
     return tunable
+
+
+def _failure(error: BaseException) -> str:
+    """Triton wraps whatever goes wrong while it compiles, a failed system call too."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    return summary(next((e for e in chain if isinstance(e, OSError | MemoryError)), error))
 
 
 def _die_with_parent() -> None:

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+import traceback
+from types import SimpleNamespace
 
 from tuner import Config, Cost, Count, OneOf, Size, Space, Tunable
 
@@ -19,6 +21,8 @@ TROUBLES = (
     "small_wrong",
     "killed",
     "slow",
+    "disagrees",
+    "race",
 )
 
 
@@ -45,7 +49,13 @@ class Toy(Tunable):
         return torch.randn(shape["m"], device=device), shape
 
     def reference(self, inputs):
-        return 2 * inputs[0]
+        x, shape = inputs
+        if shape["trouble"] != "disagrees":
+            return 2 * x
+        return SimpleNamespace(
+            error=lambda output: float((output - 2 * x).abs().max()),
+            disagreements={Config(step=BEST): "it lost the vote"},
+        )
 
     def run(self, inputs, config):
         import torch
@@ -66,11 +76,12 @@ class Toy(Tunable):
             os.kill(os.getpid(), signal.SIGKILL)
         if trouble == "hang":
             time.sleep(3600)
-        if trouble == "raise":
+        in_race = any(frame.f_code.co_name == "race" for frame, _ in traceback.walk_stack(None))
+        if trouble == "raise" or (trouble == "race" and in_race):
             raise RuntimeError("[bold]no such[/bold] \x1b[31mlaunch")
         if trouble == "memory":
             raise torch.OutOfMemoryError("tried to allocate 1 PiB")
-        return x + x if len(x).bit_count() == 1 else x
+        return x if trouble == "small_wrong" and len(x).bit_count() != 1 else x + x
 
 
 TOY = Toy()

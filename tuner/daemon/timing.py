@@ -1,8 +1,8 @@
-"""One device's timing worker, which the jobs on that device take turns to use."""
+"""The daemon's end of one device's timing worker, which that device's jobs use in turn."""
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic, sleep
@@ -18,33 +18,35 @@ from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import CPU, Device
 from tuner.core.trial import Outcome, Phase, Trial
-from tuner.daemon.courtesy import Courtesy
+from tuner.daemon.admission import Admission
+from tuner.daemon.faults import checked_call
 from tuner.daemon.process import OUT_OF_MEMORY, Postponed, Worker, WorkerLost
 
 Reply = dict[str, Any]
+OnDisagreement = Callable[[Config, str], None]
 
 _LINGER_SECONDS, _LOCK_SECONDS = 2.0, 10.0
 _PREPARE_SECONDS = 120.0
 _WATCH_SECONDS = 0.05
-_ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are a neighbour
+_ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are another process
 
 
-class Bench:
+class TimingClient:
     def __init__(
-        self, device: Device, home: Home, settings: Settings, courtesy: Courtesy, cache: Path
+        self, device: Device, home: Home, settings: Settings, admission: Admission, cache: Path
     ) -> None:
-        self._device, self._settings, self._courtesy = device, settings, courtesy
-        self._home = home
+        self._device, self._settings, self._admission = device, settings, admission
+        self._home, self._cache = home, cache
         self._environment = {
             **device.select,
             "TRITON_CACHE_DIR": str(cache),
             "TRITON_INTERPRET": "1" if device.target == CPU else "0",
         }
-        self._turn = threading.Lock()
+        self._request_lock = threading.Lock()
         # `tuner tune` may be timing on the same device as the daemon.
         self._device_lock = FileLock(home.folder("locks") / f"device-{digest(device.identity)}")
         self._worker: Worker | None = None
-        self._wanted: set[Key] = set()
+        self._wanted: dict[Key, OnDisagreement] = {}
         self._held_bytes, self._last_use, self._closed = 0, 0.0, False
 
     @property
@@ -54,18 +56,18 @@ class Bench:
         return self._held_bytes if worker is not None and worker.is_alive else None
 
     @contextmanager
-    def holding(self, key: Key) -> Iterator[None]:
+    def holding(self, key: Key, on_disagreement: OnDisagreement) -> Iterator[None]:
         """Keep the key's inputs on the device. The worker starts while configs compile."""
-        self._wanted.add(key)
+        self._wanted[key] = on_disagreement
         try:
-            if self._turn.acquire(blocking=False):
+            if self._request_lock.acquire(blocking=False):
                 try:
-                    self._live_worker()
+                    self._ensure_worker()
                 finally:
-                    self._turn.release()
+                    self._request_lock.release()
             yield
         finally:
-            self._wanted.discard(key)
+            self._wanted.pop(key, None)
             self._last_use = monotonic()
 
     def incumbent(self, key: Key, seconds: float) -> Config:
@@ -81,19 +83,22 @@ class Bench:
 
     def race(
         self, key: Key, configs: Sequence[Config], seconds: float
-    ) -> dict[Config, list[float]] | None:
-        """Each config's time in each round. None if one of them failed."""
-        reply = self._ask("race", key, seconds, configs=configs, patient=self._courtesy.gives_way)
-        return dict(zip(configs, reply["rounds"], strict=True)) if "rounds" in reply else None
+    ) -> dict[Config, list[float]] | Trial:
+        """Each config's time in each round. Or the failure, as if it were the first config's."""
+        patient = self._admission.waits_for_idle
+        reply = self._ask("race", key, seconds, configs=configs, patient=patient)
+        if "rounds" not in reply:
+            return _trial(configs[0], Phase.FINAL, reply)
+        return dict(zip(configs, reply["rounds"], strict=True))
 
-    def rest(self) -> bool:
+    def stop_if_idle(self) -> bool:
         """Give the device's memory back once there is no work. True if none is held now."""
-        if not self._wanted and self._turn.acquire(blocking=False):
+        if not self._wanted and self._request_lock.acquire(blocking=False):
             try:
                 if monotonic() > self._last_use + _LINGER_SECONDS:
                     self._stop_worker()
             finally:
-                self._turn.release()
+                self._request_lock.release()
         return self._worker is None
 
     def close(self) -> None:
@@ -101,23 +106,23 @@ class Bench:
         self._stop_worker()
 
     def _ask(self, method: str, key: Key, seconds: float, **arguments: Any) -> Reply:
-        with self._turn, self._device_to_ourselves():
-            if key not in self._wanted or self._courtesy.objection():
+        with self._request_lock, self._device_locked():
+            if key not in self._wanted or self._admission.problem():
                 raise Postponed
             try:
                 for _ in range(_ATTEMPTS):
-                    reply = self._attempt_if_room(method, key, seconds, arguments)
+                    reply = self._attempt_within_memory(method, key, seconds, arguments)
                     if not reply.get("disturbed"):
-                        self._courtesy.note_steady_timing()
+                        self._admission.note_steady_timing()
                         return reply
-                if self._courtesy.gives_way:
-                    raise self._courtesy.retreat()
+                if self._admission.waits_for_idle:
+                    raise self._admission.back_off()
                 return reply
             finally:
-                self._courtesy.note_own_work()
+                self._admission.note_own_work()
 
     @contextmanager
-    def _device_to_ourselves(self) -> Iterator[None]:
+    def _device_locked(self) -> Iterator[None]:
         """The other process may be suspended, so the wait has a limit."""
         try:
             held = self._device_lock.acquire(_LOCK_SECONDS, poll_interval=0.005)
@@ -126,43 +131,33 @@ class Bench:
         with held:
             yield
 
-    def _attempt_if_room(self, method: str, key: Key, seconds: float, arguments: Reply) -> Reply:
+    def _attempt_within_memory(
+        self, method: str, key: Key, seconds: float, arguments: Reply
+    ) -> Reply:
         """Memory that others have taken is the fault of neither the job nor the candidate."""
         try:
             reply = self._attempt(method, key, seconds, arguments)
         except TunerError as error:
             if OUT_OF_MEMORY.search(str(error)):
-                self._blame_others(key, of_candidate=False)
+                self._after_out_of_memory(key, of_candidate=False)
             raise
         if reply.get("outcome") == Outcome.NO_MEMORY or (
             reply.get("outcome") in (Outcome.UNFIT, Outcome.CRASHED)
             and OUT_OF_MEMORY.search(reply["detail"])
         ):
-            self._blame_others(key, of_candidate=method == "trial")
+            self._after_out_of_memory(key, of_candidate=method == "trial")
             return {**reply, "outcome": Outcome.NO_MEMORY}
         return reply
 
-    def _blame_others(self, key: Key, *, of_candidate: bool) -> None:
+    def _after_out_of_memory(self, key: Key, *, of_candidate: bool) -> None:
         self._stop_worker()
-        self._courtesy.note_worker_gone()
-        self._courtesy.room.excuse(key, of_candidate=of_candidate)
+        self._admission.postpone_if_crowded(key, of_candidate=of_candidate)
 
     def _attempt(self, method: str, key: Key, seconds: float, arguments: Reply) -> Reply:
-        worker = self._live_worker()
+        if (prepared := self._prepare(key)).get("disturbed"):
+            return prepared
         try:
-            if self._courtesy.gives_way and self._courtesy.has_been_quiet:
-                probed = worker.call("probe", self._settings.trial_seconds)
-                if probed.get("disturbed"):
-                    return probed
-            prepared = worker.call("prepare", _PREPARE_SECONDS, key=key, wanted=list(self._wanted))
-        except WorkerLost as lost:
-            prepared = {"failure": f"the worker {lost.outcome}: {lost}"}
-        if "failure" in prepared:
-            self._stop_worker()
-            raise TunerError(f"its inputs could not be made: {prepared['failure']}")
-        self._held_bytes = prepared["held_bytes"]
-        try:
-            reply = worker.call(method, seconds, key=key, **arguments)
+            reply = self._call(method, seconds, key=key, **arguments)
         except WorkerLost as lost:
             reply = {"outcome": lost.outcome, "detail": str(lost)}
         if "failure" in reply or reply.get("outcome") in (Outcome.CRASHED, Outcome.HUNG):
@@ -171,7 +166,35 @@ class Bench:
             raise TunerError(reply["failure"])
         return reply
 
-    def _live_worker(self) -> Worker:
+    def _prepare(self, key: Key) -> Reply:
+        """Without a reference this runs configs, and the next worker skips one that crashed it."""
+        for _ in range(_ATTEMPTS):
+            self._ensure_worker()
+            try:
+                if self._admission.waits_for_idle and self._admission.has_been_quiet:
+                    probed = self._call("probe", self._settings.trial_seconds)
+                    if probed.get("disturbed"):
+                        return probed
+                reply = self._call("prepare", _PREPARE_SECONDS, key=key, wanted=list(self._wanted))
+                break
+            except WorkerLost as lost:
+                reply = {"failure": f"the worker {lost.outcome}: {lost}"}
+        if "failure" in reply:
+            self._stop_worker()
+            raise TunerError(f"its inputs could not be made: {reply['failure']}")
+        self._held_bytes = reply["held_bytes"]
+        if (on_disagreement := self._wanted.get(key)) is None:
+            raise Postponed
+        for each in reply.get("disagreements", ()):
+            on_disagreement(Config(each["config"]), each["detail"])
+        return reply
+
+    def _call(self, method: str, seconds: float, **arguments: Any) -> Reply:
+        if (worker := self._worker) is None:  # another thread has stopped it
+            raise Postponed
+        return checked_call(worker, self._cache, method, seconds, **arguments)
+
+    def _ensure_worker(self) -> None:
         worker = self._worker
         if not self._closed and (worker is None or not worker.is_alive):
             worker = self._start_worker()
@@ -179,31 +202,30 @@ class Bench:
         if self._closed or worker is None:
             self._stop_worker()
             raise Postponed
-        return worker
 
     def _start_worker(self) -> Worker:
-        if (admission := admit_worker(self._home)) is None:
+        if (lock := admit_worker(self._home)) is None:
             raise Postponed
         try:
             # The worker has the descriptor too, in case this process is killed.
             worker = Worker(
                 "tuner.worker.timer", str(self._device.target), str(self._settings.memory_fraction),
-                environment=self._environment, descriptors=[admission],
+                environment=self._environment, descriptors=[lock],
             )  # fmt: skip
         except BaseException:
-            os.close(admission)
+            os.close(lock)
             raise
-        threading.Thread(target=self._watch, args=(worker, admission), daemon=True).start()
+        threading.Thread(target=self._watch, args=(worker, lock), daemon=True).start()
         return worker
 
-    def _watch(self, worker: Worker, admission: int) -> None:
+    def _watch(self, worker: Worker, lock: int) -> None:
         """On a thread of its own: a hold must not wait for a trial, or for the database."""
         while not worker.has_ended:
             if is_held(self._home):
-                self._wanted.clear()  # so every job goes back, and asks for room anew
+                self._wanted.clear()  # so every job goes back, and is admitted anew
                 worker.stop()
             sleep(_WATCH_SECONDS)
-        os.close(admission)
+        os.close(lock)
 
     def _stop_worker(self) -> None:
         if (worker := self._worker) is not None:

@@ -30,6 +30,7 @@ def reason_of(site, index=0):
     return site.report()["devices"][index]["reason"] or ""
 
 
+@pytest.mark.slow
 def test_each_job_goes_to_its_own_card(host):
     assert [row["target"] for row in host.json("devices")] == ["gfx1100:70", "gfx1201:64"]
     for index in (0, 1):
@@ -51,6 +52,7 @@ def test_each_job_goes_to_its_own_card(host):
     assert jobs == {"n=10": "gfx1100:70", "n=11": "gfx1201:64"}
 
 
+@pytest.mark.slow
 def test_a_busy_or_paused_card_is_left_alone(host, sysfs):
     kfd.set_activity(sysfs, 0, busy=60)
     host.miss("toy", m=1, n=1)
@@ -65,6 +67,7 @@ def test_a_busy_or_paused_card_is_left_alone(host, sysfs):
     until(host.workers)
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_room_and_fails_past_the_cap(host, sysfs):
     total = int((kfd.pci(sysfs, 0) / "mem_info_vram_total").read_text())
     (kfd.pci(sysfs, 0) / "mem_info_vram_used").write_text(str(total - 2**29))
@@ -78,6 +81,7 @@ def test_a_job_waits_for_room_and_fails_past_the_cap(host, sysfs):
     assert not host.workers()
 
 
+@pytest.mark.slow
 def test_only_the_chosen_devices_are_used(host):
     host.configure(devices=[1])
     host.miss("toy", m=1, n=1, device=0)
@@ -91,6 +95,7 @@ def test_hours_may_span_midnight():
     assert allowed == [0, 1, 2, 3, 4, 5, 12, 22, 23]
 
 
+@pytest.mark.slow
 def test_metrics_are_served_on_loopback_only_and_only_if_asked_for(site):
     site.run("daemon start")
     assert not site.daemon().net_connections()

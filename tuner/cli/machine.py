@@ -1,4 +1,4 @@
-"""`tuner check`."""
+"""`tuner devices`, `tuner doctor` and `tuner check`. Each imports what only it needs."""
 
 import json
 from contextlib import closing
@@ -7,16 +7,46 @@ from typing import Any
 import click
 
 from tuner.cli.arguments import model_options, read_shapes, shape_arguments
-from tuner.cli.output import json_option, print_json, print_table
+from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import CPU, Target
-from tuner.daemon.compilers import Compilers
-from tuner.daemon.housekeeping import trim_cache
-from tuner.diagnosis.fit import check_fit
+from tuner.devices.detection import survey
+
+
+@click.command()
+@json_option
+def devices(as_json: bool) -> None:
+    """List the GPUs, each with the target that its winners are stored by."""
+    found = survey()
+    rows = [device.to_json() for device in found.devices]
+    for problem in found.problems:
+        say(problem, aside=True)
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Find what would keep kernels from launching or being tuned, and say how to mend it."""
+    from tuner.diagnosis.doctor import examine
+
+    result = examine(Home.from_environment())
+    if as_json:
+        print_json(result)
+    else:
+        for finding in result["findings"]:
+            say(f"{finding['level']:8}{finding['check']:10}{finding['found']}")
+            if finding["remedy"]:
+                say(f"{'':18}to mend: {finding['remedy']}")
+    if problems := [f["check"] for f in result["findings"] if f["level"] == "problem"]:
+        raise TunerError(f"problems found: {', '.join(dict.fromkeys(problems))}")
 
 
 @click.command()
@@ -34,6 +64,10 @@ def check(
     **model: Any,
 ) -> None:
     """Compile the kernels for a GPU that need not be here, and say whether they fit it."""
+    from tuner.daemon.cleanup import trim_cache
+    from tuner.daemon.compilers import Compilers
+    from tuner.diagnosis.fit import check_fit
+
     chip = Target.parse(target, need_units=False)
     if chip == CPU:
         raise BadInput("nothing is compiled for cpu; name a GPU, such as gfx942 or sm_90")

@@ -1,0 +1,34 @@
+"""Winners are compiled into the cache of each application that missed them."""
+
+import json
+
+import pytest
+
+from tuner.core.home import Home
+from tuner.core.key import digest
+from tuner.core.miss import Miss
+from tuner.db import Store
+
+pytestmark = pytest.mark.slow
+
+
+def test_reports_that_an_earlier_daemon_left_pending_are_served(gpu_site, tmp_path):
+    gpu_site.miss("fragile", n=8)
+    (spooled,) = (gpu_site.home / "spool").iterdir()
+    caches = [tmp_path / name for name in ("left", "spooled", "a file")]
+    caches[0].mkdir(), caches[1].mkdir(), caches[2].touch()
+    left, fresh, unwritable = ({**json.loads(spooled.read_text()), "cache": str(c)} for c in caches)
+    key = Miss.decode(spooled.read_bytes()).key
+    with Store(Home(gpu_site.home)) as store:
+        store.queue.report({key: 1}, {})
+    (folder := gpu_site.home / "pending" / digest(*key)).mkdir(parents=True)
+    (folder / "left.json").write_text(json.dumps(left))
+    (folder / "unwritable.json").write_text(json.dumps(unwritable))
+    spooled.write_text(json.dumps(fresh))
+
+    gpu_site.run("daemon start")
+    gpu_site.run("wait --timeout 200")
+    binary = f"step-{gpu_site.json('list')[0]['config']['step']}"
+    assert [[path.name for path in cache.iterdir()] for cache in caches[:2]] == [[binary]] * 2
+    assert not list(gpu_site.home.glob("pending/*/*"))
+    assert "did not compile for an application" in (gpu_site.home / "logs/daemon.log").read_text()

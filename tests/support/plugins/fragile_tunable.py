@@ -1,0 +1,85 @@
+"""Two Triton configs whose compiles can meet a fault, and a slower library that needs no compiler.
+
+The fault is the word in the file that FAULT_FILE names. With `run:` before it, it strikes in the
+timing worker instead; with `only:`, just for step 1.
+"""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from tuner import Config, Cost, Size, Space, Tunable
+
+LIBRARY = Config(backend="blas")
+
+
+def _provoke(fault):
+    if fault == "memory":
+        bytearray(2**60)
+    elif fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "assembler_killed":
+        subprocess.run(["sh", "-c", "kill -9 $$"], check=True)
+    elif fault == "starved":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif fault == "slow":
+        time.sleep(3600)
+    elif fault == "no_cc":
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+    elif fault == "cache_gone":
+        shutil.rmtree(cache := Path(os.environ["TRITON_CACHE_DIR"]))
+        cache.touch()
+        raise RuntimeError("the assembler failed, and does not say why")
+    elif fault == "unfit":
+        raise RuntimeError("static assertion failed")
+    elif fault == "wrapped":
+        raise RuntimeError("at 12:4") from OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    elif fault:
+        raise OSError(code := getattr(errno, fault), os.strerror(code))
+
+
+def _meet_fault(config, stage):
+    path = Path(os.environ["FAULT_FILE"])
+    *where, fault = path.read_text().split(":") if path.exists() else [""]
+    here = stage in where or (stage == "compile" and "run" not in where)
+    if here and config != LIBRARY and ("only" not in where or config["step"] == 1):
+        _provoke(fault)
+
+
+class Fragile(Tunable):
+    name = "fragile"
+    fields = (Size("n"),)
+
+    def default(self, shape, target):
+        return Config(step=0)
+
+    def space(self, shape, target):
+        return Space({"step": (0, 1)}, starts=[LIBRARY, Config(step=1)])
+
+    def cost(self, shape):
+        return Cost(1, 1)
+
+    def compile(self, shape, config, target, call):
+        _meet_fault(config, "compile")
+        (Path(os.environ["TRITON_CACHE_DIR"]) / f"step-{config['step']}").mkdir(exist_ok=True)
+        return []
+
+    def inputs(self, shape, device):
+        import torch
+
+        return torch.randn(shape["n"], device=device)
+
+    def reference(self, inputs):
+        return 2 * inputs
+
+    def run(self, inputs, config):
+        _meet_fault(config, "run")
+        time.sleep(0.05 if config == LIBRARY else 0)
+        return inputs + inputs
+
+
+FRAGILE = Fragile()

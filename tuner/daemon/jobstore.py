@@ -1,0 +1,92 @@
+"""What a scheduler needs of the database, as a protocol: a Ray actor's store is on its driver."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from tuner.core import registry
+from tuner.core.server_records import servers_in
+from tuner.core.snapshot import bucketed_fields
+from tuner.core.space import Config
+from tuner.core.trial import Trial, Winner
+from tuner.db import Store
+from tuner.db.queue import Abilities, Job
+from tuner.exchange.hints import hints_for
+
+_MAX_NEIGHBOURS = 8
+
+
+class History(NamedTuple):
+    """What is known of a job's key when a run of it starts."""
+
+    winner: Config | None
+    neighbours: list[Config]  # in the order in which an application would borrow them
+    hints: list[Config]
+    bans: frozenset[Config]
+    trials: list[Trial]  # of interrupted runs of this job; no time is from another card
+
+
+class JobStore(Protocol):
+    """`record` and `promote` return False, and store nothing, if the lease has passed on."""
+
+    is_shared: bool  # whether other nodes take jobs from the same queue
+
+    def has_claimable(self, abilities: Abilities) -> bool: ...
+    def claim(self, abilities: Abilities, card: str) -> Job | None: ...
+    def history(self, job: Job) -> History: ...
+    def record(self, job: Job, trial: Trial) -> bool: ...
+    def promote(self, job: Job, winner: Winner) -> bool: ...
+    def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None: ...
+    def mark_unservable(self, job: Job, problem: str) -> None: ...
+    def fail(self, job: Job, reason: str) -> None: ...
+    def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]: ...
+
+
+class LocalJobStore:
+    def __init__(self, store: Store) -> None:
+        self._store, self._queue, self._results = store, store.queue, store.results
+        self.is_shared = store.database.is_shared
+
+    def has_claimable(self, abilities: Abilities) -> bool:
+        return self._queue.has_claimable(abilities)
+
+    def claim(self, abilities: Abilities, card: str) -> Job | None:
+        owner = f"{socket.gethostname()}:{os.getpid()}:{threading.get_native_id()}"
+        return self._queue.claim(owner, abilities, card)
+
+    def history(self, job: Job) -> History:
+        key, results = job.key, self._results
+        winner = results.winner(key)
+        # What servers run on is the first hint: without its time, a restart's gain is unknown.
+        in_use = {c for server in servers_in(self._store.home) for c in server.configs.get(key, ())}
+        return History(
+            winner.config if winner else None,
+            results.neighbours(registry.of(key), key, _MAX_NEIGHBOURS),
+            [*sorted(in_use, key=lambda config: config.text), *hints_for(results, key)],
+            frozenset(results.bans(key)),
+            results.resumable_trials(job),
+        )
+
+    def record(self, job: Job, trial: Trial) -> bool:
+        return self._results.record(job, trial)
+
+    def promote(self, job: Job, winner: Winner) -> bool:
+        if promoted := self._results.promote(job, winner, bucketed_fields(registry.of(job.key))):
+            self._store.publisher.publish()
+        return promoted
+
+    def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None:
+        self._queue.put_back(job, reason, seconds)
+
+    def mark_unservable(self, job: Job, problem: str) -> None:
+        self.put_back(job)
+        self._queue.judge({job.key: problem})
+
+    def fail(self, job: Job, reason: str) -> None:
+        self._queue.fail(job, reason)
+
+    def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]:
+        return self._store.database.waiting_out_outages(goes_on)

@@ -1,0 +1,136 @@
+"""The precompile stage: compiles winners into the Triton caches of applications.
+
+An application switches to a winner only once its binary is there, so it never waits for a
+compiler. Its miss report names its cache and its arguments' layout, and is kept in
+`pending/<key>/` until the key's job has ended. Only this module touches that folder.
+"""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from filelock import FileLock, Timeout
+
+from tuner.core import registry
+from tuner.core.errors import BadInput, TunerError, summary
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.miss import Miss
+from tuner.core.snapshot import key_id
+from tuner.core.space import TRITON
+from tuner.core.target import CPU, Target
+from tuner.core.trial import Winner
+from tuner.daemon.compilers import Compiled, Compilers
+from tuner.daemon.process import MachineFault
+from tuner.db import Store
+
+log = logging.getLogger(__name__)
+
+_FOLDER = "pending"
+_MAX_REPORTS_PER_KEY = 64
+_MAX_FAULTS, _RETRY_SECONDS = 3, 5.0  # an application's cache may never become writable
+
+
+def pending_count(home: Home) -> int:
+    return sum(1 for _ in (home.root / _FOLDER).glob("*/*.json"))
+
+
+class Precompiler:
+    def __init__(self, store: Store, compilers: Compilers) -> None:
+        self._store, self._compilers = store, compilers
+        self._folder = store.home.root / _FOLDER
+        self._keys: dict[Path, Key] = {}  # by folder, so that a waiting report is read once
+        self._faults: Counter[Path] = Counter()
+        self._retry_at: dict[Path, float] = {}
+
+    def add(self, report: Path, miss: Miss) -> None:
+        """Take a file over from the spool."""
+        folder = self._store.home.folder(_FOLDER) / key_id(miss.key)
+        folder.mkdir(exist_ok=True)
+        if len(list(folder.iterdir())) < _MAX_REPORTS_PER_KEY:
+            report.replace(folder / report.name)
+        else:
+            report.unlink()
+
+    def run(self) -> None:
+        """Compile for the reports whose job has ended, and drop those that got no winner."""
+        if folders := list(self._folder.glob("*")):
+            # One process at a time owns the stage: `tuner tune` runs it too, for want of a daemon.
+            lock = FileLock(self._store.home.folder("locks") / "precompile", timeout=0)
+            with suppress(Timeout), lock:
+                for report, compiling in list(self._start(folders)):
+                    self._finish(report, compiling)
+
+    def warm_own_cache(self, winners: Iterable[Winner]) -> None:
+        """For applications yet to start: into the Triton cache that this environment names."""
+        home = os.environ.get("TRITON_HOME") or "~"
+        cache = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
+        folder = os.path.abspath(os.path.expanduser(cache))  # noqa: PTH100, PTH111
+        started = []
+        for winner in winners:
+            key, target = winner.key, Target.parse(winner.key.target)
+            if winner.config.backend == TRITON and target != CPU:
+                calls = [None, *registry.of(key).likely_calls(key.bucket, target)]
+                started += [
+                    self._compilers.submit(key, winner.config, call=call, cache=folder, kind=kind)
+                    for kind, call in enumerate(calls)
+                ]
+        wait(started)
+
+    def _start(self, folders: list[Path]) -> Iterator[tuple[Path, Future[Compiled]]]:
+        self._keys = {
+            folder: key for folder in folders if (key := self._keys.get(folder) or _key_in(folder))
+        }
+        jobs = self._store.queue.find(self._keys.values())
+        still_open = {key for key, job in jobs.items() if job.state.is_open}
+        ended = {folder: key for folder, key in self._keys.items() if key not in still_open}
+        winners = self._store.results.winners_of(ended.values())
+        for folder, key in ended.items():
+            for report, miss in _reports(folder):
+                if key not in winners or (config := winners[key].config).backend != TRITON:
+                    self._drop(report)
+                elif monotonic() >= self._retry_at.get(report, 0):
+                    try:
+                        work = self._compilers.submit(key, config, call=miss.call, cache=miss.cache)
+                    except TunerError as error:  # its kernel is no longer installed
+                        self._drop(report, summary(error))
+                    else:
+                        yield report, work
+        for folder in folders:
+            with suppress(OSError):
+                folder.rmdir()  # if it is empty
+
+    def _finish(self, report: Path, compiling: Future[Compiled]) -> None:
+        try:
+            self._drop(report, compiling.result().problem)
+        except MachineFault as fault:
+            self._faults[report] += 1
+            self._retry_at[report] = monotonic() + _RETRY_SECONDS
+            if self._faults[report] >= _MAX_FAULTS:
+                self._drop(report, summary(fault))
+        except TunerError as error:
+            self._drop(report, summary(error))
+
+    def _drop(self, report: Path, problem: str | None = None) -> None:
+        if problem:
+            log.warning("a winner did not compile for an application: %s", problem)
+        report.unlink(missing_ok=True)
+        self._faults.pop(report, None)
+        self._retry_at.pop(report, None)
+
+
+def _reports(folder: Path) -> Iterator[tuple[Path, Miss]]:
+    for path in list(folder.glob("*.json")):
+        try:
+            yield path, Miss.decode(path.read_bytes())
+        except (OSError, BadInput):
+            path.unlink(missing_ok=True)
+
+
+def _key_in(folder: Path) -> Key | None:
+    return next((miss.key for _, miss in _reports(folder)), None)
