@@ -18,15 +18,17 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tuner
-from tuner.client import session
+from tuner.client import selector, session
+from tuner.compat import autotuner as compat
 from tuner.core import registry
 from tuner.core.home import Home
 from tuner.core.key import source_digest
 from tuner.core.miss import Miss, recording_folder
 from tuner.core.trial import Winner
 from tuner.db import Store
-from tuner.integrations.autotune import binding, recordings
-from tuner.worker.workbench import Workbench, Wrong
+from tuner.integrations.autotune import recordings
+from tuner.worker.harness import Harness
+from tuner.worker.verify import Wrong
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 FACTOR = tl.constexpr(3.0)
@@ -65,7 +67,7 @@ def copy_tiles(source, target, span, apply: tl.constexpr, dtype: tl.constexpr, R
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNER_HOME", str(tmp_path))
     monkeypatch.setattr(session, "_POINTER_SECONDS", 0)
-    monkeypatch.setattr(tuner.client, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(selector, "RECHECK_SECONDS", 0)
     return Home(tmp_path)
 
 
@@ -98,7 +100,7 @@ def replay(home):
     assert source_digest(tunable) == key.source
     starts = tunable.space(key.bucket, None).starts
     by_size = {config.get("BLOCK", config.get("ROWS")): config for config in starts}
-    return Workbench(tunable, key.bucket, DEVICE), by_size
+    return Harness(tunable, key.bucket, DEVICE), by_size
 
 
 def publish(home, key, **choice):
@@ -166,10 +168,68 @@ def test_a_config_that_a_subclass_has_put_in_tritons_table_is_kept(home):
     assert (call(kernel), call(kernel, 20)) == (64, 16)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU the move waits for a daemon's compiler")
+def test_tritons_cache_shows_what_runs_and_does_not_pin_it(home):
+    candidates, key = configs(1, 0, 0), (40, "torch.float32", "torch.int64", "torch.float32")
+    kernel = tuner.autotune(candidates, ["n"])(gather_add)
+    assert (call(kernel), kernel.cache) == (32, {key: candidates[1]})
+    publish(home, *keys(home), BLOCK=64)
+    assert (call(kernel), kernel.cache) == (64, {key: candidates[2]})
+    kernel.cache = {}
+    assert (call(kernel), kernel.cache) == (64, {key: candidates[2]})
+    kernel.cache[key] = triton.Config({"BLOCK": 128})  # as a library that loads its saved results
+    assert call(kernel) == 128
+
+
+@pytest.mark.parametrize(
+    ("pruning", "error"),
+    [
+        ({"early_config_prune": lambda *_, **__: []}, triton.TritonError),
+        ({"early_config_prune": lambda *_, **__: iter(())}, ValueError),
+        ({"perf_model": lambda **_: 1.0, "top_k": 0}, ValueError),
+    ],
+)
+def test_with_every_config_pruned_nothing_is_launched(pruning, error):
+    kernel = tuner.autotune(configs(0, 0), ["n"], pruning)(gather_add)
+    for _ in range(2):
+        with pytest.raises(error, match="after pruning"):
+            call(kernel)
+    assert not hasattr(kernel, "best_config")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU the move waits for a daemon's compiler")
+def test_a_buckets_winner_is_not_launched_for_a_size_that_prunes_it(home):
+    def prune(candidates, named, **_):
+        yield from (config for config in candidates if config.kwargs["BLOCK"] <= named["n"])
+
+    kernel = tuner.autotune(configs(0, 0, 0), [], {"early_config_prune": prune}, buckets=["n"])(
+        gather_add
+    )
+    call(kernel, 64)
+    publish(home, *keys(home), BLOCK=64)
+    assert [call(kernel, n) for n in (64, 40, 40, 64)] == [64, 16, 16, 64]
+
+
+def test_an_unknown_triton_keeps_its_own_autotuner(home, monkeypatch):
+    monkeypatch.setattr("tuner.compat.triton.IS_KNOWN", False)
+    times = iter([[2.0], [1.0]])
+    decorate = tuner.autotune(configs(0, 0), ["n"], do_bench=lambda *_, **__: next(times))
+    assert call(decorate(gather_add)) == 32
+    assert not list(home.root.iterdir())
+
+
+def test_a_declaration_under_an_earlier_digest_still_names_its_kernel(home):
+    call(tuner.autotune(configs(0, 0), ["n"])(gather_add))
+    (key,), (file,) = keys(home), home.root.glob("autotuned/*/*.json")
+    file.rename(file.with_stem("earlier"))
+    assert source_digest(registry.find(key.kernel)) == key.source
+
+
 def test_nothing_is_recorded_during_graph_capture_or_with_tuner_off(home, monkeypatch):
     kernel = tuner.autotune(configs(0, 0), ["n"])(gather_add)
     with monkeypatch.context() as patch:
-        patch.setattr(binding.Binding, "_is_capturing", lambda _: True)
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr("tuner.compat.torch.is_capturing", lambda: True)
         call(kernel)
     with monkeypatch.context() as patch:
         patch.setenv("TUNER_MODE", "off")
@@ -189,7 +249,7 @@ def test_threads_prune_with_their_own_arguments(home):
 
     kernel = tuner.autotune(configs(0, 0), ["n"], {"early_config_prune": prune})(gather_add)
     threads = [
-        threading.Thread(target=binding._pruned, args=(kernel, (n,), {"n": n})) for n in range(4)
+        threading.Thread(target=compat.prune, args=(kernel, (n,), {"n": n})) for n in range(4)
     ]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
@@ -199,7 +259,7 @@ def test_threads_prune_with_their_own_arguments(home):
 def test_a_home_that_cannot_be_written_costs_a_warning(home, monkeypatch, caplog):
     (home.root / "file").touch()
     monkeypatch.setenv("TUNER_HOME", str(home.root / "file"))
-    monkeypatch.setattr(tuner.client.log, "_said", set())
+    monkeypatch.setattr(tuner.client.log, "_warned", set())
     kernel = tuner.autotune(configs(0, 0), ["n"])(gather_add)
     assert [call(kernel, n) for n in (20, 30)] == [16, 16]
     assert len(caplog.records) == 1
@@ -259,7 +319,8 @@ def test_a_replay_has_heuristics_hooks_and_data_that_suits_the_kernel(home):
     assert max(map(bench.check, candidates.values())) < 1e-5
     tunable = registry.of(*keys(home))
     inputs = tunable.inputs({}, DEVICE)
-    replayed, summed = (each.view(torch.float32) for each in tunable.run(inputs, candidates[32]))
+    storages = tunable.run(inputs, candidates[32]).storages
+    replayed, summed = (each.view(torch.float32) for each in storages)
     torch.testing.assert_close(summed[0], replayed.log().sum())
 
 
@@ -302,7 +363,7 @@ def test_a_kernel_that_writes_nothing_gets_no_winner(home):
 
 
 def test_recording_stops_when_the_folder_is_full(home, monkeypatch):
-    monkeypatch.setattr(recordings, "_MOST_RECORDINGS", 2)
+    monkeypatch.setattr(recordings, "_MAX_RECORDINGS", 2)
     kernel = tuner.autotune(configs(0, 0), ["n"])(gather_add)
     for n in range(3, 7):
         call(kernel, n)

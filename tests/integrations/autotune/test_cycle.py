@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from support.installation import ROOT, Installation, finish, until
 
+pytestmark = pytest.mark.slow
+
 # A script with no main guard. Its fastest config is wrong, and its third would end a worker.
 SCRIPT = """
     import os, sys, threading
@@ -43,6 +45,23 @@ SCRIPT = """
         x = torch.ones(int(line), device=device)
         kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]) * (len(x) < 2**20),)](x, len(x))
         print(kernel.best_config.kwargs["BLOCK"], x.mean().item(), flush=True)
+"""
+
+# Only its slowest config is right, and the last one cannot launch.
+CHECKED = """
+    import torch, triton, triton.language as tl, tuner
+
+    pairs = [(64, 3), (32, 3), (4, 2), (128, 2)]
+    configs = [triton.Config({"BLOCK": block, "FACTOR": factor}) for block, factor in pairs]
+
+    @tuner.autotune(configs, ["n"], reference=lambda x: torch.add(x, x))
+    @triton.jit
+    def double(x, out, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+        tl.static_assert(BLOCK <= 64)
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.load(x + at) * FACTOR)
+
+    double[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](torch.ones(64), torch.empty(64), 64)
 """
 
 LIBRARIES = """
@@ -110,6 +129,16 @@ def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
     until(lambda: site.sql("select count(*) from jobs where state = 'queued'") == [(1,)])
     assert first.exists()
     finish(application)
+
+
+def test_a_scripts_reference_defeats_a_wrong_majority(site, tmp_path):
+    (script := tmp_path / "checked.py").write_text(textwrap.dedent(CHECKED))
+    finish(site.spawn(script))
+    site.run("daemon start")
+    site.run("wait --timeout 300")
+    shown = site.json("show checked:double n=64 dtypes=fp32,fp32")
+    assert {ban["config"]["BLOCK"] for ban in shown["banned"]} >= {64, 32}
+    assert [winner["config"]["BLOCK"] for winner in site.json("list")] == [4]
 
 
 @pytest.mark.skipif(not (find_spec("fla") and find_spec("liger_kernel")), reason="needs both")

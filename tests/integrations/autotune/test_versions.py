@@ -10,6 +10,8 @@ from support.installation import finish
 
 from tuner.core.miss import Miss
 
+pytestmark = pytest.mark.slow
+
 OTHER = os.environ.get("TUNER_TEST_TRITON39")
 needs_other = pytest.mark.skipif(not OTHER, reason="TUNER_TEST_TRITON39 names no folder")
 
@@ -19,13 +21,15 @@ APPLICATION = """
     import torch, triton, triton.language as tl
     import tuner
     from tuner.integrations.autotune import binding
+    from tuner.client import selector
+    from tuner.compat import torch as compat
     from tuner.compat.triton import compile_for
 
     target = tuner.Target.parse(sys.argv[1])
     compile_for(target)
     torch.cuda.is_available, torch.cuda.init = lambda: True, lambda: None
-    torch._C._cuda_getDevice = torch.cuda.current_device = lambda: 0
-    binding._target_of_gpu, tuner.client.RECHECK_SECONDS = lambda index: target, 0
+    compat.current_device = lambda: 0
+    binding._target_of_gpu, selector.RECHECK_SECONDS = lambda index: target, 0
     compiles = []
     triton.knobs.compilation.listener = lambda cache_hit, **_: cache_hit or compiles.append(1)
     SHIFT = tl.constexpr(len(sys.argv))  # a worker that imported this would see another
@@ -109,8 +113,8 @@ def test_an_application_moves_once_blind_workers_have_compiled(site, tmp_path, t
 @needs_other
 def test_recording_and_replay_work_on_the_other_triton(site):
     site.environment["PYTHONPATH"] += f":{OTHER}"
-    tests = Path(__file__).with_name("test_autotune.py")
-    arguments = ["-q", "-p", "no:cacheprovider", str(tests)]
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("autotune", "checker")]
+    arguments = ["-q", "-p", "no:cacheprovider", *map(str, tests)]
     code = f"""
         import sys, pytest, triton
         assert triton.__version__.startswith("3.9.")

@@ -8,181 +8,180 @@ from time import monotonic
 from typing import Any
 
 import torch
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from tuner import client
-from tuner.core.errors import summary
+from tuner.client.selector import Selector
+from tuner.compat import autotuner as compat
+from tuner.compat import torch as compat_torch
+from tuner.compat.triton import cache_folder
+from tuner.core.errors import TunerError, summary
 from tuner.core.home import Home
 from tuner.core.space import Config
 from tuner.core.target import CPU, Target
 from tuner.integrations.autotune import recordings
-from tuner.integrations.autotune.describe import is_interpreted
 from tuner.integrations.autotune.kernel import Kernel, Option
 from tuner.integrations.autotune.recorder import Recorder
 
 Named = Mapping[str, Any]
+Layout = dict[str, Any]
 
 _RECORD_AGAIN_SECONDS = 600.0  # a recording can be lost with its home
 _RETRY_SECONDS = 10.0
-_MOST_VARIANTS = 64
+_MAX_VARIANTS = 64
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no loop that made the configs
 
-_pruning = threading.RLock()  # an Autotuner keeps the call's arguments on itself meanwhile
+_call = threading.local()  # `named`: the arguments of the call that this thread is reviewing
 
 
-class Binding:
-    """Threads may share it. At worst, two of them do the same work."""
+class SharedCache:
+    """`Autotuner.cache`: libraries read tuner's choices there, and may put their own."""
 
+    def __init__(self, autotuner: Any) -> None:
+        self._autotuner = autotuner
+        self._ours: dict[tuple[Any, int], Any] = {}  # holding a config keeps its id unique
+
+    def put(self, key: Any, config: Any) -> None:
+        self._ours[key, id(config)] = config
+        self._autotuner.cache[key] = config
+
+    def is_foreign(self, key: Any) -> bool:
+        """Whether a subclass has chosen for this key, or Triton did before tuner came."""
+        config = self._autotuner.cache.get(key)
+        return config is not None and (key, id(config)) not in self._ours
+
+
+class Binding(Selector):
     option: Option
 
     def __init__(
-        self, kernel: Kernel, autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, kernel: Kernel, configs: list[Any], named: Named, cache: SharedCache, cache_key: Any
     ) -> None:
-        self._kernel, self._target = kernel, _target_of(kernel)
-        self._options = {o.config: o for o in kernel.options(_pruned(autotuner, args, kwargs))}
-        for option in self._options.values():
-            if both := sorted(kwargs.keys() & option.original.kwargs.keys()):
+        """`configs` are those that survive this call's pruning. No other is ever launched."""
+        self._kernel, self._cache, self.cache_key = kernel, cache, cache_key
+        self._options = {option.config: option for option in kernel.options(configs)}
+        for config in configs:
+            if both := sorted(named.keys() & config.kwargs.keys()):
                 raise ValueError(f"Conflicting meta-parameters: {', '.join(both)} set by configs")
-        named = {**dict(zip(autotuner.arg_names, args, strict=False)), **kwargs}
-        self._key = kernel.key(named, self._target)
-        self._unfit: set[Config] = set()
+        is_interpreted = compat.is_interpreted(kernel.jit)
+        target = CPU if is_interpreted else _target_of_gpu(compat_torch.current_device())
+        super().__init__(kernel.tunable, kernel.key(named, target), target)
         # One key can launch several binaries. By hash: the layout of a call that needs each.
-        self._variants: dict[str, dict[str, Any] | None] = {}
+        self._variants: dict[str, Layout | None] = {}
         self.binary: Any = None  # what the last launch returned
-        self.uses, self.expires = 0, 0.0 if len(self._options) > 1 else math.inf
-        site = self._site()
-        # In a bucket that is running, another size must not be the first to compile a winner.
-        wanted = site.running if self._target != CPU else None
-        self.option = next(self._candidates(site, wanted))
+        self.expires = 0.0 if len(self._options) > 1 else math.inf
+        self.load_first(self.site())
 
-    def review(self, named: Named) -> None:
-        """Before a launch: move to the winner if that costs nothing, or else report the miss."""
-        if named.get("warmup") or self._is_capturing():
-            return
-        self.expires = monotonic() + client.RECHECK_SECONDS
+    def review_call(self, named: Named) -> None:
+        """`review`, before the launch of this call. It never raises."""
+        _call.named = named
         try:
-            self._review(self._site(), named)
+            self.review()
         except Exception as error:
-            self.expires = monotonic() + _RETRY_SECONDS
+            self.uses, self.expires = 0, monotonic() + _RETRY_SECONDS
             topic = "home" if isinstance(error, OSError) else "recording"
-            client.warn_once(f"{self._key.kernel} is not tuned: {summary(error)}", topic)
-        self.uses = 0
+            client.warn_once(f"{self.key.kernel} is not tuned: {summary(error)}", topic)
+        finally:
+            _call.named = None
 
-    def note(self, binary: Any, named: Named) -> None:
+    def note_binary(self, binary: Any, named: Named) -> None:
         """After a launch that returned another binary than the one before."""
         self.binary = binary
         name = getattr(binary, "hash", None)
-        if name is None or name in self._variants or len(self._variants) >= _MOST_VARIANTS:
+        if name is None or name in self._variants or len(self._variants) >= _MAX_VARIANTS:
             return
-        settled = len(self._options) == 1 or self._site().choice() == (self.option.config, "tuned")
-        self._variants[name] = None if settled else self._layout(named)
+        is_final = len(self._options) == 1 or self.site().choice() == (self.config, "tuned")
+        self._variants[name] = None if is_final else self._layout(named)
 
-    def give_up(self, failed: Option, error: Exception) -> bool:
+    def replace(self, failed: Option, error: Exception) -> bool:
         """After a launch that raised. True if nothing ran, and there is another config to try."""
-        if not _is_unfit(error):
+        if not compat.is_unfit(error):
             return False
-        self._unfit.add(failed.config)
-        if (option := next(self._candidates(self._site()), None)) is None:
-            self._unfit.clear()  # the fault is this call's, and the next starts afresh
-            self._adopt(next(self._candidates(self._site())))
+        self.reject(failed.config, error)
+        try:
+            self.load_first(self.site())
+        except TunerError:
+            self.rejected.clear()  # the fault is this call's, and the next starts afresh
+            self.load_first(self.site())
             return False
-        self._adopt(option)
         return True
 
-    def _review(self, site: client.Site, named: Named) -> None:
-        session, choice = client.current(), site.choice()
+    def load(self, config: Config) -> None:
+        option = self._option_of(config)
+        if config != self.config:
+            self.option, self.binary, self._variants = option, None, {}
+            self._cache.put(self.cache_key, option.original)
+
+    def is_ready(self, config: Config) -> bool:
+        """For every binary that this key has launched, that of `config` is in Triton's cache."""
+        self._option_of(config)
+        if self.target == CPU:
+            return True
+        calls = self._calls_on(config)
+        return bool(calls) and all(_ready_marker(call).exists() for call in calls)
+
+    def may_switch(self) -> bool:
+        is_capturing = torch.cuda.is_initialized() and compat_torch.is_capturing()
+        return not (is_capturing or _call.named.get("warmup"))
+
+    def fallbacks(self, site: client.Site) -> Iterator[Config]:
+        return iter(self._options)
+
+    def review(self) -> None:
+        super().review()
+        if self.site().choice().source == "tuned":
+            self._kernel.recorded.pop(self.key, None)  # so that a revoked key is recorded at once
+
+    def report(self, site: client.Site, uses: int, awaited: Config | None) -> None:
+        session = client.current()
         if session.mode == "off":
             return
-        if site.is_banned(self.option.config):
-            self._adopt(next(self._candidates(site)))
-        if choice.source != "tuned":
-            self._record(session.home, named)
-            site.report(self.uses + 1, self._variant(None))
-        elif choice.config != self.option.config and self._is_usable(choice.config):
-            self._move_if_compiled(site, self._options[choice.config], named)
-        if choice.source == "tuned":
-            self._kernel.recorded.pop(self._key, None)  # should it be revoked
-        site.running = self.option.config
-
-    def _candidates(self, site: client.Site, wanted: Config | None = None) -> Iterator[Option]:
-        """A banned config is still better than none."""
-        configs = (c for c in (wanted, site.choice().config, *self._options) if self._is_usable(c))
-        return (self._options[c] for c in sorted(filter(None, configs), key=site.is_banned))
-
-    def _is_usable(self, config: Config | None) -> bool:
-        return config in self._options and config not in self._unfit
-
-    def _adopt(self, option: Option) -> None:
-        if option is not self.option:
-            self.option, self.binary, self._variants = option, None, {}
-
-    def _move_if_compiled(self, site: client.Site, winner: Option, named: Named) -> None:
-        """For every binary that this key has launched, the winner's must be in Triton's cache."""
-        if self._target == CPU:
-            self._adopt(winner)
+        if awaited is None:
+            self._record(session.home)
+            # Without a call, the winner is compiled for the recorded one.
+            variant = None if self.target == CPU else client.Variant(None, cache_folder(), None)
+            site.report(uses, variant)
             return
-        from tuner.integrations.autotune.offline import ready_marker
+        recordings.declare(session.home, self._kernel.declaration)
+        for call in self._calls_on(awaited):
+            if not (marker := _ready_marker(call)).exists():
+                site.report(uses, client.Variant(call, cache_folder(), marker.name))
 
+    def _option_of(self, config: Config) -> Option:
+        if config not in self._options:
+            raise TunerError("it is pruned for this call")
+        return self._options[config]
+
+    def _calls_on(self, config: Config) -> list[Layout]:
+        """For each binary that this key has launched, a call with one launch, on `config`."""
         if self._variants and not any(self._variants.values()):  # it was on another winner
-            self._variants[self.binary.hash] = self._layout(named)
-        calls = [
+            self._variants[self.binary.hash] = self._layout(_call.named)
+        return [
             {**layout, "launches": [launch], "running": name}
             for name, layout in list(self._variants.items())
             if layout is not None
             for launch in layout["launches"]
-            if launch["config"] == winner.config
+            if launch["config"] == config
         ]
-        missing = [call for call in calls if not ready_marker(call).exists()]
-        if missing:
-            recordings.declare(client.current().home, self._kernel.declaration)
-        elif calls:
-            self._adopt(winner)
-        for call in missing:
-            site.report(self.uses + 1, self._variant(call))
 
-    def _layout(self, named: Named) -> dict[str, Any] | None:
+    def _layout(self, named: Named) -> Layout | None:
         try:
             return Recorder(self._kernel, named).layout(list(self._options.values()))
         except Exception:
-            return None  # recording meets the same obstacle, and reports it
+            return None  # recording meets the same problem, and reports it
 
-    def _record(self, home: Home, named: Named) -> None:
-        if monotonic() < self._kernel.recorded.get(self._key, -math.inf) + _RECORD_AGAIN_SECONDS:
+    def _record(self, home: Home) -> None:
+        if monotonic() < self._kernel.recorded.get(self.key, -math.inf) + _RECORD_AGAIN_SECONDS:
             return
         recordings.declare(home, self._kernel.declaration)
-        if recordings.is_needed(home, self._key):
-            recordings.require_room(home)
-            others = [o for o in self._options.values() if self._is_usable(o.config)]
+        if recordings.is_needed(home, self.key):
+            recordings.require_space(home)
+            usable = [o for o in self._options.values() if o.config not in self.rejected]
             try:
-                recorded = Recorder(self._kernel, named).record(_spread(others))
+                recorded = Recorder(self._kernel, _call.named).record(_spread(usable))
             except Exception as error:
                 recorded = {"problem": summary(error)}, b""
-            recordings.save(home, self._key, *recorded)
-        self._kernel.recorded[self._key] = monotonic()
-
-    def _variant(self, call: dict[str, Any] | None) -> client.Variant | None:
-        """Without a call, the winner is compiled for the recorded one."""
-        if self._target == CPU:
-            return None
-        from tuner.integrations.autotune.offline import cache_folder, ready_marker
-
-        return client.Variant(call, cache_folder(), ready_marker(call).name if call else None)
-
-    def _site(self) -> client.Site:
-        return client.current().site_of(self._kernel.tunable, self._key, self._target)
-
-    def _is_capturing(self) -> bool:
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def _pruned(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    with _pruning:
-        autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
-        try:
-            return list(autotuner.prune_configs(kwargs)) or autotuner.configs[:1]
-        finally:
-            autotuner.nargs = None
+            recordings.save(home, self.key, *recorded)
+        self._kernel.recorded[self.key] = monotonic()
 
 
 def _spread(options: list[Option]) -> list[Option]:
@@ -191,14 +190,10 @@ def _spread(options: list[Option]) -> list[Option]:
     return [options[index] for index in order]
 
 
-def _is_unfit(error: Exception) -> bool:
-    if isinstance(error, InterpreterError):  # it meets a static assertion only as it runs
-        return "AssertionError" in str(error)
-    return isinstance(error, CompilationError | OutOfResources | PTXASError)
+def _ready_marker(call: Layout) -> Any:
+    from tuner.integrations.autotune.offline import ready_marker  # it loads Gluon, which is slow
 
-
-def _target_of(kernel: Kernel) -> Target:
-    return CPU if is_interpreted(kernel.jit) else _target_of_gpu(torch.cuda.current_device())
+    return ready_marker(call)
 
 
 @cache

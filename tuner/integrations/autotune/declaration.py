@@ -1,5 +1,6 @@
 """What there is to know of an autotuned kernel apart from any call: enough to make its keys."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -17,8 +18,8 @@ from tuner.core.space import Config
 FORMAT = 1
 DTYPES = "dtypes"  # the last field of every shape
 
-_LARGEST_BUCKET = 2**30
-_LONGEST_WORD = 160
+_MAX_BUCKET = 2**30
+_MAX_WORD_LENGTH = 160
 _WORD = re.compile(r"[a-z0-9_.,()+-]+")
 _NUMBER = re.compile(r"-?[0-9]{1,20}")
 _TRUTHS = {"true": True, "false": False}
@@ -55,11 +56,11 @@ class Declaration:
     @cached_property
     def source(self) -> str:
         """The source in its keys. It equals `source_digest` of a file that holds `text`."""
-        return digest(self.text.encode())
+        return hashlib.blake2b(self.text.encode(), digest_size=12).hexdigest()
 
     def shape_fields(self) -> list[Field]:
         return [
-            Count(name, top=_LARGEST_BUCKET) if name in self.bucketed else Value(name)
+            Count(name, top=_MAX_BUCKET) if name in self.bucketed else Value(name)
             for name in self.fields
         ]
 
@@ -90,6 +91,6 @@ def field_value(value: Any) -> int | str:
     if isinstance(value, int) and abs(value) < 2**64:
         return value if isinstance(value, bool) else int(value)
     text = "none" if value is None else str(value).replace(" ", "").removeprefix("torch.")
-    if len(text) <= _LONGEST_WORD and _WORD.fullmatch(text) and Value("").parse(text) == text:
+    if len(text) <= _MAX_WORD_LENGTH and _WORD.fullmatch(text) and Value("").parse(text) == text:
         return text
     return f"{''.join(_WORD.findall(text.lower()))[:24]}~{digest(text)[:8]}"

@@ -18,23 +18,14 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import triton.language as tl
-from triton.runtime.jit import ConstexprFunction, JITCallable
 
+from tuner.compat.autotuner import compiled_source, is_jit, jit_options, kind_of
 from tuner.core.key import digest
 from tuner.integrations.autotune.declaration import Unreplayable
 from tuner.integrations.autotune.files import bytecode_digest, codes_in, source_of, text_digest
 
 _LIBRARIES = {"triton", "torch", "numpy", *sys.stdlib_module_names}  # workers import these
-_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-_MOST_ITEMS = 256
-
-
-def is_interpreted(value: Any) -> bool:
-    return type(value).__name__ == "InterpretedFunction"  # its module is slow to import
-
-
-def is_jit(value: Any) -> bool:
-    return isinstance(value, JITCallable) or is_interpreted(value)
+_MAX_ITEMS = 256
 
 
 class Describer:
@@ -47,10 +38,11 @@ class Describer:
         self._numbers: dict[int, tuple[int, Any]] = dict(base._numbers) if base else {}
         self._open_modules: set[str] = set()
 
-    def fingerprint(self) -> str:
-        """Of all functions so far. Where they are installed, and on which line, does not count."""
+    def fingerprint(self, *values: Any) -> str:
+        """Of all functions so far, and of described `values`. Where code is does not count."""
         parts = ("name", "source", "options", "globals", "closure", "defaults")
-        text = repr([[function.get(part) for part in parts] for function in self.functions])
+        functions = [[function.get(part) for part in parts] for function in self.functions]
+        text = repr([*functions, *values])
         return digest(re.sub(r"\['root', [^\]]*\]", "", text))
 
     def value(self, value: Any, attributes: frozenset[str] = frozenset()) -> Any:
@@ -88,8 +80,8 @@ class Describer:
         raise Unreplayable(f"a {kind.__name__} cannot be recorded")
 
     def _collection(self, value: tuple[Any, ...] | list[Any] | dict[Any, Any]) -> Any:
-        if len(value) > _MOST_ITEMS:
-            raise Unreplayable(f"a {type(value).__name__} has more than {_MOST_ITEMS} items")
+        if len(value) > _MAX_ITEMS:
+            raise Unreplayable(f"a {type(value).__name__} has more than {_MAX_ITEMS} items")
         if isinstance(value, dict):
             return ["dict", [[self.value(key), self.value(item)] for key, item in value.items()]]
         items = [self.value(item) for item in value]
@@ -123,7 +115,7 @@ class Describer:
 
     def _fill(self, description: dict[str, Any], value: Any, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
-        source = value.src if isinstance(value, JITCallable) else source_of(code)
+        source = compiled_source(value) or source_of(code)
         description.update(name=code.co_qualname, source=text_digest(source))
         if not Path(code.co_filename).is_file():
             raise Unreplayable(f"{code.co_name} is not defined in a file")
@@ -134,8 +126,8 @@ class Describer:
             file=str(Path(code.co_filename).absolute()),
             module=function.__module__,
             bytecode=bytecode_digest(code),
-            kind=_kind_of(value),
-            options=self.value(_options_of(value)),
+            kind=kind_of(value),
+            options=self.value(jit_options(value)),
             defaults=self.value((function.__defaults__, function.__kwdefaults__)),
             annotations=self.value(function.__annotations__ if is_jit(value) else {}),
             closure=[self.value(each, attributes) for each in cells],
@@ -152,19 +144,6 @@ class Describer:
             if len(self.functions) > known or not (found := _in_module(scope["__name__"], name)):
                 raise Unreplayable(f"it uses {name}: {error}") from None
             return found
-
-
-def _kind_of(value: Any) -> str:
-    if not is_jit(value):
-        return "python"
-    if isinstance(value, ConstexprFunction):
-        return "constexpr"
-    return "gluon" if not is_interpreted(value) and value.is_gluon() else "jit"
-
-
-def _options_of(value: Any) -> dict[str, Any]:
-    given = value.kwargs if is_interpreted(value) else vars(value) if is_jit(value) else {}
-    return {name: given[name] for name in _JIT_OPTIONS if given.get(name)}
 
 
 def _names_in_source(source: str, code: CodeType) -> set[str]:

@@ -4,30 +4,47 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuner.client.selector import SelectorTable
+from tuner.compat.autotuner import is_jit
 from tuner.core.errors import summary
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
 from tuner.core.space import Config
 from tuner.core.target import Target
-from tuner.integrations.autotune.declaration import Declaration, field_names, field_value
-from tuner.integrations.autotune.describe import Describer, is_jit
+from tuner.integrations.autotune.declaration import (
+    Declaration,
+    Unreplayable,
+    field_names,
+    field_value,
+)
+from tuner.integrations.autotune.describe import Describer
 from tuner.integrations.autotune.tunable import Recorded
 
 _SHORT_DTYPES = (("torch.", ""), ("bfloat", "bf"), ("float", "fp"), ("int", "i"))
 
 
-class Option(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Option:
     """A `triton.Config`, with the form in which tuner stores it."""
 
     config: Config
     original: Any  # only this has the pre_hook
     keywords: dict[str, Any]
+
+
+class Reference(NamedTuple):
+    """The `reference` of `@tuner.autotune`, and which of the kernel's arguments it is given."""
+
+    function: Callable[..., Any]
+    positional: list[str]
+    keywords: list[str]
 
 
 class Kernel:
@@ -40,8 +57,11 @@ class Kernel:
         parameters = inspect.signature(self.jit.fn).parameters.values()
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.code, self.problem = Describer(), None
+        self.reference: dict[str, Any] | None = None  # as a recording holds it
         try:
             self.code.value(self.jit)
+            if (reference := getattr(autotuner, "tuner_reference", None)) is not None:
+                self.reference = self._describe(reference)
         except Exception as error:
             self.problem = summary(error)
         name, self._arguments = _name_of(self.jit.fn), list(autotuner.arg_names)
@@ -54,11 +74,11 @@ class Kernel:
         declared = [option.config for option in self.options(autotuner.configs)]
         fields = field_names(self.keys)
         bucketed = tuple(fields[self.keys.index(argument)] for argument in self._bucketed)
-        code = digest(self.code.fingerprint(), sorted(config.text for config in declared))
+        fingerprint = self.code.fingerprint(*filter(None, [self.reference]))
+        code = digest(fingerprint, sorted(config.text for config in declared))
         self.declaration = Declaration(name, fields, bucketed, declared[0], code)
         self.tunable = _Launched(self.declaration, self._known)
-        self.bindings: dict[tuple[Any, ...], Any] = {}
-        self.recorded: dict[Key, float] = {}  # when
+        self.recorded: SelectorTable[Key, float] = SelectorTable()  # when each key last was
 
     def options(self, originals: Iterable[Any]) -> list[Option]:
         options: dict[Config, Option] = {}
@@ -88,6 +108,14 @@ class Kernel:
         )
         return Key.of(self.tunable, shape, target)._replace(source=self.declaration.source)
 
+    def _describe(self, reference: Reference) -> dict[str, Any]:
+        try:
+            function = self.code.value(reference.function)
+        except Unreplayable as error:
+            raise Unreplayable(f"its reference: {error}") from None
+        defaults = self.code.value(self.defaults)
+        return {**reference._asdict(), "function": function, "defaults": defaults}
+
 
 class _Launched(Recorded):
     """The Tunable as an application needs it: it knows the configs, and reads no file."""
@@ -97,9 +125,6 @@ class _Launched(Recorded):
     def __init__(self, declaration: Declaration, known: set[Config]) -> None:
         super().__init__(Home.from_environment(), declaration, None)
         self._known = known
-
-    def sources(self) -> Sequence[Path]:
-        return ()
 
     def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
         return None if config in self._known else "it is not among the kernel's configs"

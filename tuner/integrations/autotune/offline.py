@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tuner.compat.triton import build_launcher, cache_folder, compile_for
+from tuner.compat.triton import build_launcher, compile_for
 from tuner.core.key import digest, triton_build
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -14,10 +14,8 @@ from tuner.integrations.autotune.rebuild import Rebuilder
 from tuner.integrations.autotune.recordings import Recording
 from tuner.kernels.runtime import binaries, offline
 
-__all__ = ["cache_folder", "compile_call", "ready_marker"]
 
-
-class _StandIn:
+class _Placeholder:
     """As much of a tensor as Triton looks at, and a hook that sizes a descriptor's block."""
 
     def __init__(self, facts: dict[str, Any]) -> None:
@@ -46,11 +44,11 @@ def compile_call(call: Recording, config: Config, target: Target) -> list[Binary
     if (launch := rebuilt.launches.get(config)) is None:
         return []
 
-    def stand_in(number: int) -> _StandIn:
-        return _StandIn(call["tensors"][number])
+    def placeholder(number: int) -> _Placeholder:
+        return _Placeholder(call["tensors"][number])
 
-    arguments = rebuilt.arguments(stand_in)
-    arguments.update({n: rebuilt.value(v, stand_in) for n, v in launch["arguments"].items()})
+    arguments = rebuilt.arguments(placeholder)
+    arguments.update({n: rebuilt.value(v, placeholder) for n, v in launch["arguments"].items()})
     if "hook" in launch and any(hasattr(each, "block_shape") for each in arguments.values()):
         try:
             rebuilt.value(launch["hook"])(arguments)

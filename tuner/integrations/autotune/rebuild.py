@@ -43,7 +43,7 @@ class Rebuilder:
             case ["tensor", number] if tensor is not None:
                 return tensor(number)
             case ["reinterpreted", base, dtype]:
-                return triton.runtime.jit.TensorWrapper(inner(base), inner(dtype))
+                return triton.TensorWrapper(inner(base), inner(dtype))
             case ["tuple", items]:
                 return tuple(map(inner, items))
             case ["list", items]:

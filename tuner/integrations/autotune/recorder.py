@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from triton.runtime.autotuner import Heuristics
-from triton.runtime.jit import TensorWrapper
+from triton import TensorWrapper
 
+from tuner.compat.autotuner import heuristics_of, is_interpreted
 from tuner.integrations.autotune.declaration import Unreplayable
-from tuner.integrations.autotune.describe import Describer, is_interpreted
+from tuner.integrations.autotune.describe import Describer
 from tuner.integrations.autotune.kernel import Kernel, Option
-from tuner.integrations.autotune.recordings import MOST_INTEGER_BYTES
+from tuner.integrations.autotune.recordings import MAX_INTEGER_BYTES
 
 _ALIGNMENT = 512  # of torch's allocator
-_MOST_UNSEEN_BYTES = 64 * 2**20  # of a storage, outside all the tensors that view it
-_MOST_SMALL_INTEGER_BYTES = 2**20
+_MAX_UNSEEN_BYTES = 64 * 2**20  # of a storage, outside all the tensors that view it
+_MAX_SMALL_INTEGER_BYTES = 2**20
 _ADDRESSES = range(2**40, 2**48)
 _INT32_END = 2**31
 
@@ -62,11 +62,13 @@ class Recorder(Describer):
         integers = bytearray()
         for facts, tensor in tensors:
             # Many bytes are quantized weights, not indices, and random ones will do.
-            weights = tensor.element_size() == 1 and tensor.numel() > _MOST_SMALL_INTEGER_BYTES
+            weights = tensor.element_size() == 1 and tensor.numel() > _MAX_SMALL_INTEGER_BYTES
             if facts["storage"] not in floating and not weights and tensor.numel():
-                content = _content(tensor, MOST_INTEGER_BYTES - len(integers))
+                content = _content(tensor, MAX_INTEGER_BYTES - len(integers))
                 facts["content"] = [len(integers), len(integers) + len(content)]
                 integers += content
+        if self._kernel.reference is not None:
+            recording["code"]["reference"] = self._kernel.reference
         for part in ("reset_to_zero", "restore_value"):
             recording[part] = [n for n in getattr(self._kernel, part) if n in self._arguments]
         return recording, bytes(integers)
@@ -74,9 +76,9 @@ class Recorder(Describer):
     def _launch(self, option: Option, with_grid: bool) -> dict[str, Any]:
         own = dict(option.keywords)
         for layer in self._kernel.layers:
-            if type(layer).run is not Heuristics.run:
+            if (heuristics := heuristics_of(layer)) is None:
                 raise Unreplayable(f"a {type(layer).__name__} stands between it and its autotuner")
-            for name, heuristic in layer.values.items():
+            for name, heuristic in heuristics.items():
                 own[name] = heuristic({**self._named, **own})
         launch: dict[str, Any] = {"config": option.config, "arguments": self._describe(own)}
         if option.original.pre_hook is not None:
@@ -148,17 +150,17 @@ def _extent(views: list[torch.Tensor]) -> range:
         starts.append(int(view.storage_offset()) * view.element_size())
         ends.append(starts[-1] + max(last + 1, 0) * view.element_size())
     seen = range(min(starts) // _ALIGNMENT * _ALIGNMENT, max(ends))
-    return seen if size - len(seen) > _MOST_UNSEEN_BYTES else range(size)
+    return seen if size - len(seen) > _MAX_UNSEEN_BYTES else range(size)
 
 
 def _is_floating(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _content(tensor: torch.Tensor, room: int) -> bytes:
+def _content(tensor: torch.Tensor, max_bytes: int) -> bytes:
     shape = [n if step else 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    if math.prod(shape) * tensor.element_size() > room:
-        raise Unreplayable(f"its integer tensors hold more than {MOST_INTEGER_BYTES >> 20} MiB")
+    if math.prod(shape) * tensor.element_size() > max_bytes:
+        raise Unreplayable(f"its integer tensors hold more than {MAX_INTEGER_BYTES >> 20} MiB")
     values = tensor.detach().as_strided(shape, tensor.stride()).cpu().numpy()
     used = values[values != 0]
     if used.size and int(used.min()) in _ADDRESSES and int(used.max()) in _ADDRESSES:

@@ -1,7 +1,7 @@
 """Recordings on disk: `recordings/<key>/` under the home, private to its user.
 
 `call.json` describes one call, and `integers.bin` holds its integer tensors. Neither ever leaves
-the node. The daemon deletes them (see tuner.daemon.delivery).
+the node. The daemon deletes a recording once its key is tuned.
 """
 
 import json
@@ -30,9 +30,9 @@ from tuner.integrations.autotune.files import find_code
 Recording = Mapping[str, Any]
 
 CALL, INTEGERS = "call.json", "integers.bin"
-LARGEST_CALL = 2**20
-MOST_INTEGER_BYTES = 16 * 2**20
-_MOST_RECORDINGS, _MOST_BYTES = 1024, 256 * 2**20
+MAX_CALL_BYTES = 2**20
+MAX_INTEGER_BYTES = 16 * 2**20
+_MAX_RECORDINGS, _MAX_BYTES = 1024, 256 * 2**20
 _KEPT_VERSIONS = 64
 
 
@@ -61,21 +61,21 @@ def is_needed(home: Home, key: Key) -> bool:
     return False
 
 
-def require_room(home: Home) -> None:
+def require_space(home: Home) -> None:
     folders = list(home.folder("recordings").iterdir())
     size = 0
     for file in (folder / name for folder in folders for name in (CALL, INTEGERS)):
         with suppress(OSError):
             size += file.stat().st_size
-    if len(folders) >= _MOST_RECORDINGS or size >= _MOST_BYTES:
+    if len(folders) >= _MAX_RECORDINGS or size >= _MAX_BYTES:
         raise TunerError(f"{home.root / 'recordings'} is full; `tuner daemon start` works it off")
 
 
 def save(home: Home, key: Key, recording: Recording, integers: bytes = b"") -> None:
     """Readers see all of a recording or none of it."""
     text = json.dumps({"format": FORMAT, **recording})
-    if len(text) > LARGEST_CALL:
-        save(home, key, {"problem": f"its description is larger than {LARGEST_CALL >> 20} MiB"})
+    if len(text) > MAX_CALL_BYTES:
+        save(home, key, {"problem": f"its description is larger than {MAX_CALL_BYTES >> 20} MiB"})
         return
     partial = Path(tempfile.mkdtemp(prefix=".", dir=home.folder("recordings")))
     try:
@@ -112,8 +112,8 @@ def read(path: Path) -> Recording:
     try:
         facts = path.lstat()
         require_own(path)
-        if not stat.S_ISREG(facts.st_mode) or facts.st_size > LARGEST_CALL:
-            raise ValueError(f"not a file of at most {LARGEST_CALL} bytes")
+        if not stat.S_ISREG(facts.st_mode) or facts.st_size > MAX_CALL_BYTES:
+            raise ValueError(f"not a file of at most {MAX_CALL_BYTES} bytes")
         data = _parsed(path, facts.st_ino, facts.st_mtime_ns)
     except FileNotFoundError:
         raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,12 @@ _WORD_BYTES = 16  # a storage can then be viewed in any dtype
 _CHUNK = 2**24
 
 
+class Outputs(NamedTuple):
+    config: Config
+    grid: tuple[int, ...]
+    storages: list[torch.Tensor]  # all of a replay's, as bytes
+
+
 class Replay:
     def __init__(
         self, recording: Recording, rebuilt: Rebuilder, integers: bytes, device: str, fill: Filler
@@ -31,7 +37,7 @@ class Replay:
         self.device, self._recording, self._rebuilt = device, recording, rebuilt
         sizes = (-(-s["bytes"] // _WORD_BYTES) * _WORD_BYTES for s in recording["storages"])
         self._storages = [torch.zeros(size, dtype=torch.uint8, device=device) for size in sizes]
-        self._tensors = [self._view(facts) for facts in recording["tensors"]]
+        self._tensors = [_view(self._storages, facts) for facts in recording["tensors"]]
         self.dtypes = self._fill(integers, fill)
         self._arguments = rebuilt.arguments(self._tensors.__getitem__)
         for name in recording["reset_to_zero"]:
@@ -45,30 +51,50 @@ class Replay:
         """What checks start from. A replay that is only timed needs no such copy."""
         return [storage.clone() for storage in self._storages]
 
-    def outputs(self, config: Config) -> list[torch.Tensor]:
-        """All storages as bytes, after one launch from the start. The next launch changes them."""
+    @cached_property
+    def declared_mutable(self) -> set[int]:
+        """The storages of the arguments in `reset_to_zero` and `restore_value`."""
+        names = [*self._recording["reset_to_zero"], *self._recording["restore_value"]]
+        described = [self._recording["arguments"][name] for name in names]
+        return {self._recording["tensors"][n]["storage"] for n in _tensor_numbers(described)}
+
+    def outputs(self, config: Config) -> Outputs:
+        """After one launch from the initial contents. The next launch changes them."""
+        self._launch(config, self.start(config))
+        return self.current(config)
+
+    def start(self, config: Config) -> dict[str, Any]:
+        """Restores the initial contents, runs the config's hook, and returns the arguments."""
         for storage, initial in zip(self._storages, self.initial, strict=True):
             storage.copy_(initial)
-        self._launch(config)
-        return self._storages
+        return self._run_hook(config)
+
+    def current(self, config: Config) -> Outputs:
+        return Outputs(config, tuple(self._rebuilt.launches[config]["grid"]), self._storages)
+
+    def changed_arguments(self, outputs: Outputs) -> set[str]:
+        def has_changed(number: int) -> bool:
+            facts = self._recording["tensors"][number]
+            return not _view(outputs.storages, facts).equal(_view(self.initial, facts))
+
+        described = self._recording["arguments"].items()
+        return {name for name, value in described if any(map(has_changed, _tensor_numbers(value)))}
 
     def restore_between_launches(self, written: list[int]) -> None:
         """Counters and indices must start afresh, or a kernel could run off its buffers.
 
         So must what its author asked to have reset. Other floats may drift: it costs no time.
         """
-        names = [*self._recording["reset_to_zero"], *self._recording["restore_value"]]
-        described = (self._recording["arguments"][name] for name in names)
-        asked = {self._recording["tensors"][n]["storage"] for n in _tensor_numbers(list(described))}
-        numbers = [n for n in written if n in asked or not self.dtypes[n].is_floating_point]
+        asked = self.declared_mutable
+        numbers = {n for n in written if n in asked or not self.dtypes[n].is_floating_point}
         self._restored = [(self._storages[n], self._storages[n].clone()) for n in numbers]
 
     def launch_again(self, config: Config) -> None:
         for storage, start in self._restored:
             storage.copy_(start)
-        self._launch(config)
+        self._launch(config, self._run_hook(config))
 
-    def _launch(self, config: Config) -> None:
+    def _run_hook(self, config: Config) -> dict[str, Any]:
         if config not in self._launches:
             launch, tensor = self._rebuilt.launches[config], self._tensors.__getitem__
             own = {n: self._rebuilt.value(v, tensor) for n, v in launch["arguments"].items()}
@@ -77,12 +103,10 @@ class Replay:
         hook, arguments, grid = self._launches[config]
         if hook is not None:
             hook({**arguments, "grid": grid, "warmup": False})
-        self._rebuilt.kernel.run(grid=grid, warmup=False, **arguments)
+        return arguments
 
-    def _view(self, facts: dict[str, Any]) -> torch.Tensor:
-        dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
-        whole: torch.Tensor = self._storages[facts["storage"]].view(dtype)
-        return whole.as_strided(facts["shape"], facts["strides"], facts["offset"])
+    def _launch(self, config: Config, arguments: dict[str, Any]) -> None:
+        self._rebuilt.kernel.run(grid=self._launches[config][2], warmup=False, **arguments)
 
     def _fill(self, integers: bytes, fill: Filler) -> list[torch.dtype]:
         """Returns the dtype in which each storage is compared: that of a floating view, if any."""
@@ -96,6 +120,12 @@ class Replay:
                 _randomize(storage.view(tensor.dtype), fill)
             dtypes.setdefault(facts["storage"], tensor.dtype)
         return [dtypes[number] for number in range(len(self._storages))]
+
+
+def _view(storages: list[torch.Tensor], facts: dict[str, Any]) -> torch.Tensor:
+    dtype = getattr(torch, facts["dtype"].removeprefix("torch."))
+    whole: torch.Tensor = storages[facts["storage"]].view(dtype)
+    return whole.as_strided(facts["shape"], facts["strides"], facts["offset"])
 
 
 def _copy_into(tensor: torch.Tensor, content: bytes) -> None:

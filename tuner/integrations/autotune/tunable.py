@@ -18,20 +18,20 @@ from tuner.integrations.autotune import recordings
 from tuner.integrations.autotune.declaration import Declaration, declarations_of
 from tuner.integrations.autotune.recordings import Recording
 
-_ALL_TRIED_UP_TO, _STARTS_OF_MORE = 40, 16
+_MAX_EXHAUSTIVE_CONFIGS, _MAX_STARTS = 40, 16
 # Nobody knows a foreign kernel's arithmetic. The interpreter's time goes by the program.
 _FLOPS_PER_PROGRAM = 2**16
 _HELD_FOR_CHECKS = 1.6  # the checked inputs are kept twice more: as they start, and as they end
 # Configs sum in different orders, and float32 products may be rounded to tf32.
 _TOLERANCES = {"torch.bfloat16": 2e-2, "torch.float16": 5e-3}
-_FINEST_TOLERANCE = 2e-3
+_MIN_TOLERANCE = 2e-3
 
 
 def named(name: str) -> "Recorded":
     """The version that an application on this node has launched last."""
     home = Home.from_environment()
     for path in recordings.versions(declarations_of(home, name))[:1]:
-        return Recorded(home, _declaration(path), None)
+        return Recorded(home, _declaration(path), None, path)
     raise BadInput(f"unknown kernel {quoted(name)}: no application on this node has launched it")
 
 
@@ -39,7 +39,7 @@ def of(key: Key) -> "Recorded":
     home = Home.from_environment()
     path = declarations_of(home, key.kernel) / f"{Path(key.source).name}.json"
     try:
-        return Recorded(home, _declaration(path), key)
+        return Recorded(home, _declaration(path), key, path)
     except FileNotFoundError:
         raise TunerError("no application on this node has launched this version of it") from None
 
@@ -58,6 +58,7 @@ class Recorded(Tunable):
     home: Home
     declaration: Declaration
     key: Key | None
+    file: Path | None = None  # the declaration's. An application has it in memory
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -68,19 +69,21 @@ class Recorded(Tunable):
         return self.declaration.shape_fields()
 
     def sources(self) -> Sequence[Path]:
-        return [declarations_of(self.home, self.name) / f"{self.declaration.source}.json"]
+        return [self.file] if self.file else []
 
     def default(self, shape: Shape, target: Target) -> Config:
         return self.declaration.first if self.key is None else self._configs()[0]
 
     def space(self, shape: Shape, target: Target) -> Space:
+        if self.key is None:
+            return Space({})
         configs = self._configs()
         shared = [name for name in configs[0] if all(name in config for config in configs)]
         alike = all(len(config) == len(shared) for config in configs)
-        if len(configs) <= _ALL_TRIED_UP_TO or not alike:
+        if len(configs) <= _MAX_EXHAUSTIVE_CONFIGS or not alike:
             return Space({}, starts=configs)
         axes = {name: _in_order({config[name] for config in configs}) for name in shared}
-        return Space(axes, starts=configs[:_STARTS_OF_MORE])
+        return Space(axes, starts=configs[:_MAX_STARTS])
 
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
         return () if self.key is None else self._configs()
@@ -101,13 +104,13 @@ class Recorded(Tunable):
 
     def tolerance(self, shape: Shape) -> float:
         dtypes = [tensor["dtype"] for tensor in self._recording()["tensors"]]
-        return max([_FINEST_TOLERANCE, *(_TOLERANCES.get(dtype, 0) for dtype in dtypes)])
+        return max([_MIN_TOLERANCE, *(_TOLERANCES.get(dtype, 0) for dtype in dtypes)])
 
     def inputs(self, shape: Shape, device: str) -> Any:
-        return self._panel(shape, device).inputs()
+        return self._checker(shape, device).inputs()
 
     def reference(self, inputs: Any) -> Any:
-        return self._panel({}, inputs.device).consensus(inputs)
+        return self._checker({}, inputs.device).expectation(inputs)
 
     def run(self, inputs: Any, config: Config) -> Any:
         return inputs.outputs(config)
@@ -133,13 +136,13 @@ class Recorded(Tunable):
     def _configs(self) -> list[Config]:
         return [Config(launch["config"]) for launch in self._recording()["launches"]]
 
-    def _panel(self, shape: Shape, device: str) -> Any:
-        from tuner.integrations.autotune.agreement import panel_for
+    def _checker(self, shape: Shape, device: str) -> Any:
+        from tuner.integrations.autotune.checker import checker_for
 
         recording = self._recording()
         assert self.key is not None
         folder = recording_folder(self.home, self.key)
-        return panel_for(folder, recording, device, self.tolerance(shape))
+        return checker_for(folder, recording, device, self.tolerance(shape))
 
 
 def _in_order(values: set[Any]) -> list[Any]:
