@@ -1,7 +1,7 @@
 """Importing this has the daemon tune every `@triton.autotune` kernel in the process.
 
-It also offers transformers the implementation "tuner". Neither library is imported by it, and
-either may have been imported already.
+It also turns on the registered engines, and offers transformers the implementation "tuner". None
+of these libraries is imported by it, and any may have been imported already.
 """
 
 from tuner.integrations.startup import hook

@@ -44,7 +44,7 @@ def calls(monkeypatch):
             return kernel(*args, **kwargs)
 
         monkeypatch.setattr(kernels, name, counted)
-    monkeypatch.setattr(log, "_said", set())
+    monkeypatch.setattr(log, "_warned", set())
     return made
 
 

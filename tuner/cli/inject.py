@@ -12,11 +12,11 @@ import click
 from tuner.cli.output import say
 from tuner.client.pinning import pin_snapshot
 from tuner.client.session import mode_from_environment
+from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home, write_atomically
 from tuner.daemon import presence
-from tuner.integrations import startup, vllm
-from tuner.integrations.vllm import plugin
+from tuner.integrations import startup
 
 _PTH_NAME = "triton_tuner_auto.pth"
 
@@ -34,12 +34,9 @@ def run(kernels: bool, frozen: bool, command: tuple[str, ...]) -> None:
         **os.environ,
         "TUNER_HOME": str(home.root),  # the same for a child in another folder
         "PYTHONPATH": os.pathsep.join([folder, *others] if any(others) else [folder]),
+        startup.ENGINES_VARIABLE: registry.engine_table(),
+        **{engine.variable: engine.setting(kernels) for engine in registry.engines()},
     }
-    asked = os.environ.get(vllm.VARIABLE, "").strip()
-    replaces = bool(plugin.parts_in(asked).intersection(plugin.REPLACEMENTS))
-    environment[vllm.VARIABLE] = (
-        plugin.KERNELS if kernels and not replaces else asked or plugin.CONFIGS
-    )
     if mode == "frozen" or ((frozen or kernels) and mode != "off"):
         environment["TUNER_MODE"] = "frozen"
         environment["TUNER_SNAPSHOT"] = os.environ.get("TUNER_SNAPSHOT") or pin_snapshot(home)
@@ -60,7 +57,7 @@ def enable() -> None:
     for path in _pth_files():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, startup.pth_line(), 0o644)
+            write_atomically(path, startup.pth_line(registry.engine_table()), 0o644)
         except OSError as error:
             failure = f"{path.parent} cannot be written to: {error.strerror}"
         else:

@@ -56,6 +56,11 @@ _empty_cuda = _private("_dynamo.guards._empty_strided_cuda", None)
 _has_function_mode = _private("_is_torch_function_mode_enabled", lambda: True)
 
 
+def version_of(tensor: torch.Tensor) -> object:
+    """Changes with every in-place write. Without the counter, no two answers are equal."""
+    return getattr(tensor, "_version", object())
+
+
 def may_have_tangents() -> bool:
     """Whether forward-mode differentiation may be under way."""
     return getattr(forward_ad, "_current_level", 0) >= 0

@@ -1,1 +1,1 @@
-"""Puts tuner under other people's code: Triton's autotuner, and transformers."""
+"""Puts tuner under other people's code: Triton's autotuner, serving engines, and transformers."""

@@ -15,7 +15,7 @@ from tuner.core import registry
 from tuner.core.errors import BadInput
 from tuner.core.space import Config
 from tuner.core.target import Target
-from tuner.integrations.vllm.plugin import parts_in
+from tuner.integrations.vllm import ENGINE
 
 HOST = ROOT / "tests" / "support" / "vllm_host"
 RELEASES = list(filter(None, os.environ.get("TUNER_TEST_VLLM", "").split(os.pathsep)))
@@ -53,6 +53,7 @@ def play(server, command, *scenarios):
     return json.loads(found), [line.partition("tuner: ")[2] for line in lines if "tuner: " in line]
 
 
+@pytest.mark.slow
 def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     names = ("experts", "windowed", "encoder", "tower", "compiled_linear")
     found, log = play(server, "run --kernels --", *names, "left_to_vllm", "holds")
@@ -76,6 +77,7 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     assert {shape["head_dim"] for shape in attention} == {32, 24, 16, 40}
 
 
+@pytest.mark.slow
 def test_the_second_start_runs_vllms_own_kernels_on_stored_configs(server):
     server.configure(trials=4)
     first, log = play(server, "run --", "short_experts", "block_gemm")
@@ -114,6 +116,7 @@ def tiles(config):
     return [config[f"BLOCK_SIZE_{axis}"] for axis in "MNK"]
 
 
+@pytest.mark.slow
 def test_vllms_kernels_compile_without_a_gpu_and_vllm_reads_the_export(server, tmp_path):
     code = """
         import os, subprocess, sys
@@ -203,6 +206,7 @@ def test_a_plugin_that_loads_late_reaches_names_imported_before_it(site, tmp_pat
 
 
 def test_which_parts_are_asked_for():
+    parts_in = ENGINE.parts_in
     assert parts_in("") == parts_in(" Configs ") == {"configs"}
     assert parts_in("kernels") == {"configs", "attention", "moe", "linear"}
     assert parts_in("moe, linear") == {"configs", "moe", "linear"}
@@ -210,6 +214,7 @@ def test_which_parts_are_asked_for():
         parts_in("off,moe")
 
 
+@pytest.mark.slow
 def test_a_plan_for_vllm_has_only_the_kernels_that_take_configs(site, tmp_path):
     def plan(config, *words):
         (tmp_path / "config.json").write_text(json.dumps(config))

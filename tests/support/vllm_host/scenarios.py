@@ -192,7 +192,7 @@ def left_to_vllm():
     with set_current_vllm_config(config := VllmConfig()):
         draft = Stub(architectures=["DFlash2BeamDraftModel"])
         vars(config)["speculative_config"] = Stub(draft_model_config=draft)
-        drafted = attention.objection(Stub(dtype=torch.float32, kv_cache_dtype="auto"))
+        drafted = attention.problem(Stub(dtype=torch.float32, kv_cache_dtype="auto"))
     masked = Stub(
         is_lora_enabled=False, activation=Stub(value="silu"), rocm_aiter_fmoe_enabled=True,
         moe_parallel_config=Stub(use_ep=True),
@@ -201,7 +201,7 @@ def left_to_vllm():
     return {
         "towers": [tower_of(*each) for each in towers],
         "draft": drafted,
-        "experts": experts.objection(masked, quantized=False),
+        "experts": experts.problem(masked, quantized=False),
         "graphed": [graphed(mode) for mode in ("FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")],
     }
 

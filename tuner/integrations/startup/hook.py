@@ -1,4 +1,4 @@
-"""Waits for Triton's autotuner, transformers or vLLM to be imported, and then puts tuner in place.
+"""Waits for Triton's autotuner, transformers or an engine to be imported, and patches it.
 
 It runs as Python starts, in programs that may use none of them, and in environments where tuner
 is not installed. So it imports next to nothing, and tuner itself only once that is needed.
@@ -17,20 +17,34 @@ if TYPE_CHECKING:
 _MARK = "is_tuners"
 
 
-def install() -> None:
-    """Any copy of this module may be called, any number of times."""
+def install(engines: "str | None" = None) -> None:
+    """Any copy of this module may be called, any number of times.
+
+    `engines` is as `registry.engine_table` writes it. A launcher passes it in, since entry points
+    are slow to read, and another environment does not have tuner's.
+    """
     if sys.version_info < (3, 11):  # noqa: UP036
         return
-    ours = (finder for finder in sys.meta_path if hasattr(finder, _MARK))
-    if not any(vars(finder).get("adapters", {}).keys() == _ADAPTERS.keys() for finder in ours):
-        when_imported(_ADAPTERS)
+    if engines is None:
+        engines = registry.engine_table() if (registry := _load("tuner.core.registry")) else ""
+    adapters: Adapters = {
+        "triton.runtime.autotuner": _replace_autotuner,
+        "transformers.modeling_utils": _register_with_transformers,
+    }
+    for entry in engines.split():
+        package, _, declaration = entry.partition("=")
+        adapters[package] = _injector(declaration)
+    watched = {name for finder in sys.meta_path for name in getattr(finder, "tuners_startup", ())}
+    if new := {name: adapter for name, adapter in adapters.items() if name not in watched}:
+        when_imported(new).tuners_startup = tuple(new)
 
 
-def when_imported(adapters: "Adapters") -> None:
+def when_imported(adapters: "Adapters") -> "_Finder":
     """Hand each named module to its adapter: before anyone can import a name from it, or now."""
-    sys.meta_path.insert(0, _Finder(adapters))
+    sys.meta_path.insert(0, finder := _Finder(adapters))
     for name in adapters.keys() & sys.modules.keys():
         _adapt(sys.modules[name], adapters[name])
+    return finder
 
 
 def _replace_autotuner(module: "Any") -> None:
@@ -55,21 +69,17 @@ def _register_with_transformers(_module: "Any") -> None:
         _load("tuner.integrations.transformers")
 
 
-def _join_vllm(plugins: "Any") -> None:
-    """As its entry point would, which vLLM finds only where tuner is installed beside it."""
-    if (plugin := _load("tuner.integrations.vllm.plugin")) is not None:
-        plugin.inject(plugins)
+def _injector(declaration: str) -> "Callable[[Any], None]":
+    def inject(_package: "Any") -> None:
+        module, _, name = declaration.partition(":")
+        if (found := _load(module)) is not None:
+            getattr(found, name).inject()
 
-
-_ADAPTERS: "Adapters" = {
-    "triton.runtime.autotuner": _replace_autotuner,
-    "transformers.modeling_utils": _register_with_transformers,
-    "vllm.plugins": _join_vllm,
-}
+    return inject
 
 
 class _Finder:
-    is_tuners = True
+    tuners_startup: "tuple[str, ...]" = ()  # the modules for which `install` has put it there
 
     def __init__(self, adapters: "Adapters") -> None:
         self.adapters = adapters
@@ -134,4 +144,4 @@ def _complain(name: str, error: Exception) -> None:
 
 
 if __name__ == "tuner_startup":
-    install()
+    install(globals().get("ENGINES"))

@@ -9,16 +9,17 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from tuner import kernels
 from tuner.client import warn_once
+from tuner.compat.torch import version_of
 from tuner.core.errors import BadInput
 from tuner.integrations.transformers.sequences import Sequences, sequences_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-_LARGEST_HEAD = 512
+_MAX_HEAD_DIM = 512
 _MASKED = -1e4  # an additive mask hides a key with this or less
 # Sparse attention's choice of keys, and sinks for each token. Ignoring one would be wrong.
 _UNSUPPORTED = ("indices", "block_indices", "sinks")
-_READING = "_tuner_reading"  # on a mask: its version and sequences, which all layers then share
+_PARSED = "_tuner_parsed"  # on a mask: its version and sequences, which all layers then share
 
 
 def attention_mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | None:
@@ -30,7 +31,7 @@ def attention_mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | No
         return additive
     mask: Tensor | None = sdpa_mask(*args, config=config, **kwargs)
     if mask is not None and not torch.compiler.is_compiling() and mask.is_inference():
-        setattr(mask, _READING, None)  # it has no version, but nobody else holds it
+        setattr(mask, _PARSED, None)  # it has no version, but nobody else holds it
     return mask
 
 
@@ -59,15 +60,15 @@ def attention(
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     if attention_mask is not None and attention_mask.shape[-1] > k.shape[1]:
         attention_mask = attention_mask[..., : k.shape[1]]
-    obstacle = _obstacle(module, q, v, attention_mask, dropout, position_bias)
-    if obstacle is None and attention_mask is None:
+    problem = _problem(module, q, v, attention_mask, dropout, position_bias)
+    if problem is None and attention_mask is None:
         return _unmasked(q, k, v, causal, options), None
-    if obstacle is None and attention_mask is not None:
-        if (launches := _reading(attention_mask, *q.shape[:2])) is not None:
+    if problem is None and attention_mask is not None:
+        if (launches := _parse_mask(attention_mask, *q.shape[:2])) is not None:
             return _masked(q, k, v, launches, options), None
-        obstacle = "a mask that is no set of sequences"
+        problem = "a mask that is no set of sequences"
     if not torch.compiler.is_compiling():
-        warn_once(f"attention runs in plain torch because of {obstacle}")
+        warn_once(f"attention runs in plain torch because of {problem}")
     bias = _bias(q, k, attention_mask, position_bias, causal)
     return _in_torch(q, k, v, bias, dropout, **options), None
 
@@ -77,14 +78,14 @@ def _in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ..
     return query.to(value.dtype), key.to(value.dtype), value
 
 
-def _obstacle(
+def _problem(
     module: torch.nn.Module, q: Tensor, v: Tensor, mask: Any, dropout: float, bias: Tensor | None
 ) -> str | None:
     if dropout or (module.training and torch.is_grad_enabled()):
         return "training"
     if bias is not None:
         return "a position bias"
-    if q.dtype not in DTYPES or max(q.shape[-1], v.shape[-1]) > _LARGEST_HEAD:
+    if q.dtype not in DTYPES or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD_DIM:
         return "its dtype or head size"
     if mask is None:
         return None
@@ -93,9 +94,9 @@ def _obstacle(
     return None
 
 
-def _reading(mask: Tensor, batch: int, queries: int) -> list[Sequences] | None:
-    version = (None if mask.is_inference() else mask._version, batch, queries)
-    if (known := getattr(mask, _READING, None)) is not None and known[0] == version:
+def _parse_mask(mask: Tensor, batch: int, queries: int) -> list[Sequences] | None:
+    version = (None if mask.is_inference() else version_of(mask), batch, queries)
+    if (known := getattr(mask, _PARSED, None)) is not None and known[0] == version:
         launches: list[Sequences] | None = known[1]
         return launches
     launches = None
@@ -103,8 +104,8 @@ def _reading(mask: Tensor, batch: int, queries: int) -> list[Sequences] | None:
         sees = mask if mask.dtype == torch.bool else mask == 0
         if sees is mask or bool((sees | (mask <= _MASKED)).all()):
             launches = sequences_of(sees[:, 0].expand(batch, queries, -1))
-    if not mask.is_inference() or hasattr(mask, _READING):
-        setattr(mask, _READING, (version, launches))
+    if not mask.is_inference() or hasattr(mask, _PARSED):
+        setattr(mask, _PARSED, (version, launches))
     return launches
 
 

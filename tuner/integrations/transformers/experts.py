@@ -23,9 +23,9 @@ def experts(
 ) -> Tensor:
     up = "gate_up_proj" if module.has_gate else "up_proj"
     w1, w2 = getattr(module, up), module.down_proj
-    if obstacle := _obstacle(module, hidden_states, w1):
+    if problem := _problem(module, hidden_states, w1):
         if not torch.compiler.is_compiling():
-            warn_once(f"{type(module).__name__} runs on grouped_mm because of {obstacle}")
+            warn_once(f"{type(module).__name__} runs on grouped_mm because of {problem}")
         out: Tensor = grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
         return out
     if module.is_transposed:
@@ -39,7 +39,7 @@ def experts(
     return kernels.fused_moe(x, w1, w2, top_k_weights, top_k_index, **options).to(hidden_states)
 
 
-def _obstacle(module: Any, x: Tensor, w1: Tensor) -> str | None:
+def _problem(module: Any, x: Tensor, w1: Tensor) -> str | None:
     if module.training and torch.is_grad_enabled():
         return "training"
     if getattr(module, "has_post_expert_norm", False):

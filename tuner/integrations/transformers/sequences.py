@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # Sequences that overlap each get their own copy of the keys.
-_MOST_COPIES, _FEW_KEYS = 8, 2**16
+_MAX_COPIES, _FEW_KEYS = 8, 2**16
 
 
 class Sequences(NamedTuple):
@@ -64,7 +64,7 @@ def _pack(
     cu_seqlens_q = torch.cat([(~continues).nonzero()[:, 0], torch.tensor([len(queries)])])
     starts, lengths = low[~continues], high[cu_seqlens_q[1:] - 1] - low[~continues]
     cu_seqlens_k = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    if (total := int(cu_seqlens_k[-1])) > max(_MOST_COPIES * len(keys), _FEW_KEYS):
+    if (total := int(cu_seqlens_k[-1])) > max(_MAX_COPIES * len(keys), _FEW_KEYS):
         return None
     taken = torch.arange(total) + (starts - cu_seqlens_k[:-1]).repeat_interleave(lengths)
     longest = int(lengths.max())

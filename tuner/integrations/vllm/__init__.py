@@ -1,19 +1,35 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes, and any exception is fatal."""
+"""vLLM as an engine: which of its modules are patched, and by what."""
 
-import os
+from tuner.integrations.engines.engine import CONFIGS, Engine
 
-VARIABLE = "TUNER_VLLM"
+_LAYERS = "vllm.model_executor.layers"
 
+ENGINE = Engine(
+    package="vllm",
+    startup="vllm.plugins:load_general_plugins",
+    patches={
+        CONFIGS: {
+            "vllm.v1.worker.worker_base": f"{__name__}.start:watch_workers",
+            "vllm.ray.ray_env": f"{__name__}.start:pass_on_to_ray",
+            f"{_LAYERS}.fused_moe.fused_moe": f"{__name__}.configs:serve_functional_moe",
+            f"{_LAYERS}.fused_moe.experts.triton_moe": f"{__name__}.configs:serve_modular_moe",
+            f"{_LAYERS}.quantization.utils.fp8_utils": f"{__name__}.configs:serve_block_gemm",
+        },
+        "attention": {
+            "vllm.v1.attention.selector": f"{__name__}.selection:prefer_our_attention",
+            "vllm.model_executor.models.vision": f"{__name__}.vision:prefer_triton",
+            f"{_LAYERS}.attention.mm_encoder_attention": f"{__name__}.vision:replace_triton",
+        },
+        "moe": {
+            f"{_LAYERS}.fused_moe.oracle.unquantized": f"{__name__}.selection:prefer_our_experts",
+            f"{_LAYERS}.fused_moe.oracle.fp8": f"{__name__}.selection:prefer_our_fp8_experts",
+        },
+        "linear": {
+            f"{_LAYERS}.linear": f"{__name__}.linear:replace_projections",
+            f"{_LAYERS}.vocab_parallel_embedding": f"{__name__}.linear:replace_heads",
+        },
+    },
+    kernels=(f"{__name__}.tunables:VLLM_MOE", f"{__name__}.tunables:VLLM_LINEAR"),
+)
 
-def register() -> None:
-    """Does nothing, and imports nothing, unless TUNER_VLLM asks for it."""
-    if not os.environ.get(VARIABLE, "").strip():
-        return
-    try:
-        from tuner.integrations.vllm import plugin
-
-        plugin.activate()
-    except Exception as error:
-        import logging
-
-        logging.getLogger("tuner").warning("tuner: not in effect in vLLM: %r", error)
+register = ENGINE.register  # the entry point in vLLM's group `vllm.general_plugins`

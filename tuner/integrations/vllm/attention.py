@@ -13,13 +13,15 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
-from tuner.integrations.vllm.fallback import give_up, insisting_model, refusal_of, refuse
+from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
+from tuner.integrations.vllm.vision import insisting_model
 from tuner.kernels.attention.api import flash_attn_varlen_func
 from tuner.models.serving import keyed_lengths
 
-_LARGEST_HEAD = 512
+_MAX_HEAD_DIM = 512
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+_INSISTING = {"DFlash2BeamDraftModel"}  # these raise under any backend named TRITON_ATTN
 # Flags of vLLM's selector. Its Triton backend may take these, and tuner's kernel does not.
 _UNSUPPORTED = {
     "use_mla": "MLA",
@@ -29,7 +31,7 @@ _UNSUPPORTED = {
 }
 
 
-def objection(wanted: Any) -> str | None:
+def problem(wanted: Any) -> str | None:
     """Why this backend cannot serve what vLLM's selector asks for."""
     for flag, feature in _UNSUPPORTED.items():
         if getattr(wanted, flag, False):
@@ -40,13 +42,13 @@ def objection(wanted: Any) -> str | None:
     config = get_current_vllm_config_or_none()
     if config is not None and config.parallel_config.decode_context_parallel_size > 1:
         return "tuner's backend has no context parallelism"
-    if model := insisting_model(config, "attention"):
+    if model := insisting_model(config, _INSISTING):
         return f"{model} insists on other backends by name"
     capability = current_platform.get_device_capability()
-    reasons = TunerAttentionBackend.validate_configuration(
+    problems = TunerAttentionBackend.validate_configuration(
         device_capability=capability, **wanted._asdict()
     )
-    return ", ".join(reasons) or None
+    return ", ".join(problems) or None
 
 
 def _largest_graph_of_any_batch(config: Any) -> int:
@@ -64,7 +66,7 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
         self._graphed_tokens = _largest_graph_of_any_batch(config)
         self._is_fp8 = self.kv_cache_dtype in _FP8_CACHES
         if self.use_alibi_sqrt or self.chunk_lookback >= 0:
-            refuse(self, "its mask or bias is of a kind that tuner's kernel lacks")
+            set_problem(self, "its mask or bias is of a kind that tuner's kernel lacks")
         else:
             self.supports_quant_query_input = False  # the kernel would only widen it again
 
@@ -77,14 +79,14 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
     ) -> Any:  # fmt: skip
         batch = attn_metadata
         # A tensor as `causal` gives each sequence a mask of its own.
-        if batch is not None and type(batch.causal) is bool and not refusal_of(self):
+        if batch is not None and type(batch.causal) is bool and not problem_of(self):
             try:
                 if self.attn_type in _UNCACHED:
                     self._attend_within(query, key, value, batch, output)
                 else:
                     self._attend_to_cache(layer, query, kv_cache, batch, output)
             except Exception as error:
-                give_up(self, error)
+                fall_back(self, error)
             else:
                 return output
         return super().forward(layer, query, key, value, kv_cache, batch, output, *args, **kwargs)
@@ -145,4 +147,4 @@ class TunerAttentionBackend(TritonAttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return 1 <= head_size <= _LARGEST_HEAD
+        return 1 <= head_size <= _MAX_HEAD_DIM

@@ -7,53 +7,26 @@ call further out. Only a winner of that very shape is given; otherwise vLLM's ow
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import wraps
-from time import monotonic
 from typing import Any
 
 from tuner import client
-from tuner.client import reporter
-from tuner.compat.triton import cache_folder
-from tuner.core.errors import BadInput, summary
-from tuner.core.space import INCUMBENT, Config
+from tuner.core.errors import summary
+from tuner.core.space import Config
+from tuner.integrations.engines.winners import own_winner
 from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE, VllmKernel
-from tuner.kernels.quant.scheme import BLOCK
-from tuner.kernels.runtime.tensors import dtype_name, target_of
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, UNQUANTIZED
+from tuner.kernels.runtime.tensors import dtype_name
 
 Fields = dict[str, Any]
 
-_MOST_ANSWERS = 65536
-_REPORT_SECONDS = 1.0
+
+class _Override(threading.local):
+    config: Config | None = None  # the winner for the call that this thread is in
 
 
-class _InForce(threading.local):
-    config: Config | None = None
-
-
-class _Answer:
-    """It holds for good, as a graph that was captured with it does."""
-
-    def __init__(self, tunable: VllmKernel, fields: Fields, device: Any) -> None:
-        self._site = client.current().site(tunable, tunable.shape(fields), target_of(device))
-        choice = self._site.choice()
-        self.config = choice.config if choice.source == "tuned" else None
-        self._site.running = self.config or INCUMBENT
-        self._uses, self._report_at = 0, 0.0
-
-    def use(self) -> Config | None:
-        if self.config is None:
-            self._uses += 1
-            if monotonic() > self._report_at:
-                uses, self._uses, self._report_at = self._uses, 0, monotonic() + _REPORT_SECONDS
-                variant = client.Variant(None, cache_folder(), None)
-                reporter.submit(lambda: self._site.report(uses, variant))
-        return self.config
-
-
-_in_force = _InForce()
-_answers: dict[tuple[Any, ...], _Answer | None] = {}
+_override = _Override()
 
 
 def serve_modular_moe(module: Any) -> None:
@@ -68,7 +41,7 @@ def serve_modular_moe(module: Any) -> None:
         quantized = layer.block_shape, layer.per_act_token_quant
         return _moe_fields(given, given["activation"].value, given["output"].dtype, *quantized)
 
-    module.try_get_optimal_moe_config = _yielding(module.try_get_optimal_moe_config, dict)
+    module.try_get_optimal_moe_config = _overridable(module.try_get_optimal_moe_config, dict)
     experts.apply = _served(apply, names, VLLM_MOE, fields, "w1")
 
 
@@ -79,7 +52,7 @@ def serve_functional_moe(module: Any) -> None:
         return _moe_fields(given, activation, given["hidden_states"].dtype, *quantized)
 
     names = list(inspect.signature(module.fused_experts_impl).parameters)
-    module.try_get_optimal_moe_config = _yielding(module.try_get_optimal_moe_config, dict)
+    module.try_get_optimal_moe_config = _overridable(module.try_get_optimal_moe_config, dict)
     module.fused_experts_impl = _served(module.fused_experts_impl, names, VLLM_MOE, fields, "w1")
 
 
@@ -94,7 +67,7 @@ def serve_block_gemm(module: Any) -> None:
         dtype = given.get("output_dtype", parameters["output_dtype"].default)
         return {"m": x.numel() // k, "n": n, "k": k, "dtype": dtype}
 
-    module.get_w8a8_block_fp8_configs = _yielding(
+    module.get_w8a8_block_fp8_configs = _overridable(
         module.get_w8a8_block_fp8_configs, lambda config: {1: dict(config)}
     )
     module.w8a8_triton_block_scaled_mm = _served(
@@ -111,16 +84,16 @@ def _moe_fields(
     if get_config():  # the program has a config of its own in force
         return None
     if w2.dtype == dtype and block is None:
-        quant = "none"
+        scheme = UNQUANTIZED
     elif _is_fp8(w2) and block is None:
-        quant = "fp8_channel" if by_channel else "fp8_tensor"
+        scheme = FP8_CHANNEL if by_channel else FP8_TENSOR
     elif _is_fp8(w2) and list(block) == [BLOCK, BLOCK]:
-        quant = "fp8_block"
+        scheme = FP8_BLOCK
     else:
         return None
     experts, k, n = w2.shape
     sizes = {"m": m, "experts": experts, "n": n, "k": k, "top_k": top_k}
-    return {**sizes, "dtype": dtype, "quant": quant, "activation": activation}
+    return {**sizes, "dtype": dtype, "quant": scheme.name, "activation": activation}
 
 
 def _is_fp8(tensor: Any) -> bool:
@@ -145,44 +118,25 @@ def _served(
         try:
             given = dict(zip(names, args, strict=False), **kwargs)
             fields = fields_of(given)
-            config = _winner(tunable, fields, given[weight].device) if fields else None
+            config = own_winner(tunable, fields, given[weight].device) if fields else None
         except Exception as error:
             client.warn_once(f"{tunable.name} keeps vLLM's configs: {summary(error)}")
             config = None
-        with _putting_in_force(config):
+        before, _override.config = _override.config, config
+        try:
             return stock(*args, **kwargs)
+        finally:
+            _override.config = before
 
     return serve
 
 
-def _winner(tunable: VllmKernel, fields: Fields, device: Any) -> Config | None:
-    question = (tunable.name, device, *fields.values())
-    if question not in _answers:
-        if len(_answers) >= _MOST_ANSWERS:
-            _answers.clear()
-        try:
-            _answers[question] = _Answer(tunable, fields, device)
-        except BadInput:  # such as an activation that tuner has no reference for
-            _answers[question] = None
-    answer = _answers.get(question)
-    return answer.use() if answer else None
-
-
-@contextmanager
-def _putting_in_force(config: Config | None) -> Iterator[None]:
-    before, _in_force.config = _in_force.config, config
-    try:
-        yield
-    finally:
-        _in_force.config = before
-
-
-def _yielding(choose: Callable[..., Any], form: Callable[[Config], Any]) -> Callable[..., Any]:
+def _overridable(choose: Callable[..., Any], form: Callable[[Config], Any]) -> Callable[..., Any]:
     """vLLM's `choose`, which gives way to a winner that is in force."""
 
     @wraps(choose)
     def choose_unless_served(*args: Any, **kwargs: Any) -> Any:
-        config = _in_force.config
+        config = _override.config
         return choose(*args, **kwargs) if config is None else form(config)
 
     if hasattr(choose, "cache_clear"):

@@ -7,17 +7,17 @@ from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
-from tuner.integrations.vllm.fallback import give_up, refusal_of, refuse
+from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.api import fused_moe
 from tuner.kernels.quant.scheme import BLOCK
 
-__all__ = ["TritonExperts", "TunerExperts", "objection"]
+__all__ = ["TritonExperts", "TunerExperts", "problem"]
 
 _NOTHING = (0,)
 
 
-def objection(config: Any, quantized: bool) -> str | None:
+def problem(config: Any, quantized: bool) -> str | None:
     """Why tuner's experts cannot serve a layer of this FusedMoEConfig."""
     if envs.VLLM_BATCH_INVARIANT:
         return "tuner's kernel has no batch invariance"
@@ -36,7 +36,7 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.block_shape is not None and list(self.block_shape) != [BLOCK, BLOCK]:
-            refuse(self, f"tuner's kernel has no fp8 in blocks of {self.block_shape}")
+            set_problem(self, f"tuner's kernel has no fp8 in blocks of {self.block_shape}")
 
     @property
     def expects_unquantized_inputs(self) -> bool:
@@ -54,8 +54,8 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
         **others: Any,
     ) -> Any:  # fmt: skip
         if getattr(self, "post_gemm2_hook", None) is not None:
-            refuse(self, "the model wants each expert's result apart")
-        if not refusal_of(self):
+            set_problem(self, "the model wants each expert's result apart")
+        if not problem_of(self):
             # By now vLLM has put such weights on the input.
             weighed = others["apply_router_weight_on_input"]
             weights = torch.ones_like(topk_weights) if weighed else topk_weights
@@ -65,7 +65,7 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
                     expert_map=expert_map, **self._scales_and_biases(), **self._clamp(activation),
                 )  # fmt: skip
             except Exception as error:
-                give_up(self, error)
+                fall_back(self, error)
             else:
                 return None
         others["workspace13"], others["workspace2"] = map(output.new_empty, self._stock_workspaces)

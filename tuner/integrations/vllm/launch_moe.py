@@ -15,7 +15,7 @@ from tuner.integrations.vllm.offline import import_quietly, placeholder
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.tunable import TUNABLE as MOE
 from tuner.kernels.quant.reference import quant_of
-from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.quant.scheme import QuantScheme, scheme_of
 
 _vllm = import_quietly("vllm.model_executor.layers.fused_moe.fused_moe")
 _package = import_module("vllm.model_executor.layers.fused_moe")
@@ -25,12 +25,11 @@ KERNEL = _vllm.fused_moe_kernel
 
 def own_choice(shape: Shape) -> dict[str, Any]:
     """From a file for this card, or else from vLLM's rule."""
-    experts, n, k, quant = (shape[name] for name in ("experts", "n", "k", "quant"))
+    experts, n, k, scheme = shape["experts"], shape["n"], shape["k"], scheme_of(shape)
     w1 = (experts, ACTIVATIONS[shape["activation"]].parts * n, k)
-    dtype = "fp8_w8a8" if quant != "none" else "float32" if shape["dtype"] == "fp32" else None
-    block = [BLOCK, BLOCK] if quant == "fp8_block" else None
+    dtype = "fp8_w8a8" if scheme.is_quantized else "float32" if shape["dtype"] == "fp32" else None
     chosen = _vllm.try_get_optimal_moe_config(
-        w1, (experts, k, n), shape["top_k"], dtype, shape["m"], block_shape=block
+        w1, (experts, k, n), shape["top_k"], dtype, shape["m"], block_shape=_block_shape(scheme)
     )
     return {name: value for name, value in chosen.items() if name != "SPLIT_K"}  # always 1
 
@@ -54,13 +53,16 @@ def run(inputs: Mapping[str, Any], config: Mapping[str, Any]) -> Tensor:
 def _quantization(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if "w1_scale" not in inputs:
         return {}
-    quant = quant_of(inputs["w1"], inputs["w1_scale"]).name
+    scheme = quant_of(inputs["w1"], inputs["w1_scale"])
     scales = {name: inputs[name] for name in ("w1_scale", "w2_scale")}
-    if quant == "fp8_channel":
+    if scheme.per_channel:
         scales = {name: torch.unsqueeze(scale, -1) for name, scale in scales.items()}
-    block = [BLOCK, BLOCK] if quant == "fp8_block" else None
-    by_channel = quant == "fp8_channel"
-    return {"use_fp8_w8a8": True, "block_shape": block, "per_channel_quant": by_channel, **scales}
+    layout = {"block_shape": _block_shape(scheme), "per_channel_quant": scheme.per_channel}
+    return {"use_fp8_w8a8": True, **layout, **scales}
+
+
+def _block_shape(scheme: QuantScheme) -> list[int] | None:
+    return [scheme.block, scheme.block] if scheme.block else None
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm import envs
 
-from tuner.integrations.vllm.fallback import give_up, refusal_of
+from tuner.compat.torch import is_autocasting
+from tuner.integrations.engines.fallback import fall_back, problem_of
 from tuner.kernels.gemm.api import linear
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,13 +24,13 @@ def replace_heads(module: Any) -> None:
     _replace(module.UnquantizedEmbeddingMethod)
 
 
-def objection(layer: Any) -> str | None:
+def problem(layer: Any) -> str | None:
     """Why a layer does not run on tuner's kernel."""
     if not hasattr(getattr(layer.quant_method, "apply", None), _MARK):
         return f"they use {type(layer.quant_method).__name__}"
     if _batch_invariant:
         return "tuner's kernel has no batch invariance"
-    return refusal_of(layer) if _is_matrix(layer.weight) else "their weight is no plain matrix"
+    return problem_of(layer) if _is_matrix(layer.weight) else "their weight is no plain matrix"
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -45,13 +46,13 @@ def _replace(method: Any) -> None:
             w = layer.weight
             if _is_matrix(w) and x.dtype == w.dtype and (bias is None or bias.dtype == w.dtype):
                 return linear(x, w, bias)
-        elif not refusal_of(layer):
+        elif not problem_of(layer):
             w = layer.weight.data  # vLLM's parameters run Python code on every attribute
-            if _is_matrix(w) and not torch._C._is_any_autocast_enabled():
+            if _is_matrix(w) and not is_autocasting():
                 try:
                     return linear(x, w, bias)
                 except Exception as error:
-                    give_up(layer, error)
+                    fall_back(layer, error)
         return stock(self, layer, x, bias)
 
     vars(apply)[_MARK] = True

@@ -10,9 +10,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.jit import JITFunction
+from triton import JITFunction
 
+from tuner.compat.torch import TorchDispatchMode
 from tuner.compat.triton import build_launcher, compile_for
 from tuner.core.fields import Shape
 from tuner.core.space import Config

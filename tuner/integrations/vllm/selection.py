@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from tuner import client
@@ -25,12 +25,12 @@ def _our_attention(wanted: Any) -> Any:
     try:
         from tuner.integrations.vllm import attention
 
-        reason = attention.objection(wanted)
+        problem = attention.problem(wanted)
     except Exception as error:
-        reason = summary(error)
-    if reason is None:
+        problem = summary(error)
+    if problem is None:
         return attention.TunerAttentionBackend
-    _say_why("attention", reason)
+    _warn_fallback("attention", problem)
     return None
 
 
@@ -54,19 +54,18 @@ def _steered(select: Callable[..., Any], quantized: bool) -> Callable[..., Any]:
             others = dict(kwargs)
             config = copy(args[0] if args else others.pop(parameter))
             config.moe_backend = "triton"
-            if (reason := experts.objection(config, quantized)) is None:
+            if (problem := experts.problem(config, quantized)) is None:
                 backend, chosen = select(config, *args[1:], **others)
                 if chosen is experts.TritonExperts:
                     return backend, experts.TunerExperts
-                reason = f"they need {getattr(chosen, '__name__', backend)}"
+                problem = f"they need {getattr(chosen, '__name__', backend)}"
         except Exception as error:
-            reason = summary(error)
-        _say_why("experts", reason)
+            problem = summary(error)
+        _warn_fallback("experts", problem)
         return select(*args, **kwargs)
 
     return steer
 
 
-@cache
-def _say_why(layers: str, reason: str) -> None:
-    client.warn_once(f"some {layers} layers stay on vLLM's kernels: {reason}")
+def _warn_fallback(layers: str, problem: str) -> None:
+    client.warn_once(f"some {layers} layers stay on vLLM's kernels: {problem}")

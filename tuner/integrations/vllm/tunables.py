@@ -11,14 +11,13 @@ from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Cost, Tunable
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
-from tuner.kernels.moe.config import operand_bytes
 from tuner.kernels.moe.tunable import TUNABLE as MOE
-from tuner.kernels.quant.scheme import BLOCK, QUANT
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, QUANT, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
-_MOST_ACCUMULATORS = 128  # for each thread
-_STARTS = (  # columns, depth in bytes, warps, stages
+_MAX_ACCUMULATORS = 128  # for each thread
+_STARTS = (  # block_n, block_k in bytes, warps, stages
     (64, 256, 4, 4), (128, 256, 4, 3), (32, 512, 4, 3), (128, 128, 4, 4), (128, 128, 8, 4),
     (256, 128, 8, 4), (256, 128, 8, 3),
 )  # fmt: skip
@@ -58,9 +57,9 @@ class VllmKernel(Tunable):
 
     def space(self, shape: Shape, target: Target) -> Space:
         rows, nvidia = self.rows(shape), target.vendor == "nvidia"
-        tallest = next_power_of_two(4 * rows)
+        max_block_m = next_power_of_two(4 * rows)
         axes: dict[str, Sequence[Any]] = {
-            "BLOCK_SIZE_M": [m for m in (16, 32, 64, 128, 256) if m <= max(tallest, 16)][-4:],
+            "BLOCK_SIZE_M": [m for m in (16, 32, 64, 128, 256) if m <= max(max_block_m, 16)][-4:],
             "BLOCK_SIZE_N": (32, 64, 128, 256),
             "BLOCK_SIZE_K": (32, 64, 128, 256),
             "GROUP_SIZE_M": (1, 8, 32) if rows > 16 else (1,),
@@ -74,7 +73,7 @@ class VllmKernel(Tunable):
     def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
         if any(type(config.get(name)) is not int or config[name] < 1 for name in _BLOCKS):
             return f"the config needs {', '.join(_BLOCKS)}"
-        if shape["quant"] != "none" and target.chip.fp8 == "none":
+        if scheme_of(shape).is_quantized and target.chip.fp8 == "none":
             return f"{target.arch} cannot multiply fp8"
         return None
 
@@ -87,14 +86,14 @@ class VllmKernel(Tunable):
         return compile_launches(self.launches, shape, config, target)
 
     def _starts(self, shape: Shape, target: Target) -> Iterator[Config]:
-        height = min(max(next_power_of_two(self.rows(shape)), 16), 128)
+        fitted_m = min(max(next_power_of_two(self.rows(shape)), 16), 128)
         for block_m in dict.fromkeys(
-            (min(2 * height, 128) if self.rows(shape) > 8 else 16, height)
+            (min(2 * fitted_m, 128) if self.rows(shape) > 8 else 16, fitted_m)
         ):
-            for block_n, depth, warps, stages in _STARTS:
-                block_k = depth // operand_bytes(shape)
+            for block_n, k_bytes, warps, stages in _STARTS:
+                block_k = k_bytes // weight_bytes(shape)
                 config = _config(target, block_m, block_n, block_k, warps, stages)
-                if _fits(config, shape, target) and (block_m > 32) == (depth == 128):
+                if _fits(config, shape, target) and (block_m > 32) == (k_bytes == 128):
                     yield config
 
 
@@ -106,13 +105,13 @@ def _config(target: Target, m: int, n: int, k: int, warps: int, stages: int) -> 
 
 def _fits(config: Config, shape: Shape, target: Target) -> bool:
     m, n, k = (config[name] for name in _BLOCKS)
-    blocked = shape["quant"] == "fp8_block"
+    block = scheme_of(shape).block
     buffers = config["num_stages"] - (target.chip.matrix not in ("wgmma", "tcgen05"))
-    each_thread = m * n * (1 + blocked) // (config["num_warps"] * target.chip.wave)
+    each_thread = m * n * (2 if block else 1) // (config["num_warps"] * target.chip.wave)
     return bool(
-        (m + n) * k * operand_bytes(shape) * buffers <= target.chip.shared_bytes
-        and 2 <= each_thread <= _MOST_ACCUMULATORS
-        and (not blocked or k <= BLOCK)
+        (m + n) * k * weight_bytes(shape) * buffers <= target.chip.shared_bytes
+        and 2 <= each_thread <= _MAX_ACCUMULATORS
+        and (not block or k <= block)
     )
 
 
@@ -139,7 +138,7 @@ class VllmMoe(VllmKernel):
 
     def tolerance(self, shape: Shape) -> float:
         """vLLM rounds after each GEMM, the activation and the sum, and again in fp8 in between."""
-        if shape["quant"] != "none":
+        if scheme_of(shape).is_quantized:
             return 1e-1
         return {"bf16": 1e-2, "fp16": 2e-3, "fp32": 5e-3}[shape["dtype"]]  # fp32 is TF32 there
 
@@ -160,7 +159,7 @@ class VllmLinear(VllmKernel):
         Size("n", least=1, most=2**24),
         Size("k", least=1, most=2**24),
         dtype_field(),
-        OneOf("quant", words=("fp8_block",), default="fp8_block", aliases=QUANT.aliases),
+        OneOf("quant", words=(FP8_BLOCK.name,), default=FP8_BLOCK.name, aliases=QUANT.aliases),
     )
     files = ("quantization/utils/fp8_utils.py",)
 

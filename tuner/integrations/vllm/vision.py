@@ -8,9 +8,18 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
 
 from tuner import kernels
-from tuner.integrations.vllm.fallback import give_up, insisting_model, refusal_of
+from tuner.integrations.engines.fallback import fall_back, problem_of
 
 BACKEND = "TRITON_ATTN"  # models then prepare the offsets and the longest length
+_INSISTING = {"OpenPanguVLForConditionalGeneration"}  # their towers raise under that backend
+
+
+def insisting_model(config: Any, architectures: set[str]) -> str | None:
+    """The model or draft model of this VllmConfig, if it is among `architectures`."""
+    draft = getattr(getattr(config, "speculative_config", None), "draft_model_config", None)
+    models = filter(None, (getattr(config, "model_config", None), draft))
+    names: set[str] = {name for model in models for name in model.architectures or ()}
+    return min(names & architectures, default=None)
 
 
 def prefer_triton(vision: Any) -> None:
@@ -30,7 +39,7 @@ def _is_free_to_choose() -> bool:
     config = get_current_vllm_config_or_none()
     towers = getattr(config and config.model_config, "multimodal_config", None)
     is_fp8 = getattr(towers, "mm_encoder_attn_dtype", None) == "fp8"
-    return not is_fp8 and not insisting_model(config, "tower")
+    return not is_fp8 and not insisting_model(config, _INSISTING)
 
 
 def replace_triton(module: Any) -> None:
@@ -38,11 +47,11 @@ def replace_triton(module: Any) -> None:
 
     @wraps(stock)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not refusal_of(layer):
+        if not problem_of(layer):
             try:
                 return _attend(layer, *args, **kwargs)
             except Exception as error:
-                give_up(layer, error)
+                fall_back(layer, error)
         return stock(layer, *args, **kwargs)
 
     module.MMEncoderAttention._forward_triton = forward

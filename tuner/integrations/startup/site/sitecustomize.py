@@ -10,7 +10,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 def _inject() -> None:
     hook = os.path.join(os.path.dirname(_HERE), "hook.py")
     code = SourceFileLoader("", hook).get_code("")
-    exec(code or "", {"__name__": "tuner_startup", "__file__": hook})
+    engines = os.environ.get("_TUNER_ENGINES")
+    exec(code or "", {"__name__": "tuner_startup", "__file__": hook, "ENGINES": engines})
 
 
 def _hand_over() -> None:

@@ -1,0 +1,7 @@
+"""What every serving engine's integration shares. docs/extending.md says how to add one.
+
+engine      the declaration: its variable, its patches, and the snapshot that its ranks share
+lifecycle   keeps the daemon off the GPU while a worker starts, and announces the server
+winners     tuned configs for the engine's own kernels
+fallback    returns a layer to the engine's kernel
+"""
