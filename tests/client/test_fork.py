@@ -133,7 +133,8 @@ def test_a_child_forked_during_interpreted_calls_can_make_its_own(site):
                 kernels.linear(x, x)
                 running.set()
 
-        threading.Thread(target=churn).start()
+        for _ in range(2):
+            threading.Thread(target=churn).start()
         running.wait()
         for _ in range(3):
             if os.fork() == 0:

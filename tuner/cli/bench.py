@@ -131,7 +131,7 @@ def _cases(
 
 def _versions() -> dict[str, str]:
     found = {name: version_of(name) for name in ("torch", "vllm", "flash_attn")}
-    triton = triton_build().partition("-")[2]
+    triton = triton_build().partition(" ")[0].partition("-")[2]
     return {"tuner": tuner.__version__, "triton": triton} | {n: v for n, v in found.items() if v}
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-from tuner.client.fork import fork_guard as fork_guard
 from tuner.client.log import warn_once
 from tuner.client.reporter import SpoolWriter
 from tuner.client.shipped import configs_to_borrow

@@ -38,17 +38,22 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 def space(shape: Shape, target: Target) -> Space:
     if target.vendor == "cpu":
         return _interpreter_space(shape, target)
-    others = other_configs(shape, target)
 
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    specialized = list(dict.fromkeys(_specialized_starts(shape, target)))
-    if not specialized:
-        starts = filter(
-            keep, [*_portable_starts(shape, target), *_specialized_decodes(shape, target)]
-        )
-        return Space(_portable_axes(shape, target), keep, [*others, *starts])
+    is_specialized = any(_specialized_starts(shape, target))
+
+    def starts() -> Iterator[Config]:
+        yield from other_configs(shape, target)
+        if is_specialized:
+            yield from dict.fromkeys(_specialized_starts(shape, target))
+        else:
+            yield from filter(keep, _portable_starts(shape, target))
+            yield from filter(keep, _specialized_decodes(shape, target))
+
+    if not is_specialized:
+        return Space(_portable_axes(shape, target), keep, starts())
 
     def keep_few(config: Config) -> bool:
         """These compile slowly, and ring buffers of other depths have not been seen to win."""
@@ -56,7 +61,7 @@ def space(shape: Shape, target: Target) -> Space:
         usual = depth >= 256 if config["block_m"] > CONSUMER_ROWS else config["block_n"] == 64
         return config["schedule"] == SPECIALIZED and usual and keep(config)
 
-    return Space(_specialized_axes(shape), keep_few, [*others, *specialized])
+    return Space(_specialized_axes(shape), keep_few, starts())
 
 
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:

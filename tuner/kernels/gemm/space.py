@@ -75,14 +75,19 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    if scheme_of(shape).is_quantized:
-        deeper = [c.but(block_k=128) for c in _starts(shape, target)]
-        shorter = [c.but(num_stages=3) for c in deeper if c["num_stages"] > 3 and rows > 256]
-        return Space(axes, keep, list(filter(keep, deeper + shorter)))
-    starts = list(_starts(shape, target))
-    if _is_rdna(target):  # its operands stay in registers, and deep tiles spill by the hundred
-        starts = [c.but(block_k=c["block_k"] // 2 if rows <= _SKINNY_ROWS else 32) for c in starts]
-    return Space(axes, keep, [BLAS, *filter(keep, starts)])
+    def starts() -> Iterator[Config]:
+        tiles = list(_starts(shape, target))
+        if scheme_of(shape).is_quantized:
+            tiles = [c.but(block_k=128) for c in tiles]
+            tiles += [c.but(num_stages=3) for c in tiles if c["num_stages"] > 3 and rows > 256]
+        else:
+            yield BLAS
+            if _is_rdna(target):  # its operands stay in registers, and deep tiles spill
+                is_skinny = rows <= _SKINNY_ROWS
+                tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
+        yield from filter(keep, tiles)
+
+    return Space(axes, keep, starts())
 
 
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:

@@ -5,6 +5,7 @@ their turn as starts.
 """
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tuner.core.fields import Shape, cdiv, next_power_of_two
@@ -73,24 +74,24 @@ def space(shape: Shape, target: Target) -> Space:
     if target.vendor == "cpu":  # where warps and stages mean nothing, and small tiles take longer
         axes = {name: (value,) for name, value in default(shape, target).items()}
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})
-    tiled = [c for c in _tiled_starts(shape, target) if _promising_tiles(c, shape, target)]
-    streamed = [] if streamed_problem(shape, target) else list(_streamed_starts(shape, target))
+    tiled = (c for c in _tiled_starts(shape, target) if _promising_tiles(c, shape, target))
+    streamed = () if streamed_problem(shape, target) else _streamed_starts(shape, target)
     if _suits_tokenwise(shape):
         return Space(
             _tokenwise_axes(target),
             lambda config: _promising_tokenwise(config, shape, target),
-            [*_tokenwise_starts(shape, target), *tiled[:2]],
+            chain(_tokenwise_starts(shape, target), islice(tiled, 2)),
         )
     if streamed and _block_m(shape, 128) == 128:
         return Space(
             _streamed_axes(),
             lambda config: _promising_streamed(config, shape, target),
-            [*tiled, *streamed],
+            chain(tiled, streamed),
         )
     return Space(
         _tiled_axes(shape, target),
         lambda config: _promising_tiles(config, shape, target),
-        [*tiled, *streamed],
+        chain(tiled, streamed),
     )
 
 

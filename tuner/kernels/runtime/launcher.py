@@ -1,5 +1,6 @@
 """Runs a plan: through Triton's public launch, on its interpreter, or directly."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tuner.client.session import fork_guard
+from tuner.client import fork_guard
 from tuner.compat import triton as compat
 from tuner.compat.torch import current_device, current_stream
 from tuner.core.dtypes import nbytes
@@ -22,6 +23,14 @@ _SCRATCH_ALIGNMENT = 256
 
 _loaded: dict[tuple[str, int], Any] = {}  # by signature and device
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
+
+
+def _renew_interpreter_lock() -> None:
+    global _interpreter_lock
+    _interpreter_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_interpreter_lock)
 
 
 class Launcher:
@@ -87,7 +96,7 @@ class InterpreterLauncher(Launcher):
 
     def launch(self, tensors: Tensors, addresses: list[int]) -> None:
         # Constants stay plain: in Triton 3.9's interpreter, constexpr * tensor gives a constexpr.
-        with fork_guard(), _interpreter_lock:
+        with _interpreter_lock, fork_guard():  # in this order, or waiting threads starve a fork
             counters = self._launch_all(tensors, lambda value: value)
         if counters.any():
             raise RuntimeError("the launches did not leave their counters at zero")
