@@ -32,12 +32,14 @@ class _StoredWinners(Snapshot):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self.path, self._history = Path(), _HISTORY.format(", ".join(PROVENANCE))
+        self.path, self._history_query = Path(), _HISTORY.format(", ".join(PROVENANCE))
         self._transaction = connection
 
     def _rows(self, query: str, parameters: Any) -> list[Any]:
-        named = re.sub(r"LIMIT \d+\)", r"\g<0> AS near", query)  # as PostgreSQL 15 requires
-        return list(map(tuple, self._transaction.execute(text(named), parameters)))
+        query = re.sub(r"LIMIT \d+\)", r"\g<0> AS near", query)  # PostgreSQL 15 wants an alias
+        query = re.sub(r"\?(\d)", r":p\1", query)  # SQLite's numbered parameters, as named ones
+        values = {f"p{number}": value for number, value in enumerate(parameters, 1)}
+        return list(map(tuple, self._transaction.execute(text(query), values)))
 
 
 class Results:
