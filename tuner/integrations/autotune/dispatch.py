@@ -1,6 +1,7 @@
 """What takes the place of `Autotuner.run`. A warm call does less than Triton's own does."""
 
 from collections.abc import Callable
+from itertools import repeat
 from time import monotonic
 from typing import Any
 
@@ -17,6 +18,7 @@ from tuner.integrations.autotune.binding import Binding, SharedCache
 from tuner.integrations.autotune.kernel import Kernel
 
 _STATE = "_tuner_state"
+_DTYPE, _NONE = repeat("dtype"), repeat(None)  # `map` saves the frame of a comprehension
 
 
 class _State:
@@ -47,7 +49,7 @@ def run(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stock: An
     signature = (
         state.device(),
         *map(named.get, kernel.keys),
-        *[getattr(value, "dtype", None) for value in named.values()],
+        *map(getattr, named.values(), _DTYPE, _NONE),
     )
     binding = state.bindings.get(signature)
     if binding is None or autotuner.cache.get(binding.cache_key) is not binding.option.original:
