@@ -46,9 +46,6 @@ is_autocasting: Callable[[], bool] = _private(
 no_autocast: Callable[[], AbstractContextManager[Any]] = _private(
     "_DisableAutocast", _disable_autocast
 )
-any_requires_grad: Callable[..., bool] = _private(
-    "_any_requires_grad", lambda *values: any(getattr(v, "requires_grad", False) for v in values)
-)
 increment_versions: Callable[[list[torch.Tensor]], None] = _private(
     "_increment_version", torch.autograd.graph.increment_version
 )

@@ -5,6 +5,7 @@ operator and comes back here with plain tensors.
 """
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tuner.client.selector import SelectorTable
-from tuner.compat.torch import any_requires_grad, may_have_tangents, no_autocast
+from tuner.compat.torch import may_have_tangents, no_autocast
 from tuner.core.errors import BadInput
 from tuner.kernels.runtime.binding import REFERENCE, Backend, Binding
 from tuner.kernels.runtime.custom_op import CustomOp, as_config, is_plain
@@ -33,38 +34,37 @@ class Operator:
         self._tunable, self._canonical = tunable, tunable.canonical_options
         self._reference = reference.reference
         self._backends = {REFERENCE: self._run_reference, **backends}
-        self._custom_op = CustomOp(tunable, self._run, getattr(reference, "backward", None))
+        self._custom_op = CustomOp(
+            tunable, partial(self, is_unwrapped=True), getattr(reference, "backward", None)
+        )
 
     def __call__(
-        self, tensors: Tensors, options: tuple[Any, ...], config: Any, alias: Hashable = None
-    ) -> Any:
-        """The output, or a tuple if there are several. Outputs passed as None are allocated.
-
-        `alias` is a cheaper key under which the caller wants to find this call's binding.
-        """
-        if _is_compiling() or (_is_grad_enabled() and any_requires_grad(*tensors)):
-            return self._custom_op(tensors, options, config)
-        if may_have_tangents():
-            return self._custom_op(tensors, options, config)
-        return self._run(tensors, options, config, alias, True)
-
-    def _run(
         self,
         tensors: Tensors,
         options: tuple[Any, ...],
         config: Any,
         alias: Hashable = None,
-        may_unwrap: bool = False,
+        is_unwrapped: bool = False,
     ) -> Any:
+        """The output, or a tuple if there are several. Outputs passed as None are allocated.
+
+        `alias` is a cheaper key under which the caller wants to find a library's binding.
+        `is_unwrapped` is for the custom operator: torch has done all that it can to the tensors.
+        """
+        if not is_unwrapped and (_is_compiling() or may_have_tangents()):
+            return self._custom_op(tensors, options, config)
         if config is not None:
             config = as_config(config)
         keyed, addresses = options, [0] * len(tensors)
+        is_recording, needs_grad = _is_grad_enabled(), False
         try:
             if self._canonical is not None:
                 keyed = self._canonical(tensors, options)
             layout: list[Any] = [keyed, None if config is None else config.text]
             for slot, t in enumerate(tensors):
                 if t is not None:
+                    if is_recording and t.requires_grad:
+                        needs_grad = True
                     addresses[slot] = address = t.data_ptr()
                     layout += (
                         slot, t.shape, t.stride(), t.dtype, t.get_device(),
@@ -74,9 +74,11 @@ class Operator:
             binding = self.bindings.get(key)
         except (AttributeError, RuntimeError, TypeError):  # the cause is named below
             key = binding = None
+        if needs_grad and not is_unwrapped:
+            return self._custom_op(tensors, options, config)
         if binding is None:
             if odd := [slot for slot, t in enumerate(tensors) if t is not None and not is_plain(t)]:
-                if may_unwrap:
+                if not is_unwrapped:
                     return self._custom_op(tensors, options, config)
                 raise BadInput(f"{self._tunable.Tensors._fields[odd[0]]} has no memory of its own")
             binding = Binding(self._tunable, self._backends, tensors, keyed, config)
