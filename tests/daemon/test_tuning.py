@@ -56,3 +56,8 @@ def test_a_config_that_fails_only_in_a_race(site):
     shown = site.json("show toy m=8 n=1 trouble=race")
     assert (shown["winner"]["config"], failures(shown)) == ({"step": 1}, [({"step": 2}, "unfit")])
     assert site.sql("SELECT round FROM jobs") == [(1,)]
+
+
+def test_a_search_that_breaks_down_keeps_what_it_has_timed(site):
+    assert "the search ends early" in site.run("tune toy m=8 n=1 trouble=search").stderr
+    assert site.sql("SELECT config FROM winners") == [('{"step":0}',)]

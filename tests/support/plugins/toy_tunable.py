@@ -23,6 +23,7 @@ TROUBLES = (
     "slow",
     "disagrees",
     "race",
+    "search",
 )
 
 
@@ -36,6 +37,8 @@ class Toy(Tunable):
         return Config(step=0)
 
     def space(self, shape, target):
+        if shape["trouble"] == "search":
+            return Space({"step": (0, 1, BEST)}, keep=lambda config: config["no such field"])
         return Space({"step": (0, 1, BEST)})
 
     def cost(self, shape):
