@@ -7,6 +7,7 @@ compiler. Its miss report names its cache and its arguments' layout, and is kept
 
 import logging
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -20,7 +21,7 @@ from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.miss import Miss
+from tuner.core.miss import Miss, recording_folder
 from tuner.core.snapshot import key_id
 from tuner.core.space import TRITON
 from tuner.core.target import CPU, Target
@@ -90,6 +91,8 @@ class Precompiler:
         still_open = {key for key, job in jobs.items() if job.state.is_open}
         ended = {folder: key for folder, key in self._keys.items() if key not in still_open}
         winners = self._store.results.winners_of(ended.values())
+        for key in winners:  # a call recorded after its key was tuned may hold users' tokens too
+            shutil.rmtree(recording_folder(self._store.home, key), ignore_errors=True)
         for folder, key in ended.items():
             for report, miss in _reports(folder):
                 if key not in winners or (config := winners[key].config).backend != TRITON:
