@@ -128,7 +128,7 @@ def test_attention_is_tuned_under_the_keys_that_its_calls_have():
         inputs = workloads.input_sets(case, "meta")[0]
         operands = {n: operand_of(value) for n, value in inputs.items() if torch.is_tensor(value)}
         longest = inputs["max_seqlen_q"], inputs["max_seqlen_k"]
-        options = attention.Options(*longest, None, inputs["causal"], *inputs["window_size"])
+        options = attention.Options(*longest, None, inputs["causal"], inputs["window_size"])
         called = attention.shape(attention.fields_of(Call(operands, options._asdict())))
         assert case._replace(shape=called).key(target) == case.key(target)
 
