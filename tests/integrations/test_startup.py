@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
-import sysconfig
 import venv
+from pathlib import Path
 
+import click
 import pytest
 from support.installation import ROOT, finish
 
@@ -23,6 +24,7 @@ IS_INJECTED = (
 HEAVY = "import sys; print(*{'torch', 'triton', 'transformers', 'sqlalchemy'} & sys.modules.keys())"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "injected"),
     [
@@ -84,10 +86,13 @@ def test_a_frozen_run_gives_late_children_the_snapshot_of_its_start(site, before
     assert (ran.stdout.strip(), ran.stderr) == (sources, "")
 
 
+@pytest.mark.slow
 def test_enable_and_disable_act_on_their_own_environment(site, tmp_path):
     venv.create(tmp_path / "scratch", symlinks=True)
     python = tmp_path / "scratch" / "bin" / "python"
-    borrowed = os.pathsep.join([site.environment["PYTHONPATH"], sysconfig.get_path("purelib")])
+    borrowed = os.pathsep.join(
+        [site.environment["PYTHONPATH"], str(Path(click.__file__).parents[1])]
+    )
 
     def run(*words):
         variables = {**site.environment, "PYTHONPATH": borrowed}

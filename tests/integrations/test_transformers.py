@@ -220,6 +220,7 @@ def test_the_first_layers_of_a_pretrained_model_give_eager_logits(calls):
 
 
 @needs_model
+@pytest.mark.slow
 def test_a_pretrained_model_generates_as_in_eager_mode_under_tuner_run(site):
     script = f"""
         import torch, transformers

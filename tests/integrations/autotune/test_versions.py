@@ -20,10 +20,10 @@ APPLICATION = """
     import sys, time
     import torch, triton, triton.language as tl
     import tuner
-    from tuner.integrations.autotune import binding
     from tuner.client import selector
     from tuner.compat import torch as compat
     from tuner.compat.triton import compile_for
+    from tuner.integrations.autotune import binding
 
     target = tuner.Target.parse(sys.argv[1])
     compile_for(target)
@@ -64,19 +64,19 @@ DAEMON = """
     from tuner.core.settings import Settings
     from tuner.core.trial import Winner
     from tuner.daemon.compilers import Compilers
-    from tuner.daemon.delivery import Delivery
+    from tuner.daemon.precompile import Precompiler
     from tuner.db import Store
 
     home, config = Home.from_environment(), Config(BLOCK=64, num_warps=4, num_ctas=1, num_stages=3)
     compilers = Compilers(Settings(compile_workers=1), home.folder("cache"))
     with Store(home) as store:
-        delivery = Delivery(store, compilers)
+        precompiler = Precompiler(store, compilers)
         for line in sys.stdin:
             for path in list(home.spool.iterdir()):
-                delivery.keep(path, miss := Miss.decode(path.read_bytes()))
-            delivery.deliver({miss.key: config})
+                precompiler.add(path, miss := Miss.decode(path.read_bytes()))
             with store.database.write() as connection:
                 store.results.put(connection, [(Winner(miss.key, config, 1, 1, 0, ""), [])])
+            precompiler.run()
             store.publisher.publish()
             print("done", flush=True)
     compilers.close()
