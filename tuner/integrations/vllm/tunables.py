@@ -146,6 +146,7 @@ class VllmMoe(VllmKernel):
         return MOE.inputs(shape, device)
 
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
+        self.launches()  # importing vLLM can outlast a trial's time limit, and this step's is long
         return MOE.input_sets(shape, device, count)
 
     def reference(self, inputs: Any) -> Any:
