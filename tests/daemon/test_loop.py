@@ -12,13 +12,13 @@ LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default is slower beyond 
 APPLICATION = """
 import sys, time, torch, tuner
 from tuner import kernels
-from tuner.kernels.gemm import api
+from tuner.kernels.gemm.tunable import TUNABLE
 
 x, w = torch.randn(13, 32).bfloat16(), torch.randn(1024, 32).bfloat16()
 def call():
     expected = x.float() @ w.float().T
     assert (kernels.linear(x, w) - expected).norm() < 5e-3 * expected.norm()
-    (binding,) = api._dispatch._bindings.values()
+    (binding,) = set(TUNABLE.operator.bindings.values())
     print(binding.config.text, flush=True)
 call()
 for line in sys.stdin:
