@@ -24,6 +24,7 @@ TINY = {
 OPTIONS = "--max-num-batched-tokens 1 --model"
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_winners_and_the_next_one_does_the_rest(site, model):
     site.configure(trials=1)
     path = model(**TINY)

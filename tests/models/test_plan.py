@@ -1,57 +1,17 @@
 """The shapes of each kind of model. The expected sizes were worked out from vLLM's layers."""
 
-import json
 import random
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models.plans import MOE, assert_tunable, layers, sizes
 
 from tuner.core import registry
 from tuner.core.errors import BadInput
 from tuner.core.target import Target
 from tuner.models import plan_model
 from tuner.models.serving import keyed_lengths
-
-SHARED = Path(__file__).resolve().parents[3] / "shared/models"
-
-MOE = {
-    "model_type": "qwen3_moe",
-    "num_experts": 60,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 1024,
-}
-MLA = MOE | {
-    "model_type": "deepseek_v3",
-    "first_k_dense_replace": 1,
-    "n_shared_experts": 2,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
-HYBRID = {
-    "model_type": "qwen3_next",
-    "head_dim": 256,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-TOWER = {"depth": 2, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304}
-
-
-def sizes(plan, layer, fields="n k"):
-    launches = (launch for launch in plan.launches if layer in launch.layers)
-    return {tuple(launch.shape[name] for name in fields.split()) for launch in launches}
-
-
-def layers(plan):
-    return {layer for launch in plan.launches for layer in launch.layers}
 
 
 def test_a_dense_model_has_fused_projections_and_a_padded_vocabulary(model):
@@ -150,111 +110,6 @@ def test_experts_are_cut_by_tensor_parallelism_or_dealt_out_whole(model):
     assert "gate_up_proj" in layers(plan_model(model(**MOE, mlp_only_layers=[0])))
 
 
-def test_mla_decodes_on_the_compressed_cache_and_prefills_on_whole_heads(model):
-    plan, heads = plan_model(model(**MLA), tp=4), "heads kv_heads head_dim v_dim page"
-    assert sizes(plan, "MLA decode", heads) == {(8, 1, 576, 512, 16)}
-    assert sizes(plan, "MLA prefill", heads) == {(8, 8, 192, 128, 0)}
-    assert sizes(plan, "fused_qkv_a_proj") == {(2112, 4096)}
-    assert sizes(plan, "q_b_proj") == {(1536, 1536)}
-    assert sizes(plan, "kv_b_proj") == {(2048, 512)}
-    assert sizes(plan, "shared gate_up_proj") == {(1024, 4096)}
-    assert sizes(plan, "down_proj") == {(4096, 3584)}
-    lite = plan_model(model(**MLA | {"q_lora_rank": None}))
-    assert sizes(lite, "q_proj") | sizes(lite, "kv_a_proj_with_mqa") == {(6144, 4096), (576, 4096)}
-
-
-@pytest.mark.parametrize(
-    ("changes", "windows"),
-    [
-        ({}, {128}),
-        ({"use_sliding_window": False}, {0}),
-        ({"use_sliding_window": True, "max_window_layers": 4}, {0, 128}),
-        ({"model_type": "gemma2"}, {0, 128}),
-        ({"layer_types": ["sliding_attention", "full_attention"] * 4}, {0, 128}),
-        ({"layer_types": ["full_attention"] * 8}, {0}),
-    ],
-)
-def test_sliding_layers(model, changes, windows):
-    plan = plan_model(model(sliding_window=128, **changes))
-    assert {shape["window"] for _, shape in plan.shapes if "window" in shape} == windows
-
-
-def test_linear_attention_is_named_and_enlarges_the_pages(model):
-    plan = plan_model(model(**HYBRID))
-    assert sizes(plan, "in_proj_qkvz") == {(12288, 4096)}
-    assert sizes(plan, "qkv_proj") == {((2 * 16 + 4) * 256, 4096)}
-    assert sizes(plan, "attention", "page") == {(544,)}
-    assert ["6 linear-attention layers" in sentence for sentence in plan.uncovered] == [True]
-
-
-def test_nested_text_and_vision_configs(model):
-    text = json.loads(Path(model()).read_text())
-    plan = plan_model(model(hidden_size=1, text_config=text, vision_config=TOWER), tp=2)
-    assert sizes(plan, "o_proj") == {(4096, 2048)}
-    assert sizes(plan, "vision attn.qkv") == {(1728, 1152)}
-    assert sizes(plan, "vision attention", "heads head_dim causal page") == {(8, 72, False, 0)}
-    odd = plan_model(model(vision_config={"depth": 2}))
-    assert odd.uncovered == ["The vision tower is left out: vision_config.hidden_size is missing."]
-
-
-def test_an_encoder_has_no_mask_gate_or_logits(model):
-    plan = plan_model(model(model_type="bert", torch_dtype=None))
-    assert layers(plan) == {"qkv_proj", "o_proj", "up_proj", "down_proj", "attention"}
-    assert sizes(plan, "attention", "causal page dtype") == {(False, 0, "fp16")}
-
-
-def compressed(**weights):
-    group = {"weights": {"type": "float", "num_bits": 8, **weights}, "input_activations": {"a": 1}}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-
-
-@pytest.mark.parametrize(
-    ("stored", "quant"),
-    [
-        ({"quant_method": "fp8"}, "fp8_tensor"),
-        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, "fp8_block"),
-        (
-            {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.0.mlp.gate"]},
-            "fp8_tensor",
-        ),
-        (compressed(strategy="channel") | {"ignore": ["re:.*mlp.gate$", "re:("]}, "fp8_channel"),
-        (compressed(strategy="block", block_structure=[128, 128]), "fp8_block"),
-    ],
-)
-def test_fp8_spares_the_router_and_the_logits(model, stored, quant):
-    plan = plan_model(model(**MOE, quantization_config=stored))
-    assert sizes(plan, "experts", "quant") == sizes(plan, "qkv_proj", "quant") == {(quant,)}
-    assert sizes(plan, "router", "quant") == sizes(plan, "lm_head", "quant") == {("none",)}
-
-
-@pytest.mark.parametrize(
-    ("skipped", "quants"),
-    [
-        ("model.layers.*.self_attn", {"none"}),
-        ("o_proj", {"none"}),
-        ("re:.*self_attn", {"none"}),
-        ("model.layers.3.self_attn.o_proj", {"none", "fp8_tensor"}),
-    ],
-)
-def test_modules_that_a_checkpoint_leaves_unquantized(model, skipped, quants):
-    plan = plan_model(
-        model(quantization_config={"quant_method": "fp8", "ignored_layers": [skipped]})
-    )
-    assert {quant for (quant,) in sizes(plan, "o_proj", "quant")} == quants
-    assert sizes(plan, "down_proj", "quant") == {("fp8_tensor",)}
-
-
-@pytest.mark.parametrize(
-    "stored", [{"quant_method": "awq", "bits": 4}, compressed(type="int", num_bits=4)]
-)
-def test_int4_layers_are_named_and_left_out(model, stored):
-    plan = plan_model(model(**MOE, quantization_config=stored))
-    assert layers(plan) == {"attention", "router", "lm_head"}
-    (sentence,) = plan.uncovered
-    assert "int4" in sentence
-    assert "qkv_proj, o_proj, experts" in sentence
-
-
 def test_dtypes_follow_the_server(model):
     assert sizes(plan_model(model(torch_dtype="float32")), "o_proj", "dtype") == {("bf16",)}
     plan = plan_model(model(), dtype="half", kv_cache_dtype="fp8_e4m3", quantization="fp8")
@@ -265,7 +120,7 @@ def test_dtypes_follow_the_server(model):
 @pytest.mark.parametrize(
     ("changes", "options", "words"),
     [
-        ({"model_type": "novel"}, {}, "'novel' is unknown"),
+        ({"model_type": None}, {}, "is unknown: the config has no model_type"),
         ({"head_dim": 1024}, {}, "attention is left out: head_dim must be"),
         ({"layer_types": ["mamba", "attention"] * 4}, {}, "4 mamba layers are left out"),
         (MOE | {"hidden_act": "tanh"}, {}, "The experts are left out"),
@@ -289,7 +144,7 @@ def test_what_is_not_covered_is_named(model, changes, options, words):
         ({}, {"max_model_len": 0}, "max_model_len must be"),
         ({}, {"dtype": "int8"}, "dtype must be one of"),
         ({}, {"kv_cache_dtype": "fp16"}, "kv_cache_dtype must be auto, bf16 or fp8"),
-        ({"hidden_size": None}, {}, "config.json: hidden_size is missing"),
+        ({"hidden_size": None, "model_type": None}, {}, "config.json: hidden_size is missing"),
         ({"hidden_size": "wide"}, {}, "hidden_size must be a whole number"),
         ({"num_hidden_layers": 10**9}, {}, "num_hidden_layers must be .* to 4096"),
         ({"layer_types": ["full_attention"]}, {}, "1 entries for 8 layers"),
@@ -334,13 +189,6 @@ def test_the_plan_covers_a_burst_however_it_arrives(model, requests, prompt):
             assert attention.bucket(attention.shape(sizes | fixed)) in planned, step
 
 
-def assert_tunable(plan):
-    target = Target.parse("sm_90:132")
-    for tunable, shape in plan.shapes:
-        assert tunable.bucket(tunable.shape(shape)) == shape
-        assert tunable.problem(tunable.default(shape, target), shape, target) is None
-
-
 @settings(max_examples=30)
 @given(st.integers(1, 50_000), st.integers(1, 2000), st.integers(1, 40_000))
 def test_any_limits_give_batches_that_attention_takes(model, length, seqs, tokens):
@@ -351,48 +199,27 @@ def test_any_limits_give_batches_that_attention_takes(model, length, seqs, token
     assert_tunable(plan)
 
 
-_JUNK = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-1, 70)
-    | st.integers()
-    | st.floats()
-    | st.text(max_size=4),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
-    ),
-    max_leaves=3,
+@pytest.mark.parametrize(
+    ("options", "target", "words"),
+    [
+        ({}, "sm_75:40", ["no bf16"]),
+        ({"dtype": "fp16"}, "sm_75:40", []),
+        ({"quantization": "fp8"}, "sm_80:108", ["cannot multiply fp8"]),
+        ({"kv_cache_dtype": "fp8"}, "gfx90a:104", ["KV cache"]),
+        ({"quantization": "fp8", "kv_cache_dtype": "fp8"}, "gfx942:304", []),
+    ],
 )
-_FIELDS = sorted({
-    *MLA, *HYBRID, "hidden_size", "num_hidden_layers", "torch_dtype", "layer_types",
-    "quantization_config", "vision_config", "text_config", "moe_layer_freq", "mlp_only_layers",
-    "sliding_window",
-})  # fmt: skip
+def test_dtypes_that_a_target_cannot_run(model, options, target, words):
+    found = plan_model(model(), **options).warnings(Target.parse(target))
+    assert all(word in sentence for word, sentence in zip(words, found, strict=True))
 
 
-@settings(max_examples=150)
-@given(
-    st.sampled_from([MOE, MLA, HYBRID]),
-    st.dictionaries(st.sampled_from(_FIELDS), _JUNK, max_size=2),
-)
-def test_a_damaged_config_is_planned_or_refused_in_a_line(model, base, damage):
-    try:
-        plan = plan_model(model(**base | damage), max_num_batched_tokens=2)
-    except BadInput as error:
-        assert "config.json: " in str(error)
-        assert "\n" not in str(error)
-    else:
-        assert plan.shapes or plan.uncovered
-
-
-if SHARED.is_dir():
-
-    @pytest.mark.parametrize("path", sorted(SHARED.glob("*.json")), ids=lambda path: path.stem)
-    def test_real_configs(path):
-        for tp in (1, 2):
-            plan = plan_model(str(path), tp=tp)
-            kernels = {tunable.name for tunable, _ in plan.shapes}
-            has_experts = "num_experts_per_tok" in path.read_text()
-            assert kernels == {"linear", "attention", *["moe"] * has_experts}
-            assert not [line for line in plan.uncovered if "unknown" in line or "left out:" in line]
-            assert_tunable(plan)
+def test_shapes_that_stay_on_vllms_kernels_are_marked_and_come_last(model):
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    plan = plan_model(model(**MOE, quantization_config=blocks))
+    marked = [launch for launch in plan.launches if launch.problem]
+    assert {launch.layers for launch in marked} == {("qkv_proj",), ("o_proj",)}
+    assert plan.launches[-len(marked) :] == marked
+    own = plan_model(model(**MOE, quantization_config=blocks), engine="vllm")
+    assert layers(own) == {"qkv_proj", "o_proj", "experts"}
+    assert not any(launch.problem for launch in own.launches)

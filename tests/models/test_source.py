@@ -10,7 +10,7 @@ import pytest
 
 from tuner.core.errors import BadInput
 from tuner.models import plan_model
-from tuner.models.source import LARGEST_CONFIG, load_config
+from tuner.models.source import MAX_CONFIG_BYTES, load_config
 
 PLAN = "plan --target gfx942:304 --model"
 
@@ -18,13 +18,17 @@ PLAN = "plan --target gfx942:304 --model"
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        found = self.path.startswith("/acme/small/resolve/")
+        is_known = self.path.startswith("/acme/small/resolve/")
+        self.content = self.server.files.get(self.path.rpartition("/")[2]) if is_known else None
+        found = self.content is not None
         gated = self.path.startswith("/acme/gated/")
         self.send_response(200 if found else 403 if gated else 404)
-        self.send_header("Content-Length", str(len(self.server.config) if found else 0))
+        self.send_header("Content-Length", str(len(self.content or b"")))
+        self.send_header("X-Repo-Commit", "1" * 40)
         if found:
-            self.send_header("ETag", '"abc"')
-            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", f'"{len(self.content)}"')
+        elif is_known:
+            self.send_header("X-Error-Code", "EntryNotFound")
         else:
             self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
         self.end_headers()
@@ -32,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.do_HEAD():
-            self.wfile.write(self.server.config)
+            self.wfile.write(self.content)
 
     def log_message(self, *_):
         pass
@@ -41,7 +45,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(site, model, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.config, server.asked = Path(model()).read_bytes(), []
+        server.files, server.asked = {"config.json": Path(model()).read_bytes()}, []
         for name in list(site.environment):
             if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
                 del site.environment[name]
@@ -55,14 +59,25 @@ def hub(site, model, tmp_path):
         server.shutdown()
 
 
-def test_a_name_fetches_the_config_alone_and_then_works_offline(site, hub, model):
+@pytest.mark.slow
+def test_a_name_fetches_only_configs_and_then_works_offline(site, hub, model):
     expected = site.json(PLAN, model())
     assert site.json(PLAN, "acme/small@v2") == expected
-    assert {path.rpartition("/")[2] for path in hub.asked} == {"config.json"}
+    assert {path.rpartition("/")[2] for path in hub.asked} == {
+        "config.json",
+        "hf_quant_config.json",
+    }
     assert "/v2/" in hub.asked[0]
     assert site.json(PLAN, "acme/small@v2", HF_HUB_OFFLINE="1") == expected
 
 
+@pytest.mark.slow
+def test_modelopts_side_file_is_fetched_too(site, hub):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "FP8"}}'
+    assert "fp8_tensor" in {row["shape"].get("quant") for row in site.json(PLAN, "acme/small")}
+
+
+@pytest.mark.slow
 def test_names_that_cannot_be_fetched(site, hub):
     assert "no file, folder or Hugging Face model" in site.refusal(PLAN, "acme/absent")
     assert "HF_TOKEN" in site.refusal(PLAN, "acme/gated", status=1)
@@ -96,7 +111,7 @@ def test_files_that_are_no_config(tmp_path, content, cause):
 def test_paths_that_hold_no_config(tmp_path):
     weights = tmp_path / "model.safetensors"
     weights.touch()
-    os.truncate(weights, LARGEST_CONFIG + 1)
+    os.truncate(weights, MAX_CONFIG_BYTES + 1)
     for path, cause in (
         (weights, "too large: the limit is 16 MiB"),
         (tmp_path, "holds no config.json"),

@@ -7,23 +7,24 @@ from typing import NamedTuple
 from tuner.core import registry
 from tuner.core.dtypes import SHAPE_DTYPES
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import Shape, Size, cdiv, dtype_field
+from tuner.core.fields import Shape, Size, dtype_field
+from tuner.core.target import Target
 from tuner.core.tunable import Tunable
-from tuner.models.families import Family, family_of, model_type
-from tuner.models.feed_forward import add_feed_forward
-from tuner.models.mixers import add_mixers
-from tuner.models.parts import Part, Parts
-from tuner.models.quantization import Quantization, read_quantization
-from tuner.models.section import Section
+from tuner.kernels.quant.scheme import FP8_BLOCK, SCHEMES, UNQUANTIZED
+from tuner.models.architecture import read_architecture
+from tuner.models.calls import Call, Calls
+from tuner.models.config import Section
+from tuner.models.projections import QUANTIZED_PROBLEM
+from tuner.models.quantization import read_quantization
 from tuner.models.serving import BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Serving
 from tuner.models.source import load_config
-from tuner.models.vision import add_vision
+from tuner.models.walk import add_model
 
-_VOCABULARY_PADDING = 64
 _UNSTATED_CONTEXT = 2048
 _FLOPS_PER_BYTE = 200  # about where a data-centre GPU stops waiting for memory
 _BUSY_STEP = 256  # tokens; larger steps hold prompts, and are rarer in proportion
 _STEPS_PER_IMAGE = 16
+_MIN_BF16_CAPABILITY = 80
 
 
 class Launch(NamedTuple):
@@ -31,6 +32,7 @@ class Launch(NamedTuple):
     shape: Shape  # a bucket
     layers: tuple[str, ...]  # those that launch it, such as "qkv_proj"
     weight: float  # its estimated share of serving time, in no unit
+    problem: str | None = None  # why the server does not send it to tuner
 
     @property
     def label(self) -> str:
@@ -41,12 +43,28 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelPlan:
-    launches: list[Launch]  # distinct, and the most costly first
+    launches: list[Launch]  # distinct; the most costly first, and those with a problem last
     uncovered: list[str]  # sentences
 
     @property
     def shapes(self) -> list[tuple[Tunable, Shape]]:
         return [(launch.tunable, launch.shape) for launch in self.launches]
+
+    def warnings(self, target: Target) -> list[str]:
+        """A sentence for each of the plan's dtypes that the target cannot run."""
+        shapes, arch, found = [launch.shape for launch in self.launches], target.arch, []
+        schemes = {SCHEMES[shape["quant"]] for shape in shapes if "quant" in shape}
+        is_before_ampere = target.vendor == "nvidia" and target.capability < _MIN_BF16_CAPABILITY
+        if is_before_ampere and any(shape["dtype"] == "bf16" for shape in shapes):
+            found.append(f"{arch} has no bf16, so vLLM serves in fp16 there: give --dtype fp16.")
+        if target.chip.fp8 == "none" and schemes - {UNQUANTIZED}:
+            found.append(
+                f"{arch} cannot multiply fp8, so the checkpoint's fp8 layers cannot be tuned for "
+                "it. A server there dequantizes them, or refuses to start."
+            )
+        if target.chip.fp8 == "none" and any(shape.get("kv_dtype") == "fp8" for shape in shapes):
+            found.append(f"{arch} has no fp8 for the KV cache: set --kv-cache-dtype to 16 bits.")
+        return found
 
 
 def plan_model(
@@ -80,83 +98,58 @@ def plan_model(
         raise BadInput(f"quantization must be fp8, not {quoted(quantization)}")
     config = Section(load_config(model))
     try:
-        text = _text_of(config)
-        dtype = _dtype(dtype, config, text)
+        quantized = read_quantization(config, quantize_on_load=bool(quantization))
+        architecture = read_architecture(config)
+        text, dtype = architecture.text, _dtype(dtype, config, architecture.is_encoder)
         serving = Serving(
             **sizes,
             expert_parallel=expert_parallel,
-            max_model_len=context or text.size("max_position_embeddings", _UNSTATED_CONTEXT),
+            max_model_len=context or _context(text),
             every_batch=every_batch,
             dtype=dtype,
-            kv_dtype=_kv_dtype(kv_cache_dtype, dtype),
+            kv_dtype=_kv_dtype(kv_cache_dtype, dtype, quantized.has_fp8_cache),
         )
-        stored = config.section("quantization_config") or text.section("quantization_config")
-        on_load = quantization and not stored
-        parts = Parts(serving, Quantization("fp8_tensor") if on_load else read_quantization(stored))
-        _add_model(parts, config, text)
+        calls = Calls(architecture, serving, quantized)
+        add_model(calls)
     except BadInput as error:
         raise BadInput(f"{model}: {error}") from None
-    launches = _rank(_on_vllms_kernels(parts) if engine else parts.found, parts.uncovered)
-    return ModelPlan(launches, list(dict.fromkeys(parts.uncovered)))
+    uncovered = architecture.uncovered + calls.uncovered()
+    launches = _rank(_on_vllms_kernels(calls) if engine else calls, uncovered)
+    return ModelPlan(launches, list(dict.fromkeys(uncovered)))
 
 
-def _text_of(config: Section) -> Section:
-    config = config.section("thinker_config") or config
-    return config.section("text_config") or config
+def _context(text: Section) -> int:
+    is_unlimited = text.get("max_position_embeddings") == -1  # as XLNet writes it
+    return (0 if is_unlimited else text.size("max_position_embeddings", 0)) or _UNSTATED_CONTEXT
 
 
-def _dtype(asked: str, config: Section, text: Section) -> str:
+def _dtype(asked: str, config: Section, is_encoder: bool) -> str:
     field = dtype_field()
     if asked.lower() != "auto":
         return field.parse(asked)
-    stored = field.parse(config.word("dtype") or text.word("dtype", "fp32"))
+    stored = field.parse(config.word("dtype") or config.text_model().word("dtype", "fp32"))
     # vLLM serves a float32 checkpoint in 16 bits.
-    narrow = "fp16" if (family_of(text) or Family()).encoder else "bf16"
+    narrow = "fp16" if is_encoder else "bf16"
     return narrow if stored == "fp32" else stored
 
 
-def _kv_dtype(asked: str, dtype: str) -> str:
+def _kv_dtype(asked: str, dtype: str, has_fp8_cache: bool) -> str:
     if asked.lower() == "auto":
-        return dtype
+        return "fp8" if has_fp8_cache else dtype
     kv_dtype = dtype_field("kv_cache_dtype", SHAPE_DTYPES).parse(asked)
     if kv_dtype not in (dtype, "fp8"):
         raise BadInput(f"kv_cache_dtype must be auto, {dtype} or fp8, not {kv_dtype}")
     return kv_dtype
 
 
-def _add_model(parts: Parts, config: Section, text: Section) -> None:
-    if (family := family_of(text)) is None:
-        family = Family()
-        parts.uncovered.append(
-            f"The model type {quoted(model_type(text))} is unknown, so it is planned like Llama."
-        )
-    hidden = text.size("hidden_size")
-    add_mixers(parts, text, family)
-    add_feed_forward(parts, text, family)
-    if not family.encoder:
-        vocabulary = text.size("vocab_size", config.size("vocab_size", 0) or None)
-        padded = cdiv(vocabulary, _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-        rows = parts.shard(padded, "the padded vocabulary")
-        parts.plain_linear("lm_head", rows, hidden, 1, parts.serving.sequence_counts())
-    if vision := config.section("vision_config"):
-        add_vision(parts, vision)
-    if config.get("audio_config") or config.get("thinker_config"):
-        parts.uncovered.append("The audio encoder is left out.")
-    if config.flag("is_encoder_decoder"):
-        parts.uncovered.append("Cross-attention and the encoder are left out.")
-    if layers := dict.fromkeys(parts.left_quantized):
-        parts.uncovered.append(
-            f"tuner has no kernel for {parts.quantization.scheme}, "
-            f"so these are left out: {', '.join(layers)}."
-        )
-
-
-def _on_vllms_kernels(parts: Parts) -> list[Part]:
-    def takes_configs(part: Part) -> bool:
-        is_block_gemm = part.kernel == "linear" and part.fields.get("quant") == "fp8_block"
-        return is_block_gemm or part.kernel == "moe"
-
-    found = [p._replace(kernel=f"vllm-{p.kernel}") for p in parts.found if takes_configs(p)]
+def _on_vllms_kernels(calls: Iterable[Call]) -> list[Call]:
+    found = []
+    for call in calls:
+        if call.kernel == "moe":
+            found.append(call._replace(kernel="vllm-moe"))
+        elif call.kernel == "linear" and SCHEMES[call.fields["quant"]] is FP8_BLOCK:
+            problem = None if call.problem == QUANTIZED_PROBLEM else call.problem
+            found.append(call._replace(kernel="vllm-linear", problem=problem))
     if not found:
         raise BadInput(
             "vLLM's own kernels take configs only for MoE and block-fp8 layers, and this model has "
@@ -165,28 +158,31 @@ def _on_vllms_kernels(parts: Parts) -> list[Part]:
     return found
 
 
-def _rank(found: Iterable[Part], uncovered: list[str]) -> list[Launch]:
+def _rank(calls: Iterable[Call], uncovered: list[str]) -> list[Launch]:
     launches: dict[tuple[object, ...], Launch] = {}
     refused: dict[str, str] = {}
-    for part in found:
-        tunable = registry.find(part.kernel)
+    for call in calls:
+        tunable = registry.find(call.kernel)
         try:
-            bucket = tunable.bucket(tunable.shape(part.fields))
+            bucket = tunable.bucket(tunable.shape(call.fields))
         except BadInput as error:
-            refused.setdefault(part.layer, f"{part.layer} is left out: {error}.")
+            refused.setdefault(call.layer, f"{call.layer} is left out: {error}.")
             continue
-        identity = (part.kernel, *bucket.values())
-        launch = launches.setdefault(identity, Launch(tunable, bucket, (), 0))
-        if part.layer not in launch.layers:
-            weight = launch.weight + _weight(part, tunable, bucket)
-            launches[identity] = Launch(tunable, bucket, (*launch.layers, part.layer), weight)
+        identity = (call.kernel, *bucket.values())
+        launch = launches.setdefault(identity, Launch(tunable, bucket, (), 0, call.problem))
+        if call.layer not in launch.layers:
+            launches[identity] = launch._replace(
+                layers=(*launch.layers, call.layer),
+                weight=launch.weight + _weight(call, tunable, bucket),
+                problem=call.problem and launch.problem,
+            )
     uncovered += refused.values()
-    return sorted(launches.values(), key=lambda launch: -launch.weight)
+    return sorted(launches.values(), key=lambda launch: (bool(launch.problem), -launch.weight))
 
 
-def _weight(part: Part, tunable: Tunable, bucket: Shape) -> float:
+def _weight(call: Call, tunable: Tunable, bucket: Shape) -> float:
     """The least time of a call, times how often a server makes it."""
-    cost, steps = tunable.cost(bucket), min(_BUSY_STEP / part.tokens, 1)
-    if part.layer.startswith("vision "):
+    cost, steps = tunable.cost(bucket), min(_BUSY_STEP / call.tokens, 1)
+    if call.layer.startswith("vision "):
         steps /= _STEPS_PER_IMAGE
-    return max(cost.bytes, cost.flops / _FLOPS_PER_BYTE) * part.repeats * steps
+    return max(cost.bytes, cost.flops / _FLOPS_PER_BYTE) * call.repeats * steps

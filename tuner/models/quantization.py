@@ -1,106 +1,207 @@
 """Which of a checkpoint's modules are quantized, and how."""
 
-import fnmatch
-import re
-from collections.abc import Iterable
-from contextlib import suppress
-from itertools import combinations, dropwhile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tuner.kernels.quant.scheme import BLOCK, QUANT
-from tuner.models.section import Section
+from tuner.kernels.quant.scheme import (
+    BLOCK,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    UNQUANTIZED,
+    QuantScheme,
+)
+from tuner.models.config import Section
+from tuner.models.patterns import Budget, ModuleList
 
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
+
+class Unsupported(NamedTuple):
+    """A format that tuner has no kernel for."""
+
+    name: str
+
+
+Format = QuantScheme | Unsupported
+Rule = tuple[str, Format]  # an entry of a list of modules, and their format
+
+MXFP4, NVFP4 = Unsupported("mxfp4"), Unsupported("nvfp4")
+
+_EVERY_LINEAR = "Linear"  # as compressed-tensors writes it
+_SKIP_LISTS = (
+    *("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude"),
+    "llm_int8_skip_modules",
+)
 _INTEGER_METHODS = ("awq", "gptq", "awq_marlin", "gptq_marlin", "auto-round", "moe_wna16")
-_PREFIXES = ("model", "language_model", "transformer")
-# What other checkpoints call the modules that tuner asks about.
-_SYNONYMS = {
-    "feed_forward": "mlp",
-    "block_sparse_moe": "mlp",
-    "vision_tower": "visual",
-    "vision_model": "visual",
-    "qkv_proj": "q_proj",
-    "gate_up_proj": "up_proj",
-    "in_proj_qkv": "in_proj_qkvz",
-    "in_proj_b": "in_proj_ba",
+_FP8_GRANULARITIES = {"tensor": FP8_TENSOR, "channel": FP8_CHANNEL}
+_MODELOPT_FORMATS: dict[str, Format] = {
+    "": UNQUANTIZED,  # only the cache is quantized
+    "fp8": FP8_TENSOR,
+    "fp8_per_channel_per_token": FP8_CHANNEL,
+    "fp8_pb_wo": FP8_BLOCK,
+    "w4a16_nvfp4": NVFP4,
 }
 
 
 class Quantization:
-    """`scheme` is a value of the field `quant`, or the name of what tuner lacks."""
+    """The first rule that names a module decides. `Linear` stands for all that none names."""
 
-    def __init__(self, scheme: str = "none", skipped: Iterable[str] = ()) -> None:
-        self.scheme = scheme
-        self._paths: set[str] = set()  # there may be one for every expert of every block
-        self._patterns: list[re.Pattern[str]] = []
-        for entry in skipped:
-            if entry.startswith("re:"):
-                with suppress(re.error, OverflowError, RecursionError):
-                    self._patterns.append(re.compile(entry.removeprefix("re:")))
-            elif "*" in (path := _path(entry)):
-                self._patterns.append(re.compile(fnmatch.translate(f"*.{path}.*")))
-                self._patterns.append(re.compile(fnmatch.translate(f"*.{path}")))
+    def __init__(self, rules: Iterable[Rule] = (), has_fp8_cache: bool = False) -> None:
+        self.has_fp8_cache = has_fp8_cache
+        self._default: Format = UNQUANTIZED
+        entries: dict[Format, list[str]] = defaultdict(list)
+        for entry, scheme in rules:
+            if entry == _EVERY_LINEAR:
+                self._default = scheme
             else:
-                self._paths.add(path)
+                entries[scheme].append(entry)
+        budget = Budget()
+        self._lists = {scheme: ModuleList(each, budget) for scheme, each in entries.items()}
 
-    @property
-    def is_covered(self) -> bool:
-        return self.scheme in QUANT.words
-
-    def applies_to(self, module: str) -> bool:
-        """A skip list may name a module, or one that holds it, by any run of its path."""
-        parts = module.split(".")
-        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
-        paths = [prefix + module for prefix in ("", "model.", "model.language_model.")]
-        return (
-            self.scheme != "none"
-            and self._paths.isdisjoint(runs)
-            and not any(pattern.match(path) for pattern in self._patterns for path in paths)
-        )
+    def scheme_of(self, paths: Sequence[str], *, only_if_named: bool = False) -> Format:
+        """`paths` are the names under which a checkpoint may hold one layer, or its parts."""
+        for scheme, modules in self._lists.items():
+            if any(path in modules for path in paths):
+                return scheme
+        return UNQUANTIZED if only_if_named else self._default
 
 
-def read_quantization(config: Section | None) -> Quantization:
-    if config is None:
-        return Quantization()
-    entries = (str(entry) for name in _SKIP_LISTS for entry in config.items(name))
-    return Quantization(_scheme(config), entries)
+def read_quantization(config: Section, quantize_on_load: bool) -> Quantization:
+    text = config.text_model()
+    stated = config.section("quantization_config") or text.section("quantization_config")
+    if stated is None:
+        return Quantization([(_EVERY_LINEAR, FP8_TENSOR)] if quantize_on_load else [])
+    method = stated.word("quant_method")
+    stated = stated.section("quantization") or stated  # as in hf_quant_config.json
+    is_modelopt = method.startswith("modelopt") or "quant_algo" in stated.fields
+    rules: list[Rule] = [(entry, UNQUANTIZED) for entry in _skipped(stated)]
+    if config.section("quantization_config") is None:  # it is the text model's alone
+        rules.append(("visual", UNQUANTIZED))
+    if is_modelopt:
+        rules += _modelopt_rules(stated)
+    elif stated.get("config_groups") or method == "compressed-tensors":
+        rules += _compressed_tensors_rules(stated)
+    elif method == "quark":
+        rules += _quark_rules(stated)
+    else:
+        usual = "fp4" if text.model_type() == "deepseek_v4" else ""
+        if (stated.word("expert_dtype") or text.word("expert_dtype", usual)) == "fp4":
+            rules.append(("experts", MXFP4))
+        rules += _whole_model_rules(stated, method)
+    return Quantization(rules, _has_fp8_cache(stated))
 
 
-def _scheme(config: Section) -> str:
-    method = config.word("quant_method", "an unnamed scheme")
+def _skipped(stated: Section) -> Iterator[str]:
+    for name in _SKIP_LISTS:
+        yield from _entries(stated, name)
+    if isinstance(overrides := stated.get("dynamic"), dict):  # GPTQModel's
+        yield from (f"re:{key[2:]}" for key in overrides if key.startswith("-:"))
+    for entry, layer in stated.sections("extra_config").items():  # AutoRound's
+        if layer.size("bits", 0) >= 16:
+            yield f"re:{entry}" if set(entry) & set("*\\") else entry
+
+
+def _entries(section: Section, name: str) -> list[str]:
+    value = section.get(name)
+    return [value] if isinstance(value, str) else [str(entry) for entry in section.items(name)]
+
+
+def _has_fp8_cache(stated: Section) -> bool:
+    """Then vLLM takes `--kv-cache-dtype auto` for fp8."""
+    cache = stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo")
+    if isinstance(cache, dict):
+        return (cache.get("type"), cache.get("num_bits")) == ("float", 8)
+    return str(cache).lower() == "fp8"
+
+
+def _whole_model_rules(stated: Section, method: str) -> Iterator[Rule]:
+    scheme: Format = Unsupported(method or "an unnamed scheme")
     if method == "fp8":
-        block = config.items("weight_block_size")
-        return _blocked(block) if block else "fp8_tensor"
-    if method == "fbgemm_fp8":
-        return "fp8_channel"
-    if method == "modelopt":
-        algorithm = config.word("quant_algo", method)
-        known = {"fp8": "fp8_tensor", "fp8_per_channel_per_token": "fp8_channel"}
-        return known.get(algorithm, algorithm)
-    if method == "compressed-tensors" and (groups := config.section("config_groups")):
-        return " and ".join(sorted({_compressed(group) for group in groups.sections()})) or method
-    if method in _INTEGER_METHODS:
-        return f"int{config.size('bits', 4)} ({method})"
-    return method
+        block = stated.items("weight_block_size")
+        scheme = _fp8("block" if block else "tensor", block)
+    elif method == "fbgemm_fp8":
+        scheme = FP8_CHANNEL
+    elif method in _INTEGER_METHODS:
+        scheme = Unsupported(f"int{stated.size('bits', stated.size('w_bit', 4))} ({method})")
+    yield _EVERY_LINEAR, scheme
+    if stated.get("lm_head") is True:
+        yield "lm_head", scheme
 
 
-def _compressed(group: Section) -> str:
-    if (weights := group.section("weights")) is None:
-        return "none"
-    kind = f"{weights.word('type', 'int').replace('float', 'fp')}{weights.size('num_bits', 8)}"
+def _modelopt_rules(stated: Section) -> Iterator[Rule]:
+    def scheme(section: Section) -> Format:
+        algorithm = section.word("quant_algo")
+        return _MODELOPT_FORMATS.get(algorithm, Unsupported(algorithm))
+
+    if layers := stated.sections("quantized_layers"):
+        yield from ((entry, scheme(layer)) for entry, layer in layers.items())
+    elif stated.word("quant_algo") in ("", "mixed_precision") and stated.get("config_groups"):
+        yield from _compressed_tensors_rules(stated)
+    else:
+        yield _EVERY_LINEAR, scheme(stated)
+
+
+def _compressed_tensors_rules(stated: Section) -> Iterator[Rule]:
+    for group in stated.sections("config_groups").values():
+        scheme: Format = UNQUANTIZED
+        if weights := group.section("weights"):
+            kind = weights.word("type", "int").replace("float", "fp")
+            kind += str(weights.size("num_bits", 8))
+            scheme = _format(
+                "compressed-tensors",
+                kind,
+                weights.word("strategy", "tensor"),
+                weights.items("block_structure"),
+                weights.size("group_size", 0) if kind == "fp4" else 0,
+                group.section("input_activations") is not None,
+            )
+        yield from ((entry, scheme) for entry in _entries(group, "targets") or [_EVERY_LINEAR])
+
+
+def _quark_rules(stated: Section) -> Iterator[Rule]:
+    layers = stated.sections("layer_quant_config")
+    layers[_EVERY_LINEAR] = stated.section("global_quant_config") or Section({})
+    layers |= stated.sections("layer_type_quant_config")
+    for entry, layer in layers.items():
+        if isinstance(layer.get("weight"), list):  # quantized in stages, such as fp8 and then int4
+            yield entry, Unsupported("staged quantization (quark)")
+        elif weights := layer.section("weight"):
+            kind = weights.word("dtype").removesuffix("_e4m3")
+            yield (
+                entry,
+                _format(
+                    "quark",
+                    kind,
+                    weights.word("qscheme", "tensor").removeprefix("per_"),
+                    weights.items("block_size"),
+                    weights.size("group_size", 0) if kind == "fp4" else 0,
+                    bool(layer.get("input_tensors")),
+                ),
+            )
+        else:
+            yield entry, UNQUANTIZED
+
+
+def _format(
+    method: str,
+    kind: str,
+    granularity: str,
+    block: list[Any],
+    group_size: int,
+    quantizes_activations: bool,
+) -> Format:
+    if kind == "fp4" and group_size in (16, 32):
+        return NVFP4 if group_size == 16 else MXFP4
     if kind != "fp8":
-        return f"{kind} (compressed-tensors)"
-    if group.section("input_activations") is None:
-        return "fp8 with 16-bit activations"
-    strategy = weights.word("strategy", "tensor")
-    if strategy == "block":
-        return _blocked(weights.items("block_structure"))
-    return f"fp8_{strategy}"
+        return Unsupported(f"{kind} ({method})")
+    if not quantizes_activations:
+        return Unsupported("fp8 with 16-bit activations")
+    return _fp8(granularity, block)
 
 
-def _blocked(block: list[object]) -> str:
-    return "fp8_block" if block == [BLOCK, BLOCK] else f"fp8 in blocks of {block}"
-
-
-def _path(entry: str) -> str:
-    parts = dropwhile(_PREFIXES.__contains__, entry.split("."))
-    return ".".join(_SYNONYMS.get(part, part) for part in parts)
+def _fp8(granularity: str, block: list[Any]) -> Format:
+    if granularity != "block":
+        return _FP8_GRANULARITIES.get(
+            granularity, Unsupported(f"fp8 with a scale per {granularity}")
+        )
+    return FP8_BLOCK if block == [BLOCK, BLOCK] else Unsupported(f"fp8 in blocks of {block[:4]}")

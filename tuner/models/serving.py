@@ -11,7 +11,7 @@ from tuner.kernels.attention.batches import LONGEST_DECODE, is_even
 # The largest of vLLM's defaults, so that a plan covers `vllm serve` and `LLM()` on any card.
 MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, BLOCK_SIZE = 1024, 16384, 16
 
-_SHORTEST_PROMPT, _SMALLEST_IMAGE = 32, 256
+_MIN_PROMPT, _MIN_PATCHES = 32, 256
 _COMMON_PROMPTS = (512, 2048)
 _FEW_SEQS, _BUSY_SEQS, _BUSY_CONTEXT = 4, 64, 4096
 
@@ -42,14 +42,14 @@ class Serving:
         return doublings(1, self.max_num_batched_tokens)
 
     def sequence_counts(self) -> list[int]:
-        return doublings(1, self._most_seqs)
+        return doublings(1, self._max_seqs)
 
     def patch_counts(self) -> list[int]:
-        return doublings(_SMALLEST_IMAGE, MAX_NUM_BATCHED_TOKENS)
+        return doublings(_MIN_PATCHES, MAX_NUM_BATCHED_TOKENS)
 
     def decodes(self, context: int) -> Iterator[Batch]:
         """Graphs are captured with the longest context that is allowed, whatever they replay."""
-        lengths = doublings(_SHORTEST_PROMPT, context) if self.every_batch else [context]
+        lengths = doublings(_MIN_PROMPT, context) if self.every_batch else [context]
         for seqs, length in product(self.sequence_counts(), lengths):
             yield Batch(seqs, 1, length, seqs)
 
@@ -63,7 +63,7 @@ class Serving:
 
     def continuations(self, context: int) -> Iterator[Batch]:
         """Steps that read the cache too: a long prompt's later chunk, or prompts among decodes."""
-        budget, busy = self.max_num_batched_tokens, min(_BUSY_SEQS, self._most_seqs)
+        budget, busy = self.max_num_batched_tokens, min(_BUSY_SEQS, self._max_seqs)
         if context > budget:
             yield Batch(1, budget, context, budget)
         for length in self._common(context):  # a burst, whose first requests are decoding
@@ -72,7 +72,7 @@ class Serving:
                 yield Batch(prompts, length, cached, prompts * length)
             for seqs in (min(_FEW_SEQS, busy), busy):
                 yield self._among_decodes(seqs, length, cached)
-            yield self._among_decodes(busy, min(_SHORTEST_PROMPT, length), cached)
+            yield self._among_decodes(busy, min(_MIN_PROMPT, length), cached)
         for length in self._prompt_lengths(context):  # a busy server
             yield self._among_decodes(busy, length, min(max(_BUSY_CONTEXT, length + 1), context))
         if self.every_batch:
@@ -87,11 +87,11 @@ class Serving:
                     yield self._among_decodes(seqs, length, cached)
 
     @property
-    def _most_seqs(self) -> int:
+    def _max_seqs(self) -> int:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     def _prompt_lengths(self, context: int) -> list[int]:
-        return doublings(_SHORTEST_PROMPT, min(context, self.max_num_batched_tokens))
+        return doublings(_MIN_PROMPT, min(context, self.max_num_batched_tokens))
 
     def _common(self, context: int) -> list[int]:
         longest = min(context, self.max_num_batched_tokens)
@@ -99,8 +99,8 @@ class Serving:
 
     def _prompt_counts(self, length: int) -> list[int]:
         """A few, and as many as fit in a step."""
-        most = min(self.max_num_batched_tokens // length, self._most_seqs)
-        return doublings(1, most) if self.every_batch else [min(_FEW_SEQS, most), most]
+        full = min(self.max_num_batched_tokens // length, self._max_seqs)
+        return doublings(1, full) if self.every_batch else [min(_FEW_SEQS, full), full]
 
     def _among_decodes(self, seqs: int, length: int, context: int) -> Batch:
         return Batch(seqs, length, context, length + seqs - 1)

@@ -6,7 +6,7 @@ from typing import Any
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Flag, Size
 
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 
 # What other model families call the same field.
 _SPELLINGS = {
@@ -23,7 +23,8 @@ _SPELLINGS = {
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
     "shared_expert_intermediate_size": ("shared_intermediate_size",),
     "first_k_dense_replace": ("moe_layer_start_index", "num_dense_layers"),
-    "hidden_act": ("hidden_activation", "activation_function"),
+    "hidden_act": ("hidden_activation", "mlp_hidden_act", "activation_function"),
+    "mamba_ssm_dtype": ("mamba_ssm_cache_dtype",),
     "dtype": ("torch_dtype",),
     "text_config": ("llm_config", "language_config"),
     "quantization_config": ("compression_config",),
@@ -32,10 +33,15 @@ _SPELLINGS = {
 
 class Section:
     def __init__(self, fields: Mapping[str, Any], prefix: str = "") -> None:
-        self._fields, self._prefix = fields, prefix
+        self.fields, self._prefix = fields, prefix
+
+    def over(self, defaults: Mapping[str, Any]) -> "Section":
+        """With `defaults` for the fields that it does not state."""
+        stated = {name: value for name, value in self.fields.items() if value is not None}
+        return Section({**defaults, **stated}, self._prefix)
 
     def get(self, name: str) -> Any:
-        values = (self._fields.get(each) for each in (name, *_SPELLINGS.get(name, ())))
+        values = (self.fields.get(each) for each in (name, *_SPELLINGS.get(name, ())))
         return next((value for value in values if value is not None), None)
 
     def size(self, name: str, default: int | None = None) -> int:
@@ -60,11 +66,20 @@ class Section:
         fields = self._typed(name, dict, "an object")
         return Section(fields, f"{self._prefix}{name}.") if fields else None
 
-    def sections(self) -> list["Section"]:
-        return [found for name in self._fields if (found := self.section(name))]
+    def sections(self, name: str) -> dict[str, "Section"]:
+        """The members of an object of objects."""
+        outer = self.section(name) or Section({})
+        return {key: outer.section(key) or Section({}) for key in outer.fields}
+
+    def text_model(self) -> "Section":
+        thinker = self.section("thinker_config") or self
+        return thinker.section("text_config") or thinker
+
+    def model_type(self) -> str:
+        return self.word("model_type").removesuffix("_text")
 
     def depth(self) -> int:
-        field = Size(f"{self._prefix}num_hidden_layers", least=1, most=_MOST_LAYERS)
+        field = Size(f"{self._prefix}num_hidden_layers", least=1, most=_MAX_LAYERS)
         return field.parse(self.size("num_hidden_layers"))
 
     def _typed(self, name: str, kind: type, expected: str) -> Any:

@@ -1,0 +1,182 @@
+"""Each way in which checkpoints state their quantization."""
+
+import json
+from pathlib import Path
+
+import pytest
+from models.plans import MOE, TOWER, layers, sizes
+
+from tuner.core.errors import BadInput
+from tuner.models import patterns, plan_model
+
+
+def quants(plan):
+    found = {
+        layer: sizes(plan, layer, "quant") for layer in layers(plan) if "attention" not in layer
+    }
+    return {layer: " ".join(sorted(quant for (quant,) in each)) for layer, each in found.items()}
+
+
+def quark(dtype="fp8_e4m3", **weight):
+    return {"weight": {"dtype": dtype, **weight}, "input_tensors": {"dtype": dtype}}
+
+
+def compressed(**weights):
+    group = {"weights": {"type": "float", "num_bits": 8, **weights}, "input_activations": {"a": 1}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "quant"),
+    [
+        ({"quant_method": "fp8"}, "fp8_tensor"),
+        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, "fp8_block"),
+        (
+            {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.0.mlp.gate"]},
+            "fp8_tensor",
+        ),
+        (compressed(strategy="channel") | {"ignore": ["re:.*mlp.gate$"]}, "fp8_channel"),
+        ({"quant_algo": "FP8", "ignore": ["lm_head"]}, "fp8_tensor"),
+        ({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, "fp8_block"),
+        (
+            {"quant_method": "quark", "global_quant_config": quark(qscheme="per_channel")},
+            "fp8_channel",
+        ),
+        (compressed(strategy="block", block_structure=[128, 128]), "fp8_block"),
+    ],
+)
+def test_fp8_spares_the_router_and_the_logits(model, stored, quant):
+    plan = plan_model(model(**MOE, quantization_config=stored))
+    assert sizes(plan, "experts", "quant") == sizes(plan, "qkv_proj", "quant") == {(quant,)}
+    assert sizes(plan, "router", "quant") == sizes(plan, "lm_head", "quant") == {("none",)}
+
+
+@pytest.mark.parametrize(
+    ("skipped", "quants"),
+    [
+        ("model.layers.*.self_attn", {"none"}),
+        ("o_proj", {"none"}),
+        ("model.layers.[0-7].self_attn*", {"none"}),
+        ("*self_attn*", {"none"}),
+        ("language_model.model.layers.?.attn.o_proj", {"none"}),
+        ("re:(?!.*mlp)model[.]layers[.][0-9]{1,2}", {"none"}),
+        ("model.self_attn", {"fp8_tensor"}),
+        ("proj", {"fp8_tensor"}),
+        ("re:.*self_attn", {"none"}),
+        ("model.layers.3.self_attn.o_proj", {"none", "fp8_tensor"}),
+    ],
+)
+def test_modules_that_a_checkpoint_leaves_unquantized(model, skipped, quants):
+    plan = plan_model(
+        model(quantization_config={"quant_method": "fp8", "ignored_layers": [skipped]})
+    )
+    assert {quant for (quant,) in sizes(plan, "o_proj", "quant")} == quants
+    assert sizes(plan, "down_proj", "quant") == {("fp8_tensor",)}
+
+
+@pytest.mark.parametrize(
+    "stored", [{"quant_method": "awq", "bits": 4}, compressed(type="int", num_bits=4)]
+)
+def test_int4_layers_are_named_and_left_out(model, stored):
+    plan = plan_model(model(**MOE, quantization_config=stored))
+    assert layers(plan) == {"attention", "router", "lm_head"}
+    (sentence,) = plan.uncovered
+    assert "int4" in sentence
+    assert "qkv_proj, o_proj, experts" in sentence
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {
+            "quant_method": "quark",
+            "global_quant_config": quark("fp4", qscheme="per_group", group_size=32),
+            "layer_quant_config": {"*self_attn*": quark(qscheme="per_tensor")},
+            "exclude": ["re:.*down_proj"],
+        },
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {
+                "a": {
+                    "weights": {"type": "float", "num_bits": 4, "group_size": 32},
+                    "targets": ["Linear"],
+                },
+                "b": compressed()["config_groups"]["group_0"] | {"targets": ["re:.*[qkvo]_proj$"]},
+            },
+            "ignore": [f"model.layers.{block}.mlp.down_proj" for block in range(8)],
+        },
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                f"model.layers.{block}.{name}": {"quant_algo": algorithm}
+                for block in range(8)
+                for name, algorithm in (("self_attn", "FP8"), ("mlp.up_proj", "MXFP4"))
+            },
+        },
+    ],
+    ids=["quark", "compressed-tensors", "modelopt"],
+)
+def test_each_layer_of_a_mixed_checkpoint_has_its_own_format(model, stored):
+    plan = plan_model(model(quantization_config=stored))
+    assert quants(plan) == {
+        "qkv_proj": "fp8_tensor", "o_proj": "fp8_tensor", "down_proj": "none", "lm_head": "none",
+    }  # fmt: skip
+    assert plan.uncovered == ["tuner has no kernel for mxfp4, so these are left out: gate_up_proj."]
+
+
+@pytest.mark.parametrize(
+    "spared",
+    [
+        {"dynamic": {"-:.*block_sparse_moe.*": {}, "+:.*attn.*": {"bits": 8}}},
+        {"extra_config": {"model.layers.*.mlp.experts": {"bits": 16}}},
+        {"modules_to_not_convert": "block_sparse_moe.experts.0.w1"},
+    ],
+)
+def test_experts_are_spared_under_the_checkpoints_own_names(model, spared):
+    plan = plan_model(model(**MOE, quantization_config={"quant_method": "gptq", **spared}))
+    assert quants(plan) == {"experts": "none", "router": "none", "lm_head": "none"}
+
+
+def test_a_tower_is_spared_by_a_glob_or_by_a_config_that_is_the_text_models(model):
+    stored = {"quant_method": "fp8", "ignore": ["model.vision_tower*"]}
+    by_glob = plan_model(model(vision_config=TOWER, quantization_config=stored))
+    text = json.loads(Path(model(quantization_config={"quant_method": "fp8"})).read_text())
+    by_place = plan_model(model(vision_config=TOWER, text_config=text))
+    assert quants(by_glob) == quants(by_place)
+    assert (quants(by_glob)["vision attn.qkv"], quants(by_glob)["o_proj"]) == ("none", "fp8_tensor")
+
+
+def test_modelopts_side_file_gives_weights_and_cache(model, tmp_path):
+    stated = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.o_proj"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
+    plan = plan_model(model())
+    assert plan == plan_model(str(tmp_path))
+    assert (quants(plan)["qkv_proj"], quants(plan)["o_proj"]) == ("fp8_tensor", "none")
+    assert sizes(plan, "attention", "kv_dtype") == {("fp8",)}
+    assert sizes(plan_model(model(), kv_cache_dtype="bf16"), "attention", "kv_dtype") == {("bf16",)}
+    assert "int4" in plan_model(model(quantization_config={"quant_method": "awq"})).uncovered[0]
+
+
+def test_other_side_files_and_damaged_ones(model, tmp_path):
+    (tmp_path / "quantize_config.json").write_text('{"bits": 8}')
+    assert "int8 (gptq)" in plan_model(model()).uncovered[0]
+    (tmp_path / "quantize_config.json").write_text('{"bits"')
+    with pytest.raises(BadInput, match=r"quantize_config\.json is not valid JSON"):
+        plan_model(model())
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        (["re:("], "is no regular expression"),
+        (["re:((a{999}){999}){999}"], "too large"),
+        ([f"*{index}*" for index in range(5000)], "too large"),
+        ([r"re:(.|\w|\S)*\1(.|\w)*\2[!?]"], "take too long"),
+    ],
+    ids=["invalid", "unrolled", "many", "backtracking"],
+)
+def test_patterns_that_cannot_be_matched_are_refused(model, monkeypatch, entries, cause):
+    monkeypatch.setattr(patterns, "MAX_MATCH_SECONDS", 0.2)
+    monkeypatch.setattr(patterns, "_MAX_PATTERN_CHARS", 4096)
+    with pytest.raises(BadInput, match=cause):
+        plan_model(model(quantization_config={"quant_method": "fp8", "ignore": entries}))
