@@ -151,6 +151,7 @@ def test_modelopts_side_file_gives_weights_and_cache(model, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
     plan = plan_model(model())
     assert plan == plan_model(str(tmp_path))
+    assert plan == plan_model(model(quantization_config={"quant_method": "modelopt"}))
     assert (quants(plan)["qkv_proj"], quants(plan)["o_proj"]) == ("fp8_tensor", "none")
     assert sizes(plan, "attention", "kv_dtype") == {("fp8",)}
     assert sizes(plan_model(model(), kv_cache_dtype="bf16"), "attention", "kv_dtype") == {("bf16",)}
@@ -158,6 +159,8 @@ def test_modelopts_side_file_gives_weights_and_cache(model, tmp_path):
 
 
 def test_other_side_files_and_damaged_ones(model, tmp_path):
+    unnamed = plan_model(model(quantization_config={"quant_method": "modelopt"}))
+    assert "does not name" in unnamed.uncovered[0]
     (tmp_path / "quantize_config.json").write_text('{"bits": 8}')
     assert "int8 (gptq)" in plan_model(model()).uncovered[0]
     (tmp_path / "quantize_config.json").write_text('{"bits"')

@@ -189,7 +189,7 @@ def _describe(path: str, module: Any) -> dict[str, Any]:
             for name, value in vars(module).items()
             if isinstance(value, _SCALARS) and not name.startswith("_")
         },
-        "is_linear": isinstance(module, nn.Linear) or kind == "Conv1D",
+        "is_linear": (isinstance(module, nn.Linear) or kind == "Conv1D") and "weight" in weights,
     }
 
 

@@ -137,8 +137,10 @@ def _modelopt_rules(stated: Section) -> Iterator[Rule]:
         yield from ((entry, scheme(layer)) for entry, layer in layers.items())
     elif stated.word("quant_algo") in ("", "mixed_precision") and stated.get("config_groups"):
         yield from _compressed_tensors_rules(stated)
-    else:
+    elif "quant_algo" in stated.fields:
         yield _EVERY_LINEAR, scheme(stated)
+    else:
+        yield _EVERY_LINEAR, Unsupported("a ModelOpt format that the checkpoint does not name")
 
 
 def _compressed_tensors_rules(stated: Section) -> Iterator[Rule]:

@@ -31,7 +31,7 @@ def load_config(model: str) -> dict[str, Any]:
     local = _local_config(model)
     path = local or _download(model, _CONFIG)
     config = _read_object(path)
-    if path.name != _CONFIG or config.get("quantization_config"):
+    if path.name != _CONFIG or _is_complete(config.get("quantization_config")):
         return config
     if not local:
         with suppress(_NoSuchFile, _NotCached):
@@ -40,6 +40,14 @@ def load_config(model: str) -> dict[str, Any]:
         if os.path.lexists(side := path.with_name(name)):
             return config | {"quantization_config": {"quant_method": method} | _read_object(side)}
     return config
+
+
+def _is_complete(stated: Any) -> bool:
+    """ModelOpt may write only its name into config.json, and the formats into its own file."""
+    if not isinstance(stated, dict) or not str(stated.get("quant_method")).startswith("modelopt"):
+        return bool(stated)
+    is_uniform = str(stated.get("quant_algo")).lower() not in ("none", "mixed_precision")
+    return is_uniform or "quantized_layers" in stated or "quantization" in stated
 
 
 class _NoSuchFile(BadInput):
