@@ -4,7 +4,7 @@ import pytest
 from db.rows import ABLE, A, B, C, claimed, job_of, key, published, trial, tuned, winner
 from support.installation import PLUGINS
 
-from tuner.client.shipped import configs_to_borrow
+from tuner.client.shipped import candidates
 from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import State
@@ -125,7 +125,7 @@ def test_a_job_s_neighbours_are_those_that_an_application_would_borrow(store, mo
     tuned(store, key(32), B)
     tuned(store, wanted._replace(build="triton-3.5.0"), C)
     assert store.results.neighbours(TOY, wanted, 8) == [C, B, A]
-    assert list(configs_to_borrow(published(store), TOY, wanted)) == [C, B, A]
+    assert [each.config for each in candidates(published(store), TOY, wanted)] == [C, B, A]
     store.results.record(claimed(store, wanted), trial(B, Outcome.WRONG, detail="far off"))
     assert store.results.neighbours(TOY, wanted, 8) == [C, A]
     assert store.results.wrong_configs() == {wanted: {B: "far off"}}

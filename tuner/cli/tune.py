@@ -73,6 +73,7 @@ def tune(
     settings = Settings.load(home)
     devices = _devices(settings, target)
     targets = list(dict.fromkeys(device.target for device in devices))
+    sizes: dict[Key, list[int]] = {}
     if model is not None:
         launches = read_plan(model, **model_options).launches
         layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}
@@ -87,6 +88,8 @@ def tune(
     else:
         ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
         layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
+        if (size := tunable.size_of(shape)) is not None:
+            sizes = {key: [size] for key in layers}
     capabilities = Capabilities(devices)
     keys = tunable_keys({key: capabilities.problem(key) for key in layers})
     theirs = control.last_report(home).get("backends", settings.backends)
@@ -104,7 +107,14 @@ def tune(
         try:
             with shown_progress(store, len(needed), logged=kernel is None) as show:
                 foreground.tune(
-                    store, settings, devices, needed, show, seconds=seconds, also_compile=keys
+                    store,
+                    settings,
+                    devices,
+                    needed,
+                    show,
+                    seconds=seconds,
+                    also_compile=keys,
+                    sizes=sizes,
                 )
         except KeyboardInterrupt:
             interrupted = True

@@ -11,6 +11,7 @@ from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.key import Key, source_digest, triton_build
+from tuner.core.space import Config, config_at
 from tuner.core.target import Target
 from tuner.core.trial import Phase, Trial, Winner
 from tuner.daemon.status import judged_by, wrong_configs
@@ -48,7 +49,11 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
                 "winner": winner and {**_row(winner), "error": winner.error},
                 "reason": winner.reason if winner else job and job.reason,
                 "state": job and job.state,
-                "trials": [vars(trial) for trial in trials],
+                "trials": [vars(trial) for trial in trials if not _is_sample(trial)],
+                "samples": [
+                    {"at": at, "times": [{"config": c, "time_us": t} for c, t in times.items()]}
+                    for at, times in _samples(trials).items()
+                ],
                 "banned": [{"config": config, "reason": why} for config, why in bans.items()],
                 "wrong": wrong.get("configs", []),
                 "judged_by": judged_by(key),
@@ -57,15 +62,18 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
         return
     say(f"{key} on {key.target}")
     if winner:
-        over_default = gain(winner.time_us, winner.default_us)
+        rivals = {"the default": winner.default_us, "stock": winner.stock_us}
+        gains = (f", {gain(winner.time_us, us)} {name}" for name, us in rivals.items() if us)
         say(f"winner: {shape_text(winner.config)}")
-        say(
-            f"  {winner.time_us:.1f} us" + (f", {over_default} the default" if over_default else "")
-        )
+        say(f"  {winner.time_us:.1f} us" + "".join(gains))
         say(f"  {winner.reason}; its largest relative error was {winner.error:.2g}")
+        for first, last, config in winner.overrides:
+            sizes = f"at {first}" if first == last else f"from {first} to {last}"
+            say(f"  {sizes}: {shape_text(config)}")
     elif job:
         say(f"no winner: the job is {job.state}" + (f" ({job.reason})" if job.reason else ""))
-    _print_trials(trials)
+    _print_samples(_samples(trials))
+    _print_trials([trial for trial in trials if not _is_sample(trial)])
     for config, why in bans.items():
         say(f"banned: {shape_text(config)}: {why}")
     if wrong.get("judged_by") == "majority":
@@ -89,9 +97,11 @@ def revoke(
         return
     if (winner := store.results.winner(key)) is None:
         raise TunerError(f"{key} has no winner on {key.target}")
-    store.results.revoke(winner)
+    tunable, shape = read_shape(kernel, fields)
+    store.results.revoke(winner, size := tunable.size_of(shape))
     store.publisher.publish()
-    say(f"revoked {shape_text(winner.config)} for {key}; the shape is queued again")
+    config = config_at(size, winner.config, winner.overrides)
+    say(f"revoked {shape_text(config)} for {key}; the shape is queued again")
 
 
 def _lift_bans(key: Key, store: Store, every: bool) -> None:
@@ -111,6 +121,8 @@ def _row(winner: Winner) -> dict[str, Any]:
         "source": "tuned" if _is_current(winner.key) else "nearest",
         "time_us": winner.time_us,
         "default_us": winner.default_us,
+        "stock_us": winner.stock_us,
+        "overrides": [each._asdict() for each in winner.overrides],
     }
 
 
@@ -120,19 +132,41 @@ def print_winners(winners: list[Winner], as_json: bool) -> None:
     elif not winners:
         say("no winners yet")
     else:
-        headers = ("target", "shape", "default us", "us", "gain", "config")
+        headers = ("target", "shape", "default us", "us", "gain", "over stock", "config")
         print_table(headers, map(_cells, winners))
 
 
 def _cells(winner: Winner) -> tuple[Any, ...]:
     shape = f"{winner.key}{'' if _is_current(winner.key) else ' (outdated)'}"
     times = winner.default_us, winner.time_us, gain(winner.time_us, winner.default_us)
-    return winner.key.target, shape, *times, winner.config
+    others = f" (and {len(winner.configs) - 1} more in the bucket)" * bool(winner.overrides)
+    over_stock = gain(winner.time_us, winner.stock_us)
+    return winner.key.target, shape, *times, over_stock, shape_text(winner.config) + others
+
+
+def _is_sample(trial: Trial) -> bool:
+    return trial.phase is Phase.SAMPLE and trial.ok
+
+
+def _samples(trials: list[Trial]) -> dict[str, dict[Config, float | None]]:
+    """The finalists' times across the bucket, by where they were taken."""
+    samples: dict[str, dict[Config, float | None]] = {}
+    for trial in filter(_is_sample, trials):
+        samples.setdefault(trial.detail, {})[trial.config] = trial.time_us
+    return samples
+
+
+def _print_samples(samples: dict[str, dict[Config, float | None]]) -> None:
+    if configs := list(dict.fromkeys(config for times in samples.values() for config in times)):
+        for number, config in enumerate(configs, 1):
+            say(f"finalist {number}: {shape_text(config)}")
+        headers = ("at", *(f"{number} us" for number in range(1, len(configs) + 1)))
+        print_table(headers, ((at, *map(times.get, configs)) for at, times in samples.items()))
 
 
 def _print_trials(trials: list[Trial]) -> None:
     """The audit first, then the finalists, then the search; each with its fastest on top."""
-    phases = (Phase.AUDIT, Phase.FINAL, Phase.SEARCH)
+    phases = (Phase.AUDIT, Phase.SAMPLE, Phase.FINAL, Phase.SEARCH)
     ordered = sorted(trials, key=lambda t: (phases.index(t.phase), not t.ok, t.time_us or 0))
     if ordered:
         print_table(

@@ -31,8 +31,9 @@ class Selector:
     launches = True  # False if the application launches `choice` itself, out of our sight
     choice: Choice  # as of the last review
 
-    def __init__(self, tunable: Tunable, key: Key, target: Target) -> None:
+    def __init__(self, tunable: Tunable, key: Key, target: Target, size: int | None = None) -> None:
         self.tunable, self.key, self.target = tunable, key, target
+        self.size = size  # of the kernel's `split_field`
         self.config: Config | None = None
         self.rejected: dict[Config, str] = {}  # what cannot serve this call site, and why
         self.uses, self.expires = 0, math.inf
@@ -65,9 +66,11 @@ class Selector:
         if self.config is not None and not self.may_switch():
             return
         site = self.site()
-        self.choice = site.choice()
+        self.choice = site.choice(self.size)
         awaited = self._follow(site) if self.launches else None
         if self.choice.source != "tuned" or awaited is not None:
+            if self.size is not None:
+                site.count_size(self.size, self.uses)
             self.report(site, self.uses, awaited)
         self.uses, self.expires = 0, monotonic() + RECHECK_SECONDS
 
@@ -91,10 +94,11 @@ class Selector:
         return winner if is_awaited and winner not in self.rejected else None
 
     def _candidates(self, site: Site) -> Iterator[Config]:
-        # Another size in a running bucket must not be the first to compile its winner.
-        if site.running is not None and not site.is_banned(site.running):
-            yield site.running
-        if not site.is_banned(chosen := site.choice().config):
+        chosen, running = site.choice(self.size).config, site.running
+        # While a bucket awaits its winner's binary, another size must not be first to compile it.
+        if running is not None and not site.is_banned(running) and not site.is_chosen(running):
+            yield running
+        if not site.is_banned(chosen):
             yield chosen
         yield from sorted(self.fallbacks(site), key=site.is_banned)  # a banned one beats none
 

@@ -14,15 +14,15 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.client.log import warn_once
 from tuner.client.reporter import SpoolWriter
-from tuner.client.shipped import configs_to_borrow
+from tuner.client.shipped import candidates, stock_config
 from tuner.client.snapshot import Snapshot
 from tuner.core.errors import BadInput, TunerError, quoted, summary
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
-from tuner.core.miss import Miss
+from tuner.core.miss import MAX_REPORTED_SIZES, Miss
 from tuner.core.snapshot import newest_snapshot
-from tuner.core.space import Config
+from tuner.core.space import Config, Overrides, config_at
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
@@ -32,7 +32,7 @@ RECHECK_SECONDS = 0.4  # how long a caller may hold on to a choice
 _POINTER_SECONDS = 0.2
 _REPEAT_SECONDS = 30.0  # a report can be lost with its home, so a lasting miss is repeated
 _MAX_SITES = 16384
-_MAX_VARIANTS = 64
+_MAX_VARIANTS = _MAX_SIZES = 64
 
 _Bans = frozenset[Config]
 
@@ -50,6 +50,16 @@ class Variant(NamedTuple):
     similar: Hashable | None
 
 
+class _Chosen(NamedTuple):
+    snapshot: Snapshot | None
+    bans: _Bans
+    choice: Choice
+    overrides: Overrides
+
+
+_NOTHING_CHOSEN = _Chosen(None, frozenset(), Choice(Config(), "default"), ())
+
+
 class Site:
     """One key, as this process knows it."""
 
@@ -57,7 +67,8 @@ class Site:
         self._session, self._tunable, self._target = session, tunable, target
         self.key, self.bucket = key, key.bucket
         self._running: Config | None = None
-        self._chosen: tuple[Snapshot | None, _Bans, Choice | None] = None, frozenset(), None
+        self._chosen = _NOTHING_CHOSEN
+        self._sizes: dict[int, int] = {}  # uses, by size
         self._uses = 0
         self._reported: dict[str, tuple[int, float]] = {}  # by file: uses, and when
 
@@ -72,14 +83,28 @@ class Site:
             self._running = config
             self._session.note_running(self.key, config)
 
-    def choice(self) -> Choice:
-        snapshot, (last_snapshot, last_bans, choice) = self._session.snapshot(), self._chosen
-        if choice is None or snapshot is not last_snapshot:
-            if (bans := snapshot.bans(self.key)) != last_bans:
+    def choice(self, size: int | None = None) -> Choice:
+        """For one size of the kernel's `split_field`, or else for the top of the bucket."""
+        snapshot, chosen = self._session.snapshot(), self._chosen
+        if snapshot is not chosen.snapshot:
+            if (bans := snapshot.bans(self.key)) != chosen.bans:
                 self._reported.clear()
-            choice = self._choose(snapshot, bans)
-            self._chosen = snapshot, bans, choice
-        return choice
+            choice, overrides = self._choose(snapshot, bans)
+            allowed = tuple(each for each in overrides if self._is_allowed(each.config, bans))
+            chosen = self._chosen = _Chosen(snapshot, bans, choice, allowed)
+        if not chosen.overrides:
+            return chosen.choice
+        return Choice(config_at(size, chosen.choice.config, chosen.overrides), chosen.choice.source)
+
+    def is_chosen(self, config: Config) -> bool:
+        """For any size, as of the last `choice`."""
+        _, _, choice, overrides = self._chosen
+        return config == choice.config or any(config == each.config for each in overrides)
+
+    def count_size(self, size: int, uses: int) -> None:
+        """The daemon races the finalists at the sizes that are used most."""
+        if size in self._sizes or len(self._sizes) < _MAX_SIZES:
+            self._sizes[size] = self._sizes.get(size, 0) + uses
 
     def own_winner(self) -> Config | None:
         """This very shape and target's winner: the current one, or else the newest outdated one."""
@@ -87,11 +112,11 @@ class Site:
         if source == "tuned":
             return config
         winners = self._session.snapshot().own_winners(self._tunable, self.key)
-        return next((each for each in winners if self._is_allowed(each, self._chosen[1])), None)
+        return next((each for each in winners if self._is_allowed(each, self._chosen.bans)), None)
 
     def is_banned(self, config: Config) -> bool:
         """Whether it was revoked for this key, or found to be wrong."""
-        return config in self._chosen[1]
+        return config in self._chosen.bans
 
     def report(self, uses: int, variant: Variant | None = None) -> None:
         """Count calls without a winner. The spool hears of them whenever their number doubles."""
@@ -104,7 +129,9 @@ class Site:
             return
         if not reported and len(self._reported) >= _MAX_VARIANTS:
             self._reported.clear()
-        miss = Miss(self.key, max(self._uses, 1))
+        sizes = self._sizes.copy()
+        most_used = sorted(sizes, key=sizes.__getitem__, reverse=True)[:MAX_REPORTED_SIZES]
+        miss = Miss(self.key, max(self._uses, 1), sizes=most_used)
         if variant is not None:
             call = None if variant.call is None else dict(variant.call)
             miss = miss._replace(call=call, cache=variant.cache)
@@ -112,20 +139,25 @@ class Site:
         if not self._session.spool.write(name, miss):
             self._reported.pop(name, None)
 
-    def _choose(self, snapshot: Snapshot, bans: _Bans) -> Choice:
+    def _choose(self, snapshot: Snapshot, bans: _Bans) -> tuple[Choice, Overrides]:
         def is_allowed(config: Config) -> bool:
             return self._is_allowed(config, bans)
 
+        tunable = self._tunable
         if (winner := snapshot.winner(self.key)) is not None and is_allowed(winner):
-            return Choice(winner, "tuned")
+            overrides = snapshot.overrides(self.key) if tunable.split_field else ()
+            return Choice(winner, "tuned"), overrides
+        stock = stock_config(tunable, self.bucket, self._target)
+        stock = None if stock in bans else stock
         if self._session.mode != "off":
-            for config in filter(is_allowed, configs_to_borrow(snapshot, self._tunable, self.key)):
-                return Choice(config, "nearest")
-        default = Config(self._tunable.default(self.bucket, self._target))
+            for each in candidates(snapshot, tunable, self.key, only_trusted=stock is not None):
+                if is_allowed(each.config):
+                    return Choice(each.config, "nearest"), each.overrides
+        default = stock or Config(tunable.default(self.bucket, self._target))
         if default in bans:
-            fallbacks = map(Config, self._tunable.fallbacks(self.bucket, self._target))
+            fallbacks = map(Config, tunable.fallbacks(self.bucket, self._target))
             default = next(filter(is_allowed, fallbacks), default)
-        return Choice(default, "default")
+        return Choice(default, "default"), ()
 
     def _is_allowed(self, config: Config, bans: _Bans) -> bool:
         return config not in bans and self._tunable.allows(config, self.bucket, self._target)

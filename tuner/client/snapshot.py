@@ -16,8 +16,8 @@ from tuner.core.build import version_of
 from tuner.core.errors import TunerError, summary
 from tuner.core.fields import Shape
 from tuner.core.key import Key
-from tuner.core.snapshot import PROVENANCE, SNAPSHOT_FORMAT, Place, bucketed_fields, key_id
-from tuner.core.space import Config
+from tuner.core.snapshot import ADDED_COLUMNS, SNAPSHOT_FORMAT, Place, bucketed_fields, key_id
+from tuner.core.space import Config, Overrides, read_overrides
 from tuner.core.tunable import Tunable
 
 _ROWS_EACH_WAY = 6
@@ -48,6 +48,8 @@ class Candidate(NamedTuple):
     distance: float
     config: Config
     is_own: bool  # it won on this very shape and target
+    shape: Shape
+    overrides: Overrides = ()  # only its own shape's
 
 
 class Snapshot:
@@ -61,7 +63,7 @@ class Snapshot:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._idle: SimpleQueue[sqlite3.Connection] = SimpleQueue()
-        self._history_query = ""
+        self._history_query, self._has_overrides = "", False
         self._histories: dict[_Row, list[Any]] = {}  # misses meet the same neighbours again
         if path is None:
             return
@@ -72,12 +74,18 @@ class Snapshot:
             columns = {row[1] for row in connection.execute("PRAGMA table_info(winners)")}
         if version != SNAPSHOT_FORMAT:
             raise TunerError(f"its format is {version}, and this release reads {SNAPSHOT_FORMAT}")
-        provenance = (name if name in columns else "''" for name in PROVENANCE)
-        self._history_query = _HISTORY.format(", ".join(provenance))
+        added = (name if name in columns else "''" for name in ADDED_COLUMNS)
+        self._history_query = _HISTORY.format(", ".join(added))
+        self._has_overrides = "overrides" in columns
         self._idle.put(connection)
 
     def winner(self, key: Key) -> Config | None:
         return next(iter(self._configs("winners", key)), None)
+
+    def overrides(self, key: Key) -> Overrides:
+        query = "SELECT overrides FROM winners WHERE id = ?"
+        rows = self._rows(query, (key_id(key),)) if self._has_overrides else []
+        return _parsed_overrides(rows[0][0]) if rows else ()
 
     def bans(self, key: Key) -> frozenset[Config]:
         return frozenset(self._configs("bans", key))
@@ -85,7 +93,8 @@ class Snapshot:
     def own_winners(self, tunable: Tunable, key: Key) -> list[Config]:
         """Of this very shape and target: the current one, then outdated ones, newest first."""
         place = Place.of(key, bucketed_fields(tunable))
-        return self._winners_at((key.target, key.shape, place.layer, place.size), key)
+        row = key.target, key.shape, place.layer, place.size
+        return [config for config, _ in self._winners_at(row, key)]
 
     def by_distance(self, tunable: Tunable, key: Key) -> Iterator[Candidate]:
         """Own winners, then those of similar shapes, nearest first. They may not be allowed."""
@@ -97,22 +106,25 @@ class Snapshot:
         # Sizes differ by no more than the distance, so far rows need no distance worked out.
         heap = [(abs(row[3] - place.size) - _EPSILON, False, row) for row in rows]
         if any(bound <= 0 and row[2] == place.layer for bound, _, row in heap):
-            for config in self._winners_at((key.target, key.shape, place.layer, place.size), key):
-                yield Candidate(0.0, config, is_own=True)
+            own = key.target, key.shape, place.layer, place.size
+            for config, overrides in self._winners_at(own, key):
+                yield Candidate(0.0, config, True, key.bucket, _parsed_overrides(overrides))
         heapq.heapify(heap)
         while heap:
             bound, is_exact, row = heapq.heappop(heap)
             if is_exact:
-                for config in self._winners_at(row, key):
-                    yield Candidate(bound, config, is_own=False)
+                for config, _ in self._winners_at(row, key):
+                    yield Candidate(bound, config, False, _parsed(row[1]) or {})
                 continue
             is_own = row[1] == key.shape and row[0] == key.target
             if not is_own and (apart := distance(sizes, _parsed(row[1]) or {})) is not None:
                 heapq.heappush(heap, (apart + 0.5 * (row[0] != key.target), True, row))
 
-    def _winners_at(self, row: _Row, key: Key) -> list[Config]:
+    def _winners_at(self, row: _Row, key: Key) -> list[tuple[Config, Any]]:
+        """Each with the text of its overrides."""
+
         def recency(winner: Any) -> tuple[Any, ...]:
-            text, source, build, tuned_at = winner
+            text, _, source, build, tuned_at = winner
             same = source == key.source, build == key.build
             stored = tuned_at if isinstance(tuned_at, float) else 0.0
             return all(same), version_of(str(build)), same, stored, str(text)
@@ -123,7 +135,7 @@ class Snapshot:
             winners = self._histories[row] = self._rows(self._history_query, row)
         if len(winners) > 1:
             winners = sorted(winners, key=recency, reverse=True)
-        return [config for text, *_ in winners if (config := _parsed(text)) is not None]
+        return [(config, row[1]) for row in winners if (config := _parsed(row[0])) is not None]
 
     def _configs(self, table: str, key: Key) -> list[Config]:
         rows = self._rows(f"SELECT config FROM {table} WHERE id = ?", (key_id(key),))
@@ -168,6 +180,13 @@ def _parsed(text: Any) -> Config | None:
     except (ValueError, TypeError):
         return None
     return Config(value) if isinstance(value, dict) else None
+
+
+def _parsed_overrides(text: Any) -> Overrides:
+    try:
+        return read_overrides(json.loads(text)) if text else ()
+    except (ValueError, TypeError):
+        return ()
 
 
 def sizes_of(shape: Shape, bucketed: list[str]) -> _Sizes:

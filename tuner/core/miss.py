@@ -1,6 +1,7 @@
 """A miss, and the file in the spool that reports it."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tuner.core.key import Key, digest
 SPOOL_FORMAT = 1
 MAX_SPOOL_FILES = 10_000
 LARGEST_SPOOL_FILE = 64 * 1024
+MAX_REPORTED_SIZES = 4
 RECORDED_MISS = "miss.json"
 _MAX_KEY_PART = 1024
 _MAX_USES = 2**53
@@ -26,6 +28,7 @@ class Miss(NamedTuple):
     uses: int  # calls that one process has made without a winner
     call: dict[str, Any] | None = None  # the arguments' layout, for `Tunable.compile`
     cache: str | None = None  # the application's Triton cache folder
+    sizes: Sequence[int] = ()  # of the kernel's `split_field`, the most used first
 
     def encode(self) -> str:
         return json.dumps({"format": SPOOL_FORMAT, **self._asdict(), "key": self.key._asdict()})
@@ -40,6 +43,7 @@ class Miss(NamedTuple):
             if type(version) is int and version > SPOOL_FORMAT:
                 raise NewerFormat(f"spool format {version} is from a later release")
             miss = cls(Key(**data["key"]), data["uses"], data["call"], data["cache"])
+            miss = miss._replace(sizes=tuple(data.get("sizes", ()))[:MAX_REPORTED_SIZES])
         except NewerFormat:
             raise
         except (ValueError, KeyError, TypeError, RecursionError):
@@ -49,6 +53,7 @@ class Miss(NamedTuple):
             and all(_is_text(part, _MAX_KEY_PART) for part in miss.key)
             and type(miss.uses) is int
             and 0 <= miss.uses <= _MAX_USES
+            and all(type(size) is int for size in miss.sizes)
             and isinstance(miss.call, dict | None)
             and (miss.cache is None or _is_text(miss.cache, 4096))
         )

@@ -3,7 +3,7 @@
 A snapshot is a SQLite file that never changes once it is published. The file `current` beside
 it holds the name of the newest.
 
-Format 1 has two layouts. The first lacks the `PROVENANCE` columns, and calls the table `stamp`
+Format 1 has two layouts. The first lacks the `ADDED_COLUMNS`, and calls the table `stamp`
 `origin`. Readers of either read both, and a publisher builds only on a file of its own layout.
 """
 
@@ -22,7 +22,7 @@ from tuner.core.tunable import Tunable
 
 SNAPSHOT_FORMAT = 1
 POINTER = "current"
-PROVENANCE = ("source", "build", "tuned_at")  # what orders the winners of one shape
+ADDED_COLUMNS = ("overrides", "source", "build", "tuned_at")  # the last three order old winners
 _MAX_POINTER_BYTES = 256
 
 SCHEMA = f"""
@@ -31,7 +31,7 @@ CREATE TABLE stamp (database TEXT NOT NULL, revision INTEGER NOT NULL);
 CREATE TABLE winners (
     id TEXT PRIMARY KEY, target TEXT NOT NULL, shape TEXT NOT NULL, config TEXT NOT NULL,
     layer INTEGER NOT NULL, batch INTEGER NOT NULL, kind INTEGER NOT NULL, size REAL NOT NULL,
-    source TEXT NOT NULL, build TEXT NOT NULL, tuned_at REAL NOT NULL
+    overrides TEXT, source TEXT NOT NULL, build TEXT NOT NULL, tuned_at REAL NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX by_layer ON winners (layer, size);
 CREATE INDEX by_batch ON winners (batch, size);

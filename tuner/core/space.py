@@ -5,7 +5,7 @@ from collections import UserList
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 TRITON = "triton"
 
@@ -45,6 +45,33 @@ class Config(dict[str, Any]):
 
 INCUMBENT = Config(backend="incumbent")
 """Stands for `Tunable.incumbent` where an application says what it runs on."""
+
+
+class Override(NamedTuple):
+    """Sizes in a bucket, from `first` to `last`, that `config` serves better than the winner's."""
+
+    first: int
+    last: int
+    config: Config
+
+
+Overrides = tuple[Override, ...]
+
+
+def read_overrides(rows: Any) -> Overrides:
+    """From their JSON form, or None. Raises ValueError or TypeError if it is anything else."""
+    found = tuple(Override(first, last, Config({**config})) for first, last, config in rows or ())
+    if not all(type(each.first) is type(each.last) is int for each in found):
+        raise ValueError("an override's sizes must be whole numbers")
+    return found
+
+
+def config_at(size: int | None, winner: Config, overrides: Overrides) -> Config:
+    if size is not None:
+        for first, last, config in overrides:
+            if first <= size <= last:
+                return config
+    return winner
 
 
 @dataclass(frozen=True, init=False)

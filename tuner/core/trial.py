@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tuner.core.key import Key
-from tuner.core.space import Config
+from tuner.core.space import Config, Overrides
 
 
 class Outcome(StrEnum):
@@ -24,6 +24,7 @@ class Outcome(StrEnum):
 class Phase(StrEnum):
     SEARCH = "search"  # one check and one short timing
     FINAL = "final"  # timed in turns with the other finalists
+    SAMPLE = "sample"  # likewise, at a size within the bucket, which `detail` names
     AUDIT = "audit"  # checked on fresh data, repeatedly, at both ends of the bucket
 
 
@@ -49,3 +50,9 @@ class Winner:
     default_us: float | None  # None if the default did not run, or was wrong
     error: float
     reason: str
+    stock_us: float | None = None  # of the fastest library, or the engine's kernel, if it raced
+    overrides: Overrides = ()  # the times above are those of `config`, at the top of the bucket
+
+    @property
+    def configs(self) -> list[Config]:
+        return list(dict.fromkeys([self.config, *(each.config for each in self.overrides)]))

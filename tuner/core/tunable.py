@@ -41,6 +41,7 @@ class Tunable(ABC):
 
     name: str
     fields: Sequence[Field]
+    split_field: str | None = None  # a Count along which a bucket may have several configs
 
     @abstractmethod
     def default(self, shape: Shape, target: Target) -> Config:
@@ -98,6 +99,14 @@ class Tunable(ABC):
     def has_own_incumbent(self) -> bool:
         return type(self).incumbent is not Tunable.incumbent
 
+    def stock(self, shape: Shape, target: Target) -> Config | None:
+        """The library that the user would call without tuner. It serves until a winner beats it."""
+        return None
+
+    def trusts(self, bucket: Shape, other: Shape) -> bool:
+        """Whether the winner of `other` is a safer choice for `bucket` than `stock` is."""
+        return other == bucket
+
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
         """What to try, in order, when even the default does not launch or is not right."""
         return ()
@@ -133,13 +142,22 @@ class Tunable(ABC):
         return
 
     def bucket(self, shape: Shape) -> Shape:
-        """The shape that stands for all that share a winner. It is the one that is timed."""
+        """The shape that stands for all that share a winner. It is the one that is searched."""
         return {field.name: field.bucket(shape[field.name]) for field in self.fields}
 
     def low_end(self, bucket: Shape) -> Shape:
         """The smallest shape in `bucket`. A winner must be right there too."""
         counts = (field for field in self.fields if isinstance(field, Count))
         return {**bucket, **{count.name: count.low_end(bucket[count.name]) for count in counts}}
+
+    def samples(self, bucket: Shape) -> list[Shape]:
+        """The shapes below the top of `bucket` at which its finalists are raced too."""
+        low = self.low_end(bucket)
+        counts = (field.name for field in self.fields if isinstance(field, Count))
+        return [low, {**bucket, **{name: (low[name] + bucket[name]) // 2 for name in counts}}]
+
+    def size_of(self, shape: Shape) -> int | None:
+        return shape[self.split_field] if self.split_field else None
 
     def shape(self, given: Mapping[str, Any]) -> Shape:
         """Check a caller's fields and bring them into canonical form."""

@@ -74,12 +74,14 @@ def tune(
     *,
     seconds: float = float("inf"),
     also_compile: Sequence[Key] = (),
+    sizes: Mapping[Key, Sequence[int]] | None = None,
 ) -> Mapping[Key, Job]:
     """Start `keys` in order, and return their jobs once all have ended or `seconds` have passed.
 
     Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
     """
     store.queue.request(keys, anew=True)
+    store.queue.note_sizes(sizes or {})
     home, only = store.home, [key_id(key) for key in keys]
     try:
         with Scheduler(LocalJobStore(store), home, settings, devices, only) as scheduler:

@@ -50,6 +50,10 @@ class Intake:
         judged = (key for key in uses if key not in tuned or not registry.is_recorded(key.kernel))
         problems = {key: problem for key in judged if (problem := self._capabilities.problem(key))}
         self._store.queue.report({key: uses[key] for key in uses.keys() - tuned}, problems)
+        sizes: dict[Key, list[int]] = {key: [] for key in uses.keys() - tuned}
+        for miss in sorted(misses.values(), key=lambda miss: -miss.uses):
+            sizes.get(miss.key, []).extend(miss.sizes)
+        self._store.queue.note_sizes(sizes)
         for path, miss in misses.items():
             with suppress(FileNotFoundError):  # the file is then met again, or is gone already
                 if miss.cache and miss.key not in problems:

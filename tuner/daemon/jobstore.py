@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -24,9 +24,11 @@ class History(NamedTuple):
 
     winner: Config | None
     neighbours: list[Config]  # in the order in which an application would borrow them
+    trusted: list[Config]  # the one that it would borrow in place of the kernel's `stock`, if any
     hints: list[Config]
     bans: frozenset[Config]
     trials: list[Trial]  # of interrupted runs of this job; no time is from another card
+    sizes: Sequence[int]  # within the bucket, as applications report them
 
 
 class JobStore(Protocol):
@@ -59,15 +61,17 @@ class LocalJobStore:
 
     def history(self, job: Job) -> History:
         key, results = job.key, self._results
-        winner = results.winner(key)
+        winner, tunable = results.winner(key), registry.of(key)
         # What servers run on is the first hint: without its time, a restart's gain is unknown.
         in_use = {c for server in servers_in(self._store.home) for c in server.configs.get(key, ())}
         return History(
             winner.config if winner else None,
-            results.neighbours(registry.of(key), key, _MAX_NEIGHBOURS),
+            results.neighbours(tunable, key, _MAX_NEIGHBOURS),
+            results.neighbours(tunable, key, 1, only_trusted=True),
             [*sorted(in_use, key=lambda config: config.text), *hints_for(results, key)],
             frozenset(results.bans(key)),
             results.resumable_trials(job),
+            self._queue.find([key]).get(key, job).sizes,  # which may have come since the claim
         )
 
     def record(self, job: Job, trial: Trial) -> bool:

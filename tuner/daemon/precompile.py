@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -23,7 +24,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.miss import Miss, recording_folder
 from tuner.core.snapshot import key_id
-from tuner.core.space import TRITON
+from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
 from tuner.core.trial import Winner
 from tuner.daemon.compilers import Compiled, Compilers
@@ -75,15 +76,15 @@ class Precompiler:
         started = []
         for winner in winners:
             key, target = winner.key, Target.parse(winner.key.target)
-            if winner.config.backend == TRITON and target != CPU:
+            for config in _to_compile(winner) if target != CPU else ():
                 calls = [None, *registry.of(key).likely_calls(key.bucket, target)]
                 started += [
-                    self._compilers.submit(key, winner.config, call=call, cache=folder, kind=kind)
+                    self._compilers.submit(key, config, call=call, cache=folder, kind=kind)
                     for kind, call in enumerate(calls)
                 ]
         wait(started)
 
-    def _start(self, folders: list[Path]) -> Iterator[tuple[Path, Future[Compiled]]]:
+    def _start(self, folders: list[Path]) -> Iterator[tuple[Path, list[Future[Compiled]]]]:
         self._keys = {
             folder: key for folder in folders if (key := self._keys.get(folder) or _key_in(folder))
         }
@@ -95,11 +96,12 @@ class Precompiler:
             shutil.rmtree(recording_folder(self._store.home, key), ignore_errors=True)
         for folder, key in ended.items():
             for report, miss in _reports(folder):
-                if key not in winners or (config := winners[key].config).backend != TRITON:
+                if key not in winners or not (configs := _to_compile(winners[key])):
                     self._drop(report)
                 elif monotonic() >= self._retry_at.get(report, 0):
                     try:
-                        work = self._compilers.submit(key, config, call=miss.call, cache=miss.cache)
+                        submit = partial(self._compilers.submit, call=miss.call, cache=miss.cache)
+                        work = [submit(key, config) for config in configs]
                     except TunerError as error:  # its kernel is no longer installed
                         self._drop(report, summary(error))
                     else:
@@ -108,9 +110,10 @@ class Precompiler:
             with suppress(OSError):
                 folder.rmdir()  # if it is empty
 
-    def _finish(self, report: Path, compiling: Future[Compiled]) -> None:
+    def _finish(self, report: Path, compiling: list[Future[Compiled]]) -> None:
         try:
-            self._drop(report, compiling.result().problem)
+            problems = [each.result().problem for each in compiling]
+            self._drop(report, next(filter(None, problems), None))
         except MachineFault as fault:
             self._faults[report] += 1
             self._retry_at[report] = monotonic() + _RETRY_SECONDS
@@ -125,6 +128,10 @@ class Precompiler:
         report.unlink(missing_ok=True)
         self._faults.pop(report, None)
         self._retry_at.pop(report, None)
+
+
+def _to_compile(winner: Winner) -> list[Config]:
+    return [config for config in winner.configs if config.backend == TRITON]
 
 
 def _reports(folder: Path) -> Iterator[tuple[Path, Miss]]:

@@ -136,7 +136,7 @@ def _restart_gain(server: Server, store: Store | None) -> dict[str, Any]:
 
 def _is_new(winner: Winner, used: set[Config]) -> bool:
     kept_its_place = winner.default_us == winner.time_us
-    return not used <= {winner.config, *[INCUMBENT] * kept_its_place}
+    return not used <= {*winner.configs, *[INCUMBENT] * kept_its_place}
 
 
 def _gain(timings: list[dict[Config, float]], used: set[Config], best: Winner) -> float | None:

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from tuner.client.hold import admit_worker, is_held
 from tuner.core.errors import TunerError
+from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
 from tuner.core.settings import Settings
@@ -82,13 +83,16 @@ class TimingClient:
         return _trial(config, Phase.AUDIT, self._ask("audit", key, seconds, config=config))
 
     def race(
-        self, key: Key, configs: Sequence[Config], seconds: float
+        self, key: Key, configs: Sequence[Config], seconds: float, sample: Shape | None = None
     ) -> dict[Config, list[float]] | Trial:
-        """Each config's time in each round. Or the failure, as if it were the first config's."""
+        """Each config's time in each round. Or the failure, as if it were the first config's.
+
+        At a `sample` of the bucket the race is short, and each config is checked there first.
+        """
         patient = self._admission.waits_for_idle
-        reply = self._ask("race", key, seconds, configs=configs, patient=patient)
+        reply = self._ask("race", key, seconds, configs=configs, patient=patient, sample=sample)
         if "rounds" not in reply:
-            return _trial(configs[0], Phase.FINAL, reply)
+            return _trial(configs[0], Phase.SAMPLE if sample else Phase.FINAL, reply)
         return dict(zip(configs, reply["rounds"], strict=True))
 
     def stop_if_idle(self) -> bool:

@@ -1,31 +1,36 @@
-"""Tunes one key: a search, a race between the finalists, and an audit of the one that wins it."""
+"""Tunes one key: a search, races between the finalists across its bucket, and an audit."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from itertools import islice
 from statistics import median
 from time import monotonic
 
 from tuner.core import registry
 from tuner.core.errors import TunerError
-from tuner.core.fields import Shape
+from tuner.core.fields import Shape, shape_text
 from tuner.core.key import Key
 from tuner.core.settings import Settings
-from tuner.core.space import TRITON, Config
+from tuner.core.snapshot import bucketed_fields
+from tuner.core.space import TRITON, Config, Overrides
 from tuner.core.target import CPU, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.jobstore import History
 from tuner.daemon.process import MachineFault
 from tuner.daemon.timing import TimingClient
-from tuner.search import Explorer, finalists, judge
+from tuner.search import Explorer, bucket, finalists, judge
+from tuner.search.promotion import contenders
 
 log = logging.getLogger(__name__)
 
 _NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
+_NOISE, _INTERPRETER_NOISE = 1.02, 1.5  # ratios within which two short timings count as equal
+_HOPELESS = 2.0  # a library that is this far behind at the top is raced no further
 _GRACE_SECONDS = 60.0
 _MAX_FAULTS_PER_CONFIG = 3  # then the job goes on without it: it may be what exhausts the host
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
@@ -68,6 +73,10 @@ class Tuning:
         known = (config for config in served if config is not None and self._is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
+        self._sizes, self._stock = history.sizes, self._tunable.stock(self._shape, self._target)
+        if self._stock is not None and self._is_allowed(self._stock):
+            trusted = filter(None, [history.winner, *history.trusted])
+            incumbent = next(filter(self._is_allowed, trusted), self._stock)
         if self._tunable.has_own_incumbent:  # its applications borrow nothing
             self._default = self._own_incumbent()
             incumbent = incumbent if incumbent == history.winner else self._default
@@ -150,20 +159,87 @@ class Tuning:
         for config, time_us in medians.items():
             self._record(Trial(config, Phase.FINAL, Outcome.OK, time_us))
         config, reason = judge(rounds, incumbent)
-        if (audit := self._audit(config)) is None:
+        libraries = [each for each in medians if each.backend != TRITON]
+        library = min(libraries, key=medians.__getitem__, default=None)
+        baselines = self._baselines(medians, library, incumbent)
+        if (verdict := self._judge_bucket(medians, config, baselines)) is None:
             return None
+        if verdict[0] != config:
+            config, reason = verdict[0], "it held up best across the bucket"
         default_us = medians.get(self._default)
-        return Winner(self.key, config, medians[config], default_us, audit.error or 0.0, reason)
+        stock_us = (
+            default_us if self._tunable.has_own_incumbent else medians.get(library or Config())
+        )
+        winner = Winner(
+            self.key, config, medians[config], default_us, 0.0, reason, stock_us, verdict[1]
+        )
+        audits = [self._audit(each) for each in winner.configs]
+        if None in audits:
+            return None
+        return replace(winner, error=max(audit.error or 0.0 for audit in filter(None, audits)))
 
-    def _race(self, racers: Sequence[Config]) -> dict[Config, list[float]] | Trial:
-        return self._timer.race(self.key, racers, sum(map(self._time_limit, racers)))
+    def _baselines(
+        self, times: Mapping[Config, float], library: Config | None, incumbent: Config
+    ) -> list[Config]:
+        """What the user would have had. The default is not that where a library serves first."""
+        wanted = [incumbent] if self._stock in times else [self._default, incumbent]
+        if library is not None and times[library] <= _HOPELESS * min(times.values()):
+            wanted.insert(0, library)
+        return [config for config in dict.fromkeys(wanted) if config in times]
 
-    def _find_failing_racer(self, racers: Sequence[Config], failure: Trial) -> None:
+    def _judge_bucket(
+        self, top: Mapping[Config, float], favourite: Config, baselines: list[Config]
+    ) -> tuple[Config, Overrides] | None:
+        """Race the contenders at sizes across the bucket. None if one of them has failed."""
+        racers = list(dict.fromkeys([favourite, *contenders(top), *baselines]))
+        shapes = self._samples(steps=8 if self._stock in racers else 4) if racers[1:] else []
+        # One binary may not serve all sizes.
+        wait([self._compile(config, shape) for shape in shapes for config in racers])
+        samples = []
+        for shape in shapes:
+            if not isinstance(rounds := self._race(racers, shape), Trial):
+                samples.append(self._sample(shape, {c: median(t) for c, t in rounds.items()}))
+            elif rounds.outcome is not Outcome.NO_MEMORY:  # a second set of inputs may not fit
+                self._find_failing_racer(racers, rounds, shape)
+                return None
+        if not samples:
+            return favourite, ()
+        samples.append(self._sample(self._shape, {config: top[config] for config in racers}))
+        rule = bucket.Judge(baselines, _INTERPRETER_NOISE if self._target == CPU else _NOISE)
+        if self._tunable.split_field is None:
+            return rule.choose(samples, favourite), ()
+        return rule.split(samples, favourite)
+
+    def _samples(self, steps: int) -> list[Shape]:
+        top, field = self._shape, self._tunable.split_field
+        if field is None:
+            shapes = self._tunable.samples(top)
+        else:
+            low, steps = self._tunable.low_end(top)[field], 1 if self._target == CPU else steps
+            shapes = [{**top, field: n} for n in bucket.grid(low, top[field], steps, self._sizes)]
+        return list({shape_text(shape): shape for shape in shapes if shape != top}.values())
+
+    def _sample(self, shape: Shape, times: Mapping[Config, float]) -> bucket.Sample:
+        """Stores the times too."""
+        where = shape_text({name: shape[name] for name in bucketed_fields(self._tunable)})
+        for config, time_us in times.items():
+            self._record(Trial(config, Phase.SAMPLE, Outcome.OK, time_us, detail=where))
+        size = self._tunable.size_of(shape)
+        return bucket.Sample(times, size, size is not None and bucket.is_hot(size, self._sizes))
+
+    def _race(
+        self, racers: Sequence[Config], sample: Shape | None = None
+    ) -> dict[Config, list[float]] | Trial:
+        return self._timer.race(self.key, racers, sum(map(self._time_limit, racers)), sample)
+
+    def _find_failing_racer(
+        self, racers: Sequence[Config], failure: Trial, sample: Shape | None = None
+    ) -> None:
         """A failed race does not say whose fault it was. So each is audited, then raced alone."""
         if None in [self._audit(config) for config in racers]:
             return
         for config in racers:
-            if isinstance(alone := self._race([config]), Trial):
+            if isinstance(alone := self._race([config], sample), Trial):
                 self._record(alone)
                 return
         raise TunerError(f"the finalists fail together, though not alone: {failure.detail}")
@@ -245,5 +321,5 @@ class Tuning:
             self._times.pop(trial.config, None)
             self._excluded.add(trial.config)
             self._last_failure = f"{trial.outcome}: {trial.detail}"
-        elif trial.time_us is not None and self._is_allowed(trial.config):
+        elif trial.phase is not Phase.SAMPLE and trial.time_us and self._is_allowed(trial.config):
             self._times[trial.config] = trial.time_us

@@ -14,12 +14,19 @@ from filelock import FileLock
 from sqlalchemy import Connection, select, union_all
 
 from tuner.core.home import Home, write_atomically
-from tuner.core.snapshot import POINTER, PROVENANCE, SCHEMA, SNAPSHOT_FORMAT, Place, newest_snapshot
+from tuner.core.snapshot import (
+    ADDED_COLUMNS,
+    POINTER,
+    SCHEMA,
+    SNAPSHOT_FORMAT,
+    Place,
+    newest_snapshot,
+)
 from tuner.db.engine import Database
 from tuner.db.tables import bans, origin, winners
 
 _KEPT = 3  # a reader may have read the pointer just before it moved
-_COLUMNS = ("id", "target", "shape", "config", *Place._fields, *PROVENANCE)
+_COLUMNS = ("id", "target", "shape", "config", *Place._fields, *ADDED_COLUMNS)
 
 
 Stamp = tuple[str, int]  # a database, and its revision

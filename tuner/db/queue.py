@@ -5,9 +5,10 @@ Leases and back-offs go by the database's clock. A lease is a random token, and 
 when it is not renewed: host names and process ids repeat across containers.
 """
 
+import json
 import secrets
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, case, delete, func, or_, select, update
 
 from tuner.core.key import Key
+from tuner.core.miss import MAX_REPORTED_SIZES
 from tuner.core.snapshot import key_id
 from tuner.db.engine import Database
 from tuner.db.tables import IS_QUEUED, jobs, key_of, rows_of
@@ -52,6 +54,7 @@ class Job:
     reason: str | None
     changed_at: float
     card: str = ""  # on which its claimer times it
+    sizes: tuple[int, ...] = ()
 
     @property
     def id(self) -> str:
@@ -94,6 +97,16 @@ class Queue:
                 connection.execute(
                     insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows
                 )
+
+    def note_sizes(self, sizes: Mapping[Key, Sequence[int]]) -> None:
+        """Keep, for these keys' jobs, the sizes that are in use. Earlier ones give way."""
+        if not (sizes := {key: its for key, its in sizes.items() if its}):
+            return
+        with self._database.write() as connection:
+            for row in sorted(rows_of(connection, jobs, sizes), key=lambda row: row.id):
+                merged = dict.fromkeys([*sizes[key_of(row)], *_job(row).sizes])
+                kept = json.dumps(list(merged)[:MAX_REPORTED_SIZES])
+                connection.execute(update(jobs).where(jobs.c.id == row.id).values(sizes=kept))
 
     def request(self, keys: Iterable[Key], *, anew: bool, priority: int = ASKED_FOR) -> None:
         """Queue keys, to be started in this order. Those that are done only if `anew`."""
@@ -281,5 +294,5 @@ def _new_row(key: Key, uses: int, unservable: str | None) -> dict[str, Any]:
 def _job(row: Any, card: str = "") -> Job:
     return Job(
         key_of(row), State(row.state), row.uses, row.round, row.attempts, row.lease, row.reason,
-        row.changed_at, card,
+        row.changed_at, card, tuple(json.loads(row.sizes or "[]")),
     )  # fmt: skip

@@ -12,11 +12,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Double, delete, func, insert, select, text, update
 
-from tuner.client.shipped import configs_to_borrow
+from tuner.client.shipped import candidates
 from tuner.client.snapshot import _HISTORY, Snapshot
 from tuner.core.key import Key, digest
-from tuner.core.snapshot import PROVENANCE, Place, key_id
-from tuner.core.space import Config
+from tuner.core.snapshot import ADDED_COLUMNS, Place, key_id
+from tuner.core.space import Config, config_at, read_overrides
 from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
@@ -32,7 +32,7 @@ class _StoredWinners(Snapshot):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self.path, self._history_query = Path(), _HISTORY.format(", ".join(PROVENANCE))
+        self.path, self._history_query = Path(), _HISTORY.format(", ".join(ADDED_COLUMNS))
         self._transaction = connection
 
     def _rows(self, query: str, parameters: Any) -> list[Any]:
@@ -68,7 +68,7 @@ class Results:
         with self._database.write() as connection:
             if not self._queue.close(connection, job, State.DONE, None, attempts=0, priority=0):
                 return False
-            if winner.config in self._bans(connection, job.key):
+            if self._bans(connection, job.key).keys() & winner.configs:
                 self._queue.reopen(connection, job.key, anew=True)
                 return False
             self.put(connection, [(winner, bucketed)])
@@ -81,6 +81,8 @@ class Results:
             {
                 "id": key_id(winner.key), **winner.key._asdict(), "config": winner.config.text,
                 "time_us": winner.time_us, "default_us": winner.default_us, "error": winner.error,
+                "overrides": json.dumps(winner.overrides) if winner.overrides else None,
+                "stock_us": winner.stock_us,
                 "reason": winner.reason, **Place.of(winner.key, bucketed)._asdict(), **stamp,
             }
             for winner, bucketed in new
@@ -92,11 +94,12 @@ class Results:
             )
             connection.execute(replacing, rows)
 
-    def revoke(self, winner: Winner) -> None:
-        """Ban its config for its key, and queue the key again."""
+    def revoke(self, winner: Winner, size: int | None = None) -> None:
+        """Ban its config at `size`, withdraw the whole winner, and queue its key again."""
         with self._database.write() as connection:
             self._queue.reopen(connection, winner.key, anew=True)
-            self._ban(connection, winner.key, winner.config, _REVOKED)
+            config = config_at(size, winner.config, winner.overrides)
+            self._ban(connection, winner.key, config, _REVOKED)
 
     def lift_bans(self, key: Key, *, only_revoked: bool) -> list[Config]:
         """The configs that may be tried again. If there are any, the key is queued for that."""
@@ -126,12 +129,15 @@ class Results:
                 map(_winner, connection.execute(select(winners).where(*rules).order_by(*order)))
             )
 
-    def neighbours(self, tunable: Tunable, key: Key, limit: int) -> list[Config]:
+    def neighbours(
+        self, tunable: Tunable, key: Key, limit: int, only_trusted: bool = False
+    ) -> list[Config]:
         """The allowed configs that an application would borrow for `key`, best first."""
         shape, target = key.bucket, Target.parse(key.target)
         with self._database.read() as connection:
             banned = self._bans(connection, key)
-            ranked = configs_to_borrow(_StoredWinners(connection), tunable, key)
+            found = candidates(_StoredWinners(connection), tunable, key, only_trusted)
+            ranked = (each.config for each in found)
             allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
             return list(islice(allowed, limit))
 
@@ -156,7 +162,7 @@ class Results:
         Races come before searches, which are less exact, and then the newest first.
         """
         by_id = {key_id(key): key for key in keys}
-        timed = trials.c.outcome == Outcome.OK, trials.c.time_us > 0
+        timed = trials.c.outcome == Outcome.OK, trials.c.time_us > 0, trials.c.phase != Phase.SAMPLE
         query = select(trials).where(self._database.among(trials.c.id, by_id), *timed)
         query = query.order_by(trials.c.phase != Phase.FINAL, trials.c.number.desc())
         groups: dict[Key, dict[Any, dict[Config, float]]] = defaultdict(lambda: defaultdict(dict))
@@ -224,7 +230,9 @@ class Results:
         row = {"id": key_id(key), "config": config.text}
         ban = {**row, "reason": reason, "revision": next_revision(connection)}
         connection.execute(self._database.insert(bans).on_conflict_do_nothing(), ban)
-        connection.execute(delete(winners).filter_by(**row))
+        stored = select(winners).where(winners.c.id == row["id"])
+        if (held := connection.execute(stored).first()) and config in _winner(held).configs:
+            connection.execute(delete(winners).where(winners.c.id == row["id"]))
 
 
 def next_revision(connection: Connection) -> int:
@@ -242,7 +250,11 @@ def _config(row: Any) -> Config:
 
 
 def _winner(row: Any) -> Winner:
-    return Winner(key_of(row), _config(row), row.time_us, row.default_us, row.error, row.reason)
+    overrides = read_overrides(json.loads(row.overrides)) if row.overrides else ()
+    return Winner(
+        key_of(row), _config(row), row.time_us, row.default_us, row.error, row.reason,
+        row.stock_us, overrides,
+    )  # fmt: skip
 
 
 def _trial(row: Any) -> Trial:

@@ -69,6 +69,7 @@ jobs = _keyed(
     Column("reason", Prose),
     _required("queued_at", Double),
     _required("changed_at", Double),
+    Column("sizes", Text),  # a JSON list: those within the bucket that applications use most
 )
 Index("jobs_by_state", jobs.c.state, jobs.c.changed_at)
 
@@ -99,6 +100,8 @@ winners = _keyed(
     _required("batch", BigInteger),
     _required("kind", BigInteger),
     _required("size", Double),
+    Column("stock_us", Double),
+    Column("overrides", Text),  # a JSON list of [first, last, config]
     Index("winners_by_revision", "revision"),
 )
 

@@ -14,7 +14,7 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import LARGEST_SIZE, Shape
 from tuner.core.key import Key, source_digest
 from tuner.core.snapshot import Place, bucketed_fields
-from tuner.core.space import TRITON, Config
+from tuner.core.space import TRITON, Config, Overrides, read_overrides
 from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.core.tunable import Tunable
@@ -50,6 +50,10 @@ def dump(winners: Sequence[Winner], store: Store | None) -> str:
             "error": winner.error,
             "reason": winner.reason,
         }
+        if winner.stock_us:
+            entry["stock_us"] = winner.stock_us
+        if winner.overrides:
+            entry["overrides"] = [(a, b, dict(sorted(c.items()))) for a, b, c in winner.overrides]
         lines.append((_order(key, shape), json.dumps(entry)))
     body = ",\n".join(line for _, line in sorted(lines))
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n{body}\n]}}\n'
@@ -107,7 +111,11 @@ def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, 
         raise BadInput("its kernel, source and build must not be empty")
     shape, config = _scalars(entry, "shape"), Config(_scalars(entry, "config"))
     time_us, error = _number(entry, "time_us"), _number(entry, "error", minimum=0)
-    default_us = None if entry.get("default_us") is None else _number(entry, "default_us")
+    default_us, stock_us = (
+        None if entry.get(name) is None else _number(entry, name)
+        for name in ("default_us", "stock_us")
+    )
+    overrides = _overrides(entry)
     reason = _one_line(str(entry.get("reason") or ""))
     bucketed = entry.get("bucketed", [])
     if not isinstance(bucketed, list) or not all(isinstance(name, str) for name in bucketed):
@@ -118,12 +126,29 @@ def _winner(entry: Any, find: Callable[[str], Tunable | None]) -> tuple[Winner, 
         bucketed = bucketed_fields(tunable)
     if tunable and source == source_digest(tunable):
         key = _checked_key(tunable, shape, config, target)
+        for each in overrides:
+            _checked_key(tunable, shape, each.config, target)
     else:  # its fields and rules are not known here
         spelled = json.dumps(
             _canonical(tunable, shape) if tunable else shape, separators=(",", ":")
         )
         key = Key(str(target), tunable.name if tunable else kernel, spelled, source, build)
-    return Winner(key._replace(build=build), config, time_us, default_us, error, reason), bucketed
+    key = key._replace(build=build)
+    return Winner(key, config, time_us, default_us, error, reason, stock_us, overrides), bucketed
+
+
+def _overrides(entry: Mapping[str, Any]) -> Overrides:
+    try:
+        overrides = read_overrides(rows := entry.get("overrides"))
+    except (TypeError, ValueError):
+        raise BadInput(
+            f"overrides must be a list of [first, last, config], not {quoted(rows)}"
+        ) from None
+    if len(overrides) > _MAX_FIELDS:
+        raise BadInput(f"it has too many overrides: the limit is {_MAX_FIELDS}")
+    for first, last, config in overrides:
+        _scalars({"overrides": {"first size": first, "last size": last, **config}}, "overrides")
+    return overrides
 
 
 def _canonical(tunable: Tunable, shape: Shape) -> Shape:

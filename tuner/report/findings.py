@@ -36,6 +36,10 @@ class Point(NamedTuple):
         return self.winner.default_us and self.winner.default_us / self.winner.time_us
 
     @property
+    def stock_gain(self) -> float | None:
+        return self.winner.stock_us and self.winner.stock_us / self.winner.time_us
+
+    @property
     def roofline_share(self) -> float | None:
         return self.roofline_us and self.roofline_us / self.winner.time_us
 

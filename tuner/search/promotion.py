@@ -17,12 +17,21 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def finalists(times: Mapping[Config, float], required: Sequence[Config]) -> list[Config]:
-    """The few fastest, the fastest of each backend, and those of `required` that have a time."""
+def contenders(times: Mapping[Config, float]) -> list[Config]:
+    """The few fastest, fastest first."""
     ranking = sorted(times, key=times.__getitem__)
-    close = [c for c in ranking[:_FINALISTS] if times[c] <= _CONTENDING * times[ranking[0]]]
+    return [c for c in ranking[:_FINALISTS] if times[c] <= _CONTENDING * times[ranking[0]]]
+
+
+def finalists(times: Mapping[Config, float], required: Sequence[Config]) -> list[Config]:
+    """The contenders, the fastest of each backend, and those of `required` that have a time."""
+    ranking = sorted(times, key=times.__getitem__)
     by_backend = {config.backend: config for config in reversed(ranking)}
-    chosen = [*close, *by_backend.values(), *(config for config in required if config in times)]
+    chosen = [
+        *contenders(times),
+        *by_backend.values(),
+        *(config for config in required if config in times),
+    ]
     return list(dict.fromkeys(chosen))
 
 

@@ -12,6 +12,7 @@ from tuner.worker import measure
 from tuner.worker.verify import Gate, Poison
 
 _TRIAL_SECONDS = 0.004
+_SAMPLE_ROUNDS, _SAMPLE_SECONDS = 3, 0.002
 # An audit goes on while it is under both the calls and the seconds of any of these.
 _AUDIT_LIMITS = ((4, math.inf), (32, 1.0), (256, 0.1))
 
@@ -47,6 +48,15 @@ class Harness:
     ) -> list[list[float]]:
         """Each config's time in each round."""
         return measure.race([self._timer(config) for config in configs], is_contended)
+
+    def race_at(self, sample: Shape, configs: Sequence[Config]) -> list[list[float]]:
+        """A short race at another shape, on inputs that are made for it and then let go."""
+        there = Harness(self._tunable, sample, self._device)
+        for config in configs:
+            output = there._run_poisoned(there._input_sets[0], config)
+            there._gate.check(output, f"at {shape_text(sample)}")
+        timers = [there._timer(config) for config in configs]
+        return measure.race(timers, rounds=_SAMPLE_ROUNDS, seconds=_SAMPLE_SECONDS)
 
     def audit(self, config: Config) -> float:
         """The worst error over many calls on fresh data, here and at the bucket's low end."""

@@ -125,14 +125,17 @@ def timer_for(run: Run, input_sets: Sequence[Any], device: str) -> Timer:
 
 
 def race(
-    timers: Sequence[Timer], is_contended: Callable[[], bool] = lambda: False, rounds: int = ROUNDS
+    timers: Sequence[Timer],
+    is_contended: Callable[[], bool] = lambda: False,
+    rounds: int = ROUNDS,
+    seconds: float = _ROUND_SECONDS,
 ) -> list[list[float]]:
     """Each timer's microseconds in each round. Alternating turns cancel the drift of clocks."""
     times: list[list[float]] = [[] for _ in timers]
     turns = list(zip(timers, times, strict=True))
     for _ in range(rounds):
         for timer, its_times in turns:
-            its_times.append(timer.microseconds(_ROUND_SECONDS))
+            its_times.append(timer.microseconds(seconds))
         if is_contended():
             raise Contended
         turns.reverse()

@@ -71,12 +71,18 @@ class TimingWorker:
 
         return self._guarded(Key(*key), attempt)
 
-    def race(self, key: list[str], configs: list[dict[str, Any]], patient: bool) -> Reply:
+    def race(
+        self, key: list[str], configs: list[dict[str, Any]], patient: bool, sample: Any = None
+    ) -> Reply:
         is_contended = self._is_contended if patient else lambda: False
         racers = list(map(Config, configs))
-        return self._guarded(
-            Key(*key), lambda harness: {"rounds": harness.race(racers, is_contended)}
-        )
+
+        def attempt(harness: Harness) -> Reply:
+            if sample is None:
+                return {"rounds": harness.race(racers, is_contended)}
+            return {"rounds": harness.race_at(sample, racers), "disturbed": is_contended()}
+
+        return self._guarded(Key(*key), attempt)
 
     def audit(self, key: list[str], config: dict[str, Any]) -> Reply:
         return self._guarded(Key(*key), lambda harness: {"error": harness.audit(Config(config))})

@@ -61,6 +61,14 @@ def low_end(bucket: Shape) -> Shape:
     )
 
 
+def samples(bucket: Shape) -> list[Shape]:
+    """The low end, the middle, and the two corners where parallelism and work differ most."""
+    low = low_end(bucket)
+    middle = {name: cdiv(low[name] + bucket[name], 2) for name in ("seqs", "q_len", "kv_len")}
+    corners = [{"seqs": low["seqs"]}, {"q_len": low["q_len"]}]
+    return [low, *(_with_tokens({**bucket, **sizes}) for sizes in (middle, *corners))]
+
+
 def _round_up(steps: tuple[int, ...], value: int) -> int:
     return next((step for step in steps if step >= value), steps[-1])
 

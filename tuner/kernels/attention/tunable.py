@@ -42,6 +42,7 @@ class Attention(Family):
     takes_layout = staticmethod(arguments.takes_layout)
     bucket = staticmethod(batches.bucket)
     low_end = staticmethod(batches.low_end)
+    samples = staticmethod(batches.samples)
     cost = staticmethod(examples.cost)
     example = staticmethod(examples.example)
     default = staticmethod(space.default)

@@ -19,6 +19,7 @@ from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
 
 _MAX_SIZE = 2**24
+_MIN_BLOCK_M = 16
 
 
 class Linear(Family):
@@ -31,6 +32,7 @@ class Linear(Family):
         QUANT,
     )
     Tensors, Options = arguments.Tensors, arguments.Options
+    split_field = "m"
     other_backends = ("blas",)
     saved_for_backward = ("x", "w")
 
@@ -41,6 +43,16 @@ class Linear(Family):
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+
+    def stock(self, shape: Shape, target: Target) -> Config | None:
+        """On no chip has the Triton default been measured to beat BLAS at every size."""
+        return None if target.vendor == "cpu" or scheme_of(shape).is_quantized else space.BLAS
+
+    def trusts(self, bucket: Shape, other: Shape) -> bool:
+        """Batches that fit one row tile launch the same grid, and read the same weights."""
+        if bucket["m"] <= _MIN_BLOCK_M and other.get("m") in range(_MIN_BLOCK_M + 1):
+            other = {**other, "m": bucket["m"]}
+        return other == bucket
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         if config.backend == TRITON:

@@ -36,6 +36,7 @@ class Moe(Family):
         QUANT,
         ACTIVATION,
     )
+    split_field = "m"
     Tensors, Options = arguments.Tensors, arguments.Options
 
     complete = staticmethod(fold_fp8_dtype)

@@ -42,7 +42,8 @@ class Binding(Selector):
         operands = {name: operand_of(tensor) for name, tensor in given.items()}
         call = Call(operands, dict(zip(tunable.Options._fields, options, strict=True)))
         self._shape, target = tunable.shape_of(call), target_of(self._device)
-        super().__init__(tunable, Key.of(tunable, self._shape, target), target)
+        key = Key.of(tunable, self._shape, target)
+        super().__init__(tunable, key, target, tunable.size_of(self._shape))
         self._lay_out(call)
         self._launcher: Any = None
 
@@ -88,8 +89,13 @@ class Binding(Selector):
         from tuner.compat.triton import cache_folder
 
         # Layouts that share binaries now will most likely share the winner's too.
-        similar = self._launcher.signatures if self._launcher and not exact else None
-        return client.Variant(self._call.to_json(), cache_folder(), similar)
+        if self._launcher is not None:
+            similar = self._launcher.signatures
+        else:  # a library has none, so sizes are taken not to matter
+            similar = tuple(
+                (n, o.dtype, o.strides, o.aligned) for n, o in self._call.operands.items()
+            )
+        return client.Variant(self._call.to_json(), cache_folder(), None if exact else similar)
 
     def _launcher_of(self, config: Config) -> Any:
         """None for a backend other than Triton. Raises if the config cannot serve this call."""

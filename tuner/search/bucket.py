@@ -1,0 +1,109 @@
+"""Where a bucket's finalists are raced, and which of them serves each size.
+
+A server seldom sends the top of a bucket, and a config that wins there can lose a quarter further
+down, where its last wave of tiles is nearly empty.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from tuner.core.space import TRITON, Config, Override, Overrides
+
+# Engines capture graphs at multiples of 8 rows, up to 512.
+_CAPTURE_STEP, _MAX_CAPTURED = 8, 512
+_HOT_WEIGHT = 4
+_WORST_CASE_WEIGHT = 0.25
+_MAX_STEP_LOSS = 1.03  # between two samples, under the bound in `_holds_between`
+
+
+class Sample(NamedTuple):
+    times: Mapping[Config, float]
+    size: int | None = None  # of the kernel's `split_field`
+    is_hot: bool = False  # an application has reported it, or engines capture graphs at it
+
+
+def grid(low: int, top: int, steps: int, reported: Collection[int]) -> list[int]:
+    """The sizes to sample below `top`: the low end, even steps, and those that were reported."""
+    step = max((top - low + 1) // steps, _CAPTURE_STEP)
+    sizes = {low, *range(top, low, -step), *reported}
+    return sorted(size for size in sizes if low <= size < top)
+
+
+def is_hot(size: int, reported: Collection[int]) -> bool:
+    return size in reported or (size <= _MAX_CAPTURED and size % _CAPTURE_STEP == 0)
+
+
+class Judge(NamedTuple):
+    """`baselines` are what a winner must not lose to anywhere, the most binding first.
+
+    `noise` is the ratio of two times within which they count as equal.
+    """
+
+    baselines: Sequence[Config]
+    noise: float
+
+    def choose(
+        self, samples: Sequence[Sample], favourite: Config, among: Sequence[Config] = ()
+    ) -> Config:
+        """The best one config for all `samples`, by its mean and its worst case."""
+        safe = list(among or samples[0].times)
+        for baseline in self.baselines:
+            # Where that gives up nothing elsewhere, a tie goes to the library: it cannot lose.
+            limit = 1.0 if baseline.backend != TRITON and samples[0].size else self.noise
+            safe = [c for c in safe if _worst_loss(c, baseline, samples) <= limit] or safe
+        scores = {config: _score(config, samples) for config in safe}
+        best = min(safe, key=scores.__getitem__)
+        is_as_good = scores.get(favourite, math.inf) <= scores[best] + math.log(self.noise)
+        return favourite if is_as_good else best
+
+    def split(self, samples: Sequence[Sample], favourite: Config) -> tuple[Config, Overrides]:
+        """The config for the top, and the ranges of sizes that others serve better.
+
+        `samples` are in order of size, and the last is the top.
+        """
+        winner = self.choose(samples[-1:], favourite)
+        served = [Override(_size(samples[-1]), _size(samples[-1]), winner)]
+        for lower, upper in reversed(list(pairwise(samples))):
+            # Each range prefers the config above it, so that few ranges and binaries are needed.
+            if _size(upper) - _size(lower) > 1:
+                among = [c for c in lower.times if self._holds_between(c, lower, upper)]
+                config = self.choose([lower, upper], served[-1].config, among)
+                served.append(Override(_size(lower) + 1, _size(upper) - 1, config))
+            config = served[-1].config
+            if lower.is_hot or self.choose([lower], config, [config, *self.baselines]) != config:
+                config = self.choose([lower], config)
+            served.append(Override(_size(lower), _size(lower), config))
+        runs = (list(run) for _, run in groupby(reversed(served), key=lambda each: each.config))
+        merged = (Override(run[0].first, run[-1].last, run[0].config) for run in runs)
+        return winner, tuple(each for each in merged if each.config != winner)
+
+    def _holds_between(self, config: Config, lower: Sample, upper: Sample) -> bool:
+        """Time rises with size in steps, and a library's steps lie elsewhere than ours.
+
+        So between two samples, ours may be as slow as at the upper while it is as fast as at the
+        lower.
+        """
+        slowest = max(lower.times[config], upper.times[config])
+        return all(
+            slowest <= _MAX_STEP_LOSS * min(lower.times[library], upper.times[library])
+            for library in self.baselines[:1]
+            if library.backend not in (TRITON, config.backend)
+        )
+
+
+def _worst_loss(config: Config, baseline: Config, samples: Sequence[Sample]) -> float:
+    return max(sample.times[config] / sample.times[baseline] for sample in samples)
+
+
+def _score(config: Config, samples: Sequence[Sample]) -> float:
+    """In logarithms, over the fastest at each sample."""
+    losses = [math.log(each.times[config] / min(each.times.values())) for each in samples]
+    weights = [_HOT_WEIGHT if each.is_hot else 1 for each in samples]
+    mean = sum(map(math.prod, zip(losses, weights, strict=True))) / sum(weights)
+    return mean + _WORST_CASE_WEIGHT * (max(losses) - mean)
+
+
+def _size(sample: Sample) -> int:
+    return sample.size or 0
