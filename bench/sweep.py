@@ -27,13 +27,13 @@ from tuner.core import registry
 from tuner.core.errors import TunerError
 from tuner.core.home import write_atomically
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Outcome
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.process import Postponed, Worker, WorkerLost
 from tuner.devices import detect
+from tuner.settings import Settings
 
 FORMAT, VERSION = "tuner-sweep", 1
 

@@ -23,7 +23,7 @@ def command(*words: str) -> None:
 
 def measure(heading: str) -> float:
     from tuner import kernels
-    from tuner.worker.stopwatch import GraphStopwatch, WallStopwatch
+    from tuner.worker.measure import timer_for
 
     torch.manual_seed(0)
     x, *weights = (
@@ -32,8 +32,7 @@ def measure(heading: str) -> float:
     )
     expected = x.float() @ weights[0].float().T
     error = (kernels.linear(x, weights[0]) - expected).norm() / expected.norm()
-    stopwatch = GraphStopwatch if ON_GPU else WallStopwatch
-    time_us = stopwatch(lambda w: kernels.linear(x, w), weights).microseconds(0.3)
+    time_us = timer_for(lambda w: kernels.linear(x, w), weights, x.device.type).microseconds(0.3)
     config, source = tuner.lookup("linear", **SHAPE, dtype="bf16")
     print(f"\n{heading}: {time_us:,.1f} us, relative error {error:.4f}")
     print(f"  {source} config: {shape_text(config)}", flush=True)

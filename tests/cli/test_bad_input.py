@@ -4,7 +4,7 @@ import torch
 import tuner
 from tuner.core.home import Home
 from tuner.core.resources import shipped
-from tuner.core.settings import Settings
+from tuner.settings import Settings
 
 SHAPE = {"m": 16, "n": 64, "k": 64, "dtype": "bf16"}
 

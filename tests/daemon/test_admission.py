@@ -10,7 +10,7 @@ import pytest
 from support import kfd
 from support.installation import Installation, until
 
-from tuner.core.settings import Settings
+from tuner.settings import Settings
 
 MASKS = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "0,1")
 

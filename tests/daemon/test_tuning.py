@@ -61,3 +61,15 @@ def test_a_config_that_fails_only_in_a_race(site):
 def test_a_search_that_breaks_down_keeps_what_it_has_timed(site):
     assert "the search ends early" in site.run("tune toy m=8 n=1 trouble=search").stderr
     assert site.sql("SELECT config FROM winners") == [('{"step":0}',)]
+
+
+def test_a_kernel_with_a_reference_takes_nothing_on_trust(site, tmp_path):
+    given = APPLICATION.replace('key=["n"]', 'key=["n"], reference=lambda src: src.clone()')
+    (tmp_path / "application.py").write_text(given)
+    site.environment["PYTHONPATH"] += f":{tmp_path}"
+    site.python("import application")
+    site.run("daemon start")
+    site.run("wait --timeout 300")
+    (key,) = site.json("daemon status")["wrong"]
+    assert key["judged_by"] == "reference"
+    assert "on trust" not in site.run(f"show {key['job']}").stdout

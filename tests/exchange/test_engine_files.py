@@ -16,8 +16,8 @@ from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db.queue import Abilities
 from tuner.exchange import tiles
 from tuner.exchange.exporting import device_names, engine_files, moe_layers, spelled_for
-from tuner.exchange.hints import hints_for
 from tuner.exchange.importing import read_files, store_all
+from tuner.exchange.warm_start import warm_starts_for
 
 SHARED = Path(__file__).resolve().parents[3] / "shared/formats"
 MOE, H20 = registry.find("moe"), Target.parse("sm_90:78")
@@ -172,11 +172,13 @@ def test_an_engines_file_gives_hints_for_any_k_and_never_winners(store, write):
     assert store_all(store, read_files(paths), []).hints > 0
     assert store_all(store, read_files(paths), []).hints == 0
     assert store.results.winners() == []
-    (hint,) = hints_for(store.results, key(32, Target.parse("sm_90:132"), k=7168, dtype="fp16"))
+    (hint,) = warm_starts_for(
+        store.results, key(32, Target.parse("sm_90:132"), k=7168, dtype="fp16")
+    )
     assert (hint["block_m"], hint["up_n"], hint["up_warps"], hint["down_n"]) == (32, 128, 8, 32)
-    assert [hint["block_m"] for hint in hints_for(store.results, key(16384))] == [64]
+    assert [hint["block_m"] for hint in warm_starts_for(store.results, key(16384))] == [64]
     for other in (key(32, n=512), key(32, quant="fp8_block"), key(32, Target.parse("gfx942:304"))):
-        assert hints_for(store.results, other) == []
+        assert warm_starts_for(store.results, other) == []
 
 
 @pytest.mark.parametrize(

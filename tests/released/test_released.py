@@ -15,9 +15,9 @@ from tuner.core import registry, server_records
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.miss import Miss
-from tuner.core.settings import Settings
 from tuner.core.snapshot import Place, newest_snapshot
 from tuner.db import Store
+from tuner.settings import Settings
 
 HERE = Path(__file__).parent
 WINNERS = json.loads((HERE / "export.json").read_text())["winners"]

@@ -12,9 +12,9 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
-from tuner.core.settings import Settings
 from tuner.core.space import Config, Space
 from tuner.search import Explorer, finalists, judge
+from tuner.settings import Settings
 
 SWEEPS = Path(__file__).with_name("sweeps")
 

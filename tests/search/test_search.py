@@ -73,3 +73,11 @@ def test_a_rival_must_win_beyond_noise():
     assert judge({OLD: steady, NEW: [9.98] * 7}, OLD).config == OLD
     assert judge({OLD: steady, NEW: [9, 9, 9, 9, 11, 11, 11]}, OLD).config == OLD
     assert judge({NEW: [12.0] * 7}, OLD).config == NEW
+
+
+def test_a_failed_config_does_not_hide_the_times_of_those_at_its_point():
+    configs = [Config(tile=tile) for tile in range(4)]
+    explorer = Explorer(Space({}, starts=configs), [], configs.__contains__, 8)
+    for time_us in (2.0, 1.0, 3.0, None):
+        explorer.tell(explorer.ask(), time_us)
+    assert explorer.ask() is None and explorer.ranking()[0] == configs[1]

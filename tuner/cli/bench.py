@@ -20,17 +20,17 @@ from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.tune import shown_progress, unsupported
 from tuner.client.hold import Hold
+from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
-from tuner.core.key import triton_build
-from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device
 from tuner.daemon import foreground
-from tuner.daemon.reach import Reach, chosen_devices
+from tuner.daemon.capabilities import Capabilities, chosen_devices
 from tuner.db import Store
 from tuner.db.queue import State
 from tuner.devices import detect
 from tuner.diagnosis.software import version_of
+from tuner.settings import Settings
 
 
 @click.command()
@@ -124,7 +124,7 @@ def _cases(
     tunable, shape = read_shape(kernel, fields)
     case = suite.own_case(tunable.name, shape)
     key = case.key(device.target)
-    if problem := Reach([device]).obstacle(key) or unsupported(key):
+    if problem := Capabilities([device]).problem(key) or unsupported(key):
         raise TunerError(f"{key} cannot be timed: {problem}")
     return [case]
 

@@ -116,9 +116,9 @@ def _of_model(winners: list[Winner], model: str | None, options: dict[str, Any])
 @click.option("--replace", is_flag=True, help="Let imported winners replace those that are here.")
 @json_option
 def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_json: bool) -> None:
-    """Take in files or folders: all of them, or nothing.
+    """Take in files or folders. A fault costs only the entry or the file that has it.
 
-    tuner's JSON gives winners, vLLM's and SGLang's files give starting points for the search, and
+    tuner's JSON gives winners, vLLM's and SGLang's files give warm starts for the search, and
     AITER's and TunableOp's CSVs give shapes to queue.
     """
     home, chosen = Home.from_environment(), None if target is None else Target.parse(target)
@@ -137,11 +137,11 @@ def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_
         print_json({"files": list(map(_row, contents)), "winners": fates, **counts})
         return
     for content in contents:
-        say(f"{content.path}: {_describe(content)}")
+        say(f"{content.path}: {_describe(content)}", aside=bool(content.problem))
     for fate, count in changes.winners.items():
         say(f"{count} winners {_FATES[fate]}")
     if any(content.hints for content in contents):
-        say(f"{changes.hints} starting points are new; each is verified when its shape is tuned")
+        say(f"{changes.hints} warm starts are new; each is verified when its shape is tuned")
     if keys:
         queued = len(changes.queued) - len(problems)
         say(f"{queued} shapes were queued, for the daemon or `tuner tune --queued`")
@@ -169,8 +169,6 @@ def _describe(content: Content) -> str:
     if content.not_applicable:
         return f"does not apply: {content.not_applicable}"
     counts = _counts(content).items()
-    found = [
-        f"{count} {name.replace('hints', 'starting points')}" for name, count in counts if count
-    ]
+    found = [f"{count} {name.replace('hints', 'warm starts')}" for name, count in counts if count]
     skipped = [f"{count} skipped: {reason}" for reason, count in content.skipped.items()]
     return "; ".join(found + skipped) or "no winners"

@@ -19,7 +19,6 @@ from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.target import CPU
 from tuner.daemon import control, foreground
 from tuner.db import Store
@@ -27,6 +26,7 @@ from tuner.db.engine import database_url
 from tuner.db.merge import merge
 from tuner.db.queue import State
 from tuner.fleet import cluster
+from tuner.settings import Settings
 
 if TYPE_CHECKING:
     from tuner.fleet.actor import ActorInfo

@@ -15,7 +15,7 @@ from tuner.client.session import mode_from_environment
 from tuner.core import registry
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home, write_atomically
-from tuner.daemon import presence
+from tuner.daemon import control
 from tuner.integrations import startup
 
 _PTH_NAME = "triton_tuner_auto.pth"
@@ -40,7 +40,7 @@ def run(kernels: bool, frozen: bool, command: tuple[str, ...]) -> None:
     if mode == "frozen" or ((frozen or kernels) and mode != "off"):
         environment["TUNER_MODE"] = "frozen"
         environment["TUNER_SNAPSHOT"] = os.environ.get("TUNER_SNAPSHOT") or pin_snapshot(home)
-    if mode != "off" and sys.stderr.isatty() and not presence.is_running(home):
+    if mode != "off" and sys.stderr.isatty() and not control.is_running(home):
         say("tuner: no daemon is running, so misses wait for `tuner daemon start`", aside=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
         signal.signal(number, signal.SIG_DFL)

@@ -11,10 +11,10 @@ from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
-from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import CPU, Target
 from tuner.devices.detection import survey
+from tuner.settings import Settings
 
 
 @click.command()

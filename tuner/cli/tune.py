@@ -22,7 +22,6 @@ from tuner.cli.winners import print_winners
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
 from tuner.daemon import control, foreground
@@ -32,6 +31,8 @@ from tuner.db import Store
 from tuner.db.queue import Job, State
 from tuner.devices import detect
 from tuner.integrations.vllm import tunables
+from tuner.kernels.quant.scheme import SCHEMES, Fp8Scheme
+from tuner.settings import Settings
 
 
 def tuning_options(command: Any) -> Any:
@@ -165,7 +166,7 @@ def tunable_keys(problems: Mapping[Key, str | None]) -> list[Key]:
 def unsupported(key: Key) -> str | None:
     if key.kernel in tunables.TUNABLES and tunables.vllm_folder() is None:
         return "vLLM is not installed here; run tuner from the server's environment"
-    fp8 = str(key.bucket.get("quant")).startswith("fp8")
+    fp8 = isinstance(SCHEMES.get(key.bucket.get("quant", "")), Fp8Scheme)
     if fp8 and (target := Target.parse(key.target)).chip.fp8 == "none":
         return f"{target.arch} cannot multiply fp8"
     return None

@@ -7,10 +7,11 @@ import click
 from tuner.cli.arguments import read_shape, read_target, shape_arguments, target_option
 from tuner.cli.output import MAJORITY_NOTE, gain, json_option, print_json, print_table, say
 from tuner.core import registry
+from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
-from tuner.core.key import Key, source_digest, triton_build
+from tuner.core.key import Key, source_digest
 from tuner.core.space import Config, config_at
 from tuner.core.target import Target
 from tuner.core.trial import Phase, Trial, Winner

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tuner.client.log import warn_once
 from tuner.core.errors import summary
 from tuner.core.home import Home, write_atomically
-from tuner.core.miss import LARGEST_SPOOL_FILE, MAX_SPOOL_FILES, Miss
+from tuner.core.miss import MAX_SPOOL_FILE_BYTES, MAX_SPOOL_FILES, Miss
 
 _DELAY_SECONDS = 0.02  # the caller's launch is over by then, so the two do not vie for the GIL
 _WRITES_PER_COUNT = 256  # listing the folder costs more than a write, so it is done this rarely
@@ -33,7 +33,7 @@ class SpoolWriter:
         if time.monotonic() < self._paused_until:
             return False
         content = miss.encode()
-        if len(content) > LARGEST_SPOOL_FILE:
+        if len(content) > MAX_SPOOL_FILE_BYTES:
             content = miss._replace(call=None).encode()
         try:
             try:
@@ -51,7 +51,7 @@ class SpoolWriter:
 
     def _write_unless_full(self, name: str, content: str) -> bool:
         if (free := self._free_slots) <= 0:
-            waiting = len(os.listdir(self._home.folder("spool")))  # noqa: PTH208
+            waiting = len(os.listdir(self._home.folder("spool")))
             free = min(MAX_SPOOL_FILES - waiting, _WRITES_PER_COUNT)
         if free <= 0:
             return False

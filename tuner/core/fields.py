@@ -12,7 +12,7 @@ from tuner.core.errors import BadInput, quoted
 Shape = Mapping[str, Any]
 """Field names to ints, bools and strings, all fields present and in canonical spelling."""
 
-LARGEST_SIZE = 2**31 - 1
+MAX_SIZE = 2**31 - 1
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -49,7 +49,7 @@ class Size(Field):
     """A model's own size, which is keyed exactly."""
 
     least: int = 0
-    most: int = LARGEST_SIZE
+    most: int = MAX_SIZE
 
     def parse(self, value: Any) -> int:
         size = _whole_number(value)

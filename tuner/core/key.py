@@ -5,8 +5,7 @@ import json
 from functools import cache
 from typing import NamedTuple
 
-from tuner.core.build import NO_TRITON as NO_TRITON
-from tuner.core.build import triton_build as triton_build
+from tuner.core.build import triton_build
 from tuner.core.fields import Shape, shape_text
 from tuner.core.source import code_digest
 from tuner.core.target import Target

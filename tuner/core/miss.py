@@ -12,7 +12,7 @@ from tuner.core.key import Key, digest
 
 SPOOL_FORMAT = 1
 MAX_SPOOL_FILES = 10_000
-LARGEST_SPOOL_FILE = 64 * 1024
+MAX_SPOOL_FILE_BYTES = 64 * 1024
 MAX_REPORTED_SIZES = 4
 RECORDED_MISS = "miss.json"
 _MAX_KEY_PART = 1024
@@ -35,8 +35,8 @@ class Miss(NamedTuple):
 
     @classmethod
     def decode(cls, content: bytes) -> "Miss":
-        if len(content) > LARGEST_SPOOL_FILE:
-            raise BadInput(f"larger than {LARGEST_SPOOL_FILE} bytes")
+        if len(content) > MAX_SPOOL_FILE_BYTES:
+            raise BadInput(f"larger than {MAX_SPOOL_FILE_BYTES} bytes")
         try:
             data = json.loads(content)
             version = data["format"]

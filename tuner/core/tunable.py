@@ -107,6 +107,11 @@ class Tunable(ABC):
         """Whether the winner of `other` is a safer choice for `bucket` than `stock` is."""
         return other == bucket
 
+    @property
+    def has_reference(self) -> bool:
+        """False if `reference` only takes the majority of the configs on trust."""
+        return True
+
     def fallbacks(self, shape: Shape, target: Target) -> Sequence[Config]:
         """What to try, in order, when even the default does not launch or is not right."""
         return ()

@@ -9,11 +9,11 @@ from tuner.core import server_records
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device
 from tuner.core.tunable import Cost
 from tuner.daemon.process import Postponed
 from tuner.devices.activity import Activity, Monitor
+from tuner.settings import Settings
 
 HELD = "a server is starting, and needs the GPU's memory to stay as it is"
 

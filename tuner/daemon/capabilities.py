@@ -4,12 +4,13 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 
 from tuner.core import registry
+from tuner.core.build import NO_TRITON, triton_build
 from tuner.core.errors import BadInput, TunerError, summary
-from tuner.core.key import NO_TRITON, Key, source_digest, triton_build
-from tuner.core.settings import Settings
+from tuner.core.key import Key, source_digest
 from tuner.core.target import CPU, Device, Target
 from tuner.core.tunable import Tunable
 from tuner.db.queue import Abilities
+from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 

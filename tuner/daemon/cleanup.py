@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tuner.core import server_records
 from tuner.core.miss import recordings_in
-from tuner.core.settings import Settings
 from tuner.db import Store
 from tuner.db.queue import State
+from tuner.settings import Settings
 
 _KEPT_DEAD_JOBS = 10_000
 # How long a recording waits for its miss: which may reopen a job, or may have to make one.

@@ -15,7 +15,6 @@ import psutil
 from tuner.core import registry
 from tuner.core.fields import Shape
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.snapshot import Place, bucketed_fields
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -24,6 +23,7 @@ from tuner.core.tunable import Binary
 from tuner.daemon.faults import checked_call
 from tuner.daemon.process import Postponed, Worker, WorkerLost
 from tuner.devices import blind_environment
+from tuner.settings import Settings
 
 _MAX_WORKERS = 32
 _BYTES_PER_WORKER = 2**30

@@ -17,8 +17,8 @@ import psutil
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.files import try_lock
 from tuner.core.home import Home, write_atomically
-from tuner.core.settings import Settings
 from tuner.daemon.process import python_command
+from tuner.settings import Settings
 
 READY = "ready"  # a detached daemon's last line to the process that started it
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tuner.client.hold import is_held
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.snapshot import key_id
 from tuner.core.target import Device
 from tuner.daemon import cleanup
@@ -19,6 +18,7 @@ from tuner.daemon.precompile import Precompiler
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.queue import RENEW_SECONDS, Job, State
+from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 

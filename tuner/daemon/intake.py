@@ -12,7 +12,7 @@ from tuner.core import registry
 from tuner.core.errors import BadInput, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.miss import LARGEST_SPOOL_FILE, Miss, NewerFormat, recordings_in
+from tuner.core.miss import MAX_SPOOL_FILE_BYTES, Miss, NewerFormat, recordings_in
 from tuner.daemon.capabilities import Capabilities
 from tuner.daemon.precompile import Precompiler
 from tuner.db import Store
@@ -91,7 +91,7 @@ def _read(path: Path) -> Miss:
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise BadInput("not a file")
-        return Miss.decode(os.read(descriptor, LARGEST_SPOOL_FILE + 1))
+        return Miss.decode(os.read(descriptor, MAX_SPOOL_FILE_BYTES + 1))
     finally:
         os.close(descriptor)
 

@@ -14,7 +14,7 @@ from tuner.core.space import Config
 from tuner.core.trial import Trial, Winner
 from tuner.db import Store
 from tuner.db.queue import Abilities, Job
-from tuner.exchange.hints import hints_for
+from tuner.exchange.warm_start import warm_starts_for
 
 _MAX_NEIGHBOURS = 8
 
@@ -68,7 +68,7 @@ class LocalJobStore:
             winner.config if winner else None,
             results.neighbours(tunable, key, _MAX_NEIGHBOURS),
             results.neighbours(tunable, key, 1, only_trusted=True),
-            [*sorted(in_use, key=lambda config: config.text), *hints_for(results, key)],
+            [*sorted(in_use, key=lambda config: config.text), *warm_starts_for(results, key)],
             frozenset(results.bans(key)),
             results.resumable_trials(job),
             self._queue.find([key]).get(key, job).sizes,  # which may have come since the claim

@@ -16,7 +16,6 @@ from tuner.core.errors import TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.miss import recording_folder
-from tuner.core.settings import Settings
 from tuner.core.snapshot import key_id
 from tuner.core.space import Config
 from tuner.core.target import CPU, Device, Target
@@ -30,6 +29,7 @@ from tuner.daemon.timing import TimingClient
 from tuner.daemon.tuning import Tuning, trials_for
 from tuner.db.engine import DatabaseError
 from tuner.db.queue import Abilities, Job
+from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,9 @@ from typing import Any
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
+from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
-from tuner.core.key import triton_build
-from tuner.core.settings import Settings
 from tuner.daemon import cleanup
 from tuner.daemon.capabilities import chosen_devices
 from tuner.daemon.control import READY, DaemonLock
@@ -30,6 +29,7 @@ from tuner.db import Store
 from tuner.db.engine import Damaged
 from tuner.db.queue import RENEW_SECONDS, State
 from tuner.devices import detect
+from tuner.settings import Settings
 
 log = logging.getLogger("tuner.daemon")
 

@@ -81,11 +81,9 @@ def wrong_configs(store: Store, key: Key | None = None) -> list[dict[str, Any]]:
 def judged_by(key: Key) -> str | None:
     """What its configs are checked against. None if the kernel is not known on this node."""
     try:
-        tunable = registry.of(key)
+        return "reference" if registry.of(key).has_reference else "majority"
     except TunerError:
         return None
-    has_reference = getattr(tunable, "has_reference", not registry.is_recorded(key.kernel))
-    return "reference" if has_reference else "majority"
 
 
 def _rows(jobs: list[Job]) -> list[dict[str, Any]]:

@@ -15,13 +15,13 @@ from tuner.core.errors import TunerError
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
-from tuner.core.settings import Settings
 from tuner.core.space import Config
 from tuner.core.target import CPU, Device
 from tuner.core.trial import Outcome, Phase, Trial
 from tuner.daemon.admission import Admission
 from tuner.daemon.faults import checked_call
 from tuner.daemon.process import OUT_OF_MEMORY, Postponed, Worker, WorkerLost
+from tuner.settings import Settings
 
 Reply = dict[str, Any]
 OnDisagreement = Callable[[Config, str], None]

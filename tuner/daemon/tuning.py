@@ -13,7 +13,6 @@ from tuner.core import registry
 from tuner.core.errors import TunerError
 from tuner.core.fields import Shape, shape_text
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.snapshot import bucketed_fields
 from tuner.core.space import TRITON, Config, Overrides
 from tuner.core.target import CPU, Target
@@ -24,6 +23,7 @@ from tuner.daemon.process import MachineFault
 from tuner.daemon.timing import TimingClient
 from tuner.search import Explorer, bucket, finalists, judge
 from tuner.search.promotion import contenders
+from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 

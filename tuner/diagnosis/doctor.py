@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tuner
+from tuner.core.build import triton_build
 from tuner.core.errors import TunerError, summary
 from tuner.core.home import Home
-from tuner.core.key import triton_build
-from tuner.core.settings import Settings
 from tuner.core.target import CPU, Device
 from tuner.daemon import control
 from tuner.daemon.process import Postponed, Worker, WorkerLost
@@ -18,6 +17,7 @@ from tuner.db import Store
 from tuner.devices.detection import survey
 from tuner.diagnosis import software
 from tuner.diagnosis.software import Finding
+from tuner.settings import Settings
 
 MOUNTS = Path("/proc/self/mounts")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Literal, NamedTuple
 
-from tuner.core.key import NO_TRITON, triton_build
+from tuner.core.build import NO_TRITON, triton_build
 from tuner.devices import amd, child, environment, installed, kfd, nvidia
 from tuner.devices.findings import Findings
 

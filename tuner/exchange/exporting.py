@@ -22,9 +22,9 @@ from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Phase, Winner
 from tuner.db.results import Results
 from tuner.exchange import tiles
-from tuner.exchange.cards import VLLM_ROCM_NAMES, cards_of
 from tuner.exchange.engine_files import BUCKETS, ENGINE_SCHEMES, moe_stems
 from tuner.exchange.engine_files import Engine as Engine
+from tuner.exchange.gpus import VLLM_ROCM_NAMES, gpus_of
 from tuner.exchange.keys import is_current
 from tuner.exchange.tiles import EngineConfig
 from tuner.kernels.quant.scheme import scheme_of
@@ -106,7 +106,7 @@ def device_names(engine: Engine, target: Target, devices: Sequence[Device]) -> l
         return ["cpu"]
     local = (device.name for device in devices if device.target == target and device.name)
     here = [re.sub(r"[\s/]+", "_", name.strip()) for name in local]  # as vLLM spells them
-    known = [card.name for card in cards_of(str(target))]
+    known = [gpu.name for gpu in gpus_of(str(target))]
     if engine == "vllm":
         known += VLLM_ROCM_NAMES.get(str(target), [])
     # On ROCm the engines have names of their own, which may not be the driver's.

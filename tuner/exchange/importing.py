@@ -9,14 +9,15 @@ from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
 
+from tuner.core.build import triton_build
 from tuner.core.errors import BadInput
-from tuner.core.key import Key, triton_build
+from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.db import Store, tables
 from tuner.db.queue import State
-from tuner.exchange import engine_files, files, hints, vendor_csv, winners_file
+from tuner.exchange import engine_files, files, vendor_csv, warm_start, winners_file
 from tuner.exchange.engine_files import FileName, Table
 from tuner.exchange.files import Content
 from tuner.exchange.keys import installed, is_current
@@ -44,7 +45,7 @@ def read_files(paths: Iterable[Path], target: Target | None = None) -> list[Cont
                 named.append((content, name))
     for content, name in named:
         with content.whole_file():
-            hints.translate(name, folders[content.path.parent], target, content)
+            warm_start.translate(name, folders[content.path.parent], target, content)
     _require_readable(contents)
     return contents
 

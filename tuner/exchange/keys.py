@@ -1,8 +1,9 @@
 """What this installation knows of a stored key. Its kernel may have changed, or be missing."""
 
 from tuner.core import registry
+from tuner.core.build import triton_build
 from tuner.core.errors import TunerError
-from tuner.core.key import Key, source_digest, triton_build
+from tuner.core.key import Key, source_digest
 from tuner.core.tunable import Tunable
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import LARGEST_SIZE, Shape
+from tuner.core.fields import MAX_SIZE, Shape
 from tuner.core.key import Key, source_digest
 from tuner.core.snapshot import Place, bucketed_fields
 from tuner.core.space import TRITON, Config, Overrides, read_overrides
@@ -26,7 +26,7 @@ FORMAT, VERSION = "tuner-winners", 1
 MAX_JSON_VALUES = 10_000_000  # a winner has about 50
 
 _MAX_WINNERS = 200_000
-_MAX_TEXT_LENGTH, _MAX_FIELDS, _MAX_INTEGER = 1024, 128, LARGEST_SIZE**2
+_MAX_TEXT_LENGTH, _MAX_FIELDS, _MAX_INTEGER = 1024, 128, MAX_SIZE**2
 _MAX_GUESSES = 4096
 
 _parse_target = lru_cache(maxsize=64)(Target.parse)

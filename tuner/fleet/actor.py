@@ -15,13 +15,13 @@ from tuner.core.errors import TunerError, summary
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.settings import Settings
 from tuner.core.target import Device
 from tuner.daemon.compilers import Compilers
 from tuner.daemon.scheduler import Scheduler, card_of
 from tuner.db.engine import DatabaseError
 from tuner.devices import detect
 from tuner.fleet.relay import Call, RemoteJobStore
+from tuner.settings import Settings
 
 _TICK_SECONDS = 0.5
 

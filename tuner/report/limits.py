@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tuner.core.fields import Shape
 from tuner.core.target import Device
 from tuner.core.tunable import Cost
-from tuner.exchange.cards import cards_of
+from tuner.exchange.gpus import gpus_of
 from tuner.kernels.quant.scheme import SCHEMES, Fp8Scheme
 
 
@@ -27,7 +27,7 @@ def peaks_of(
 ) -> Peaks | None:
     """The local card's, or else those of the target's fastest, so that no share is overstated."""
     names = [_normalized(device.name) for device in devices if str(device.target) == target]
-    cards = cards_of(target)
+    cards = gpus_of(target)
     local = [card for card in cards if any(_normalized(card.name) in name for name in names)]
     if tflops and bandwidth:
         return Peaks(tflops, bandwidth, "as given")

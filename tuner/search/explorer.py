@@ -87,7 +87,9 @@ class Explorer:
             near, their_features = self._near(parent, widely=rank < 2)
             points += near
             features.append(their_features)
-        times = {self._point(c): time for c, time in self._times.items() if self._on_axes(c)}
+        # Configs that differ only off the axes share a point, which takes the best one's time.
+        told = [*self._times, *reversed(self.ranking())]
+        times = {self._point(c): self._times[c] for c in told if self._on_axes(c)}
         pending = [self._point(config) for config in self._pending if self._on_axes(config)]
         promise = self._surrogate.promise(np.vstack(features), times, pending)
         return (points[index] for index in np.argsort(-promise, kind="stable"))

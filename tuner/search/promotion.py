@@ -8,8 +8,8 @@ from tuner.core.space import Config
 
 _FINALISTS = 4
 _CONTENDING = 1.08  # one short timing can be this far off
-_LEAST_GAIN = 0.005
-_LEAST_SHARE_OF_ROUNDS = 0.7
+_MIN_GAIN = 0.005
+_MIN_SHARE_OF_ROUNDS = 0.7
 
 
 class Verdict(NamedTuple):
@@ -44,7 +44,7 @@ def judge(rounds: Mapping[Config, Sequence[float]], incumbent: Config) -> Verdic
         return Verdict(incumbent, "it was the incumbent, and no rival was faster")
     ratios = [old / new for old, new in zip(rounds[incumbent], rounds[fastest], strict=True)]
     wins = sum(ratio > 1 for ratio in ratios)
-    if median(ratios) < 1 + _LEAST_GAIN or wins < _LEAST_SHARE_OF_ROUNDS * len(ratios):
+    if median(ratios) < 1 + _MIN_GAIN or wins < _MIN_SHARE_OF_ROUNDS * len(ratios):
         return Verdict(incumbent, "it was the incumbent, and no rival was faster beyond noise")
     return Verdict(
         fastest,

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tuner.core import registry
+from tuner.core.build import triton_build
 from tuner.core.errors import TunerError, summary
-from tuner.core.key import Key, source_digest, triton_build
+from tuner.core.key import Key, source_digest
 from tuner.core.tunable import Tunable
 
 Reply = dict[str, Any]

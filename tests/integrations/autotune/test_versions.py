@@ -61,7 +61,7 @@ DAEMON = """
     from tuner import Config
     from tuner.core.home import Home
     from tuner.core.miss import Miss
-    from tuner.core.settings import Settings
+    from tuner.settings import Settings
     from tuner.core.trial import Winner
     from tuner.daemon.compilers import Compilers
     from tuner.daemon.precompile import Precompiler
@@ -78,6 +78,7 @@ DAEMON = """
                 store.results.put(connection, [(Winner(miss.key, config, 1, 1, 0, ""), [])])
             precompiler.run()
             store.publisher.publish()
+            precompiler.run()
             print("done", flush=True)
     compilers.close()
 """

@@ -47,10 +47,13 @@ class Declaration:
     bucketed: tuple[str, ...]
     first: Config
     code: str  # a digest of the kernel, all that it calls, and its configs
+    has_reference: bool = False
 
     @cached_property
     def text(self) -> str:
         members = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        if not self.has_reference:  # as declarations were first written, so their keys hold
+            del members["has_reference"]
         return json.dumps({"format": FORMAT, **members}, sort_keys=True)
 
     @cached_property
@@ -67,7 +70,8 @@ class Declaration:
     @classmethod
     def decode(cls, data: Mapping[str, Any]) -> "Declaration":
         fields, bucketed = tuple(data["fields"]), tuple(data["bucketed"])
-        return cls(data["name"], fields, bucketed, Config(data["first"]), data["code"])
+        first, has_reference = Config(data["first"]), data.get("has_reference", False)
+        return cls(data["name"], fields, bucketed, first, data["code"], has_reference)
 
 
 def declarations_of(home: Home, kernel: str) -> Path:

@@ -76,7 +76,9 @@ class Kernel:
         bucketed = tuple(fields[self.keys.index(argument)] for argument in self._bucketed)
         fingerprint = self.code.fingerprint(*filter(None, [self.reference]))
         code = digest(fingerprint, sorted(config.text for config in declared))
-        self.declaration = Declaration(name, fields, bucketed, declared[0], code)
+        self.declaration = Declaration(
+            name, fields, bucketed, declared[0], code, self.reference is not None
+        )
         self.tunable = _Launched(self.declaration, self._known)
         self.recorded: SelectorTable[Key, float] = SelectorTable()  # when each key last was
 

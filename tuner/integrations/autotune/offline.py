@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner.compat.triton import build_launcher, compile_for
-from tuner.core.key import digest, triton_build
+from tuner.core.build import triton_build
+from tuner.core.key import digest
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.tunable import Binary

@@ -68,6 +68,10 @@ class Recorded(Tunable):
     def fields(self) -> Sequence[Field]:  # type: ignore[override]
         return self.declaration.shape_fields()
 
+    @property
+    def has_reference(self) -> bool:
+        return self.declaration.has_reference
+
     def sources(self) -> Sequence[Path]:
         return [self.file] if self.file else []
 

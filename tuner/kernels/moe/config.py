@@ -19,9 +19,6 @@ MAX_UNSORTED_PAIRS = 512
 _MAX_TOKENWISE_TOKENS = 64
 
 
-operand_bytes = weight_bytes
-
-
 def max_pairs(m: int, top_k: int) -> int:
     """For any size in the bucket of `m`, so that they all make the same choices."""
     return next_power_of_two(m) * top_k

@@ -11,8 +11,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDes
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner.compat import triton as compat
+from tuner.core.build import triton_build
 from tuner.core.dtypes import DTYPES, nbytes
-from tuner.core.key import digest, triton_build
+from tuner.core.key import digest
 from tuner.core.source import code_digest, import_closure
 from tuner.core.target import Target
 from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, Pointer

@@ -8,9 +8,9 @@ from datetime import time
 from typing import Any
 
 from tuner.core.errors import BadInput, quoted, summary
-from tuner.core.files import read_at_most
 from tuner.core.home import Home
 from tuner.core.space import TRITON
+from tuner.text import read_text
 
 _MAX_FILE_BYTES = 64 * 1024
 _WINDOW = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)\s*-\s*([01]?\d|2[0-4]):([0-5]\d)")
@@ -42,7 +42,7 @@ class Settings:
     def load(cls, home: Home) -> "Settings":
         """The file's settings, with TUNER_BACKENDS above them."""
         try:
-            settings = cls._parse(read_at_most(home.settings, _MAX_FILE_BYTES))
+            settings = cls._parse(read_text(home.settings, _MAX_FILE_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             settings = cls()
         except BadInput as error:
@@ -54,9 +54,9 @@ class Settings:
         return settings
 
     @classmethod
-    def _parse(cls, content: bytes) -> "Settings":
+    def _parse(cls, text: str) -> "Settings":
         known, values = {setting.name: setting for setting in fields(cls)}, {}
-        for spelled, value in tomllib.loads(_decode(content)).items():
+        for spelled, value in tomllib.loads(text).items():
             name = spelled.lower().replace("-", "_")
             if name not in known:
                 raise BadInput(f"unknown setting {quoted(spelled)}; known: {', '.join(known)}")
@@ -75,11 +75,6 @@ class Settings:
             start <= minute < end if start < end else not end <= minute < start
             for start, end in windows
         )
-
-
-def _decode(content: bytes) -> str:
-    """Editors on Windows put a byte order mark first."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _checked(name: str, value: Any, kind: Any, metadata: Any) -> Any:

@@ -16,9 +16,9 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.db.results import Results
 from tuner.exchange import tiles
-from tuner.exchange.cards import architecture_of
 from tuner.exchange.engine_files import BUCKETS, FileName, Table, has_fused_shared_expert
 from tuner.exchange.files import Content, NotApplicable
+from tuner.exchange.gpus import architecture_of
 
 _NAMED_FIELDS = {"moe": ("m", "experts", "n", "quant"), "linear": ("m", "n", "k", "quant")}
 # Typical values for what a name leaves out. They matter little to whether its tiles are allowed.
@@ -28,7 +28,7 @@ _UNNAMED_FIELDS: dict[str, Shape] = {
 }
 
 
-def hints_for(results: Results, key: Key) -> list[Config]:
+def warm_starts_for(results: Results, key: Key) -> list[Config]:
     partial = _partial_key(key.target, key.kernel, key.bucket)
     return list(dict.fromkeys(results.hints(key) + results.hints(partial)))
 
