@@ -38,10 +38,11 @@ def publish(site, target=MI300X, config=None, **sizes):
 
 @pytest.fixture
 def ask(site, monkeypatch):
-    """Lookups in this process, from the site's home."""
+    """Lookups in this process, from the site's home. With no library, neighbours are borrowed."""
     from tuner.client import lookup as module
 
     monkeypatch.setenv("TUNER_HOME", str(site.home))
+    monkeypatch.setenv("TUNER_BACKENDS", "triton")
     monkeypatch.setattr(module, "_selectors", {})
     return lambda device=MI300X, **sizes: tuner.lookup("linear", **fields(**sizes), device=device)
 
@@ -52,6 +53,15 @@ def test_a_bucket_shares_a_winner_and_neighbours_borrow_it(site, ask):
     assert ask(m=17) == ask(n=4000) == ask(device="gfx942:80") == (near, "nearest")
     assert ask(n=500, k=128) == (far, "nearest")
     assert ask(m=4096).source == ask(device="gfx1100:96").source == "default"
+
+
+def test_without_a_winner_to_trust_linear_gets_the_vendor_s_library(site, ask, monkeypatch):
+    monkeypatch.delenv("TUNER_BACKENDS")
+    winner, blas = publish(site), ({"backend": "blas"}, "default")
+    assert ask(m=1) == ask(device="gfx942:80") == (winner, "nearest")
+    assert ask(m=17) == ask(n=4000) == ask(device="gfx1100:96") == blas
+    assert ask(device="cpu").config.backend == "triton"
+    assert tuner.lookup("linear", **fields(), quant="fp8", device=MI300X).config.backend == "triton"
 
 
 def test_a_borrowed_config_obeys_the_shape(site, ask):
@@ -113,6 +123,7 @@ if os.fork() == 0:
     os._exit(0)
 os.wait()
 """,
+        TUNER_BACKENDS="triton",
     )
     assert application.stdout.readline() == "tuned nearest\n"
     publish(site, n=64)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from tuner.client import lookup, shipped
 from tuner.core import registry
 from tuner.core.home import Home
 from tuner.core.key import Key
+from tuner.core.space import Override
 from tuner.core.trial import Winner
 from tuner.db import Store
 from tuner.exchange import winners_file
@@ -44,6 +46,7 @@ def put(site, *winners):
 def ship(site, tmp_path, monkeypatch):
     monkeypatch.delenv("TUNER_SHIPPED")
     monkeypatch.setenv("TUNER_HOME", str(site.home))
+    monkeypatch.setenv("TUNER_BACKENDS", "triton")  # or `linear` would borrow hardly anything
     monkeypatch.setattr(lookup, "_selectors", {})
     monkeypatch.setattr(shipped, "FOLDER", tmp_path)
     path = tmp_path / "sm_90-132.json"
@@ -99,8 +102,18 @@ def test_a_revoked_config_does_not_come_back(site, ship):
 )
 def test_switches(ship, monkeypatch, name, value, expected):
     ship(replace(winner(7), config=tuner.Config(backend="blas")))
+    monkeypatch.delenv("TUNER_BACKENDS")
     monkeypatch.setenv(name, value)
     assert ask() == expected
+
+
+def test_a_shape_s_own_overrides_are_served_and_not_lent(site, ship):
+    own = replace(winner(7, m=64), overrides=(Override(33, 40, winner(3).config),))
+    ship(own)
+    assert [ask(m=m)[0] for m in (32, 33, 40, 41, 64)] == [7, 3, 3, 7, 7]
+    put(site, replace(own, key=winner(7, m=64, n=256, outdated=True).key))
+    time.sleep(tuner.client.RECHECK_SECONDS)
+    assert [ask(m=m, n=256)[0] for m in (32, 33, 41)] == [7, 3, 7]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +148,7 @@ def test_the_search_starts_from_it(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(shipped.FOLDER.glob("*.json")), ids=lambda path: path.name)
 def test_every_winner_that_ships_is_served(ship, monkeypatch, path):
+    monkeypatch.delenv("TUNER_BACKENDS")
     monkeypatch.setattr(shipped, "FOLDER", path.parent)
     for entry in json.loads(path.read_text())["winners"]:
         choice = tuner.lookup(entry["kernel"], **entry["shape"], device=entry["target"])

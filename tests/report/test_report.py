@@ -68,7 +68,7 @@ def test_the_figures(site, filled):
     assert "2 winners in 1 layer 2.00× the default's speed (geomean) 50% of the hardware's" in text
     assert "1 candidates rejected in 2 trials" in text
     assert "sm_90:132 linear 2 0 1 1" in text
-    assert "m=4096 1.11 ms 278 µs 4.00× 50%" in text
+    assert "m=4096 1.11 ms 278 µs 4.00× – 50%" in text
     assert "NVIDIA H200" in text
     halved = Page(site.run("report - --bandwidth 2400 --tflops 494.5").stdout).text
     assert "100% of the hardware's" in halved
