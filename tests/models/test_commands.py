@@ -75,12 +75,33 @@ def test_plan_names_what_it_leaves_out_beside_its_data(site, model):
     assert "q_len=1 kv_len=1024 " in shown.stdout
 
 
+@pytest.mark.slow
+def test_plan_marks_what_the_server_keeps_and_warns_of_the_targets_dtypes(site, model):
+    words = f"plan --quantization fp8 --target sm_80:108 {OPTIONS}"
+    rows = site.json(words, model())
+    assert {row["layers"][0] for row in rows if row["served"]} == {"attention", "lm_head"}
+    assert all(row["served"] == (row["reason"] is None) for row in rows)
+    shown = site.run(words, model())
+    assert "warning: sm_80 cannot multiply fp8" in shown.stderr
+    assert "4 are not served: quantized linear layers" in shown.stdout
+
+
+@pytest.mark.slow
+def test_tune_skips_what_the_server_keeps_unless_it_is_asked(site, model):
+    path, words = model(**TINY), f"tune --budget 0 --quantization fp8 {OPTIONS}"
+    skipped = site.run(words, path, status=1).stderr
+    assert "4 shapes are skipped" in skipped
+    assert "1 shapes to tune" in skipped
+    assert "5 shapes to tune" in site.run(words, path, "--unserved", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("plan", "--model is needed"),
         ("plan --model x.json --max-model-len long", "is not a length"),
         ("tune", "give one of"),
+        ("tune toy m=1 n=1 --unserved", "--unserved goes with --model"),
         ("tune toy m=1 n=1 --model x.json", "give one of"),
         ("tune toy m=1 n=1 --tp 2", "--tp goes with --model"),
     ],

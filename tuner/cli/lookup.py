@@ -55,35 +55,49 @@ def plan(
     mode_from_environment()
     session = client.current()
     chip = read_target(target, session.home)
-    launches = read_plan(model, **model_options).launches
+    model_plan = read_plan(model, **model_options)
+    for warning in model_plan.warnings(chip):
+        say(f"warning: {warning}", aside=True)
+    launches = model_plan.launches
     sources = [session.site(each.tunable, each.shape, chip).choice().source for each in launches]
     rows = [
         {"kernel": each.tunable.name, "shape": each.shape, "source": source, "layers": each.layers}
+        | {"served": not each.problem, "reason": each.problem}
         for each, source in zip(launches, sources, strict=True)
     ]
     if as_json:
         print_json(rows)
         return
     if every_shape:
-        cells = ((", ".join(r["layers"]), r["kernel"], r["shape"], r["source"]) for r in rows)
-        print_table(("layer", "kernel", "shape", "source"), cells)
+        cells = (
+            (", ".join(each.layers), each.tunable.name, each.shape, source, _served(each))
+            for each, source in zip(launches, sources, strict=True)
+        )
+        print_table(("layer", "kernel", "shape", "source", "served"), cells)
     else:
         _print_layers(launches, sources)
     found = Counter(sources)
     counts = ", ".join(f"{found[source]} {source}" for source in ("tuned", "nearest", "default"))
     say(f"{len(launches)} shapes on {chip}: {counts}")
+    for problem, count in model_plan.unserved.items():
+        say(f"{count} are not served: {problem}")
+
+
+def _served(launch: Launch) -> str:
+    return "no" if launch.problem else "yes"
 
 
 def _print_layers(launches: Sequence[Launch], sources: Sequence[str]) -> None:
-    layers: dict[tuple[str, str, str], list[str]] = {}
+    layers: dict[tuple[str, ...], list[str]] = {}
     for launch, source in zip(launches, sources, strict=True):
         name = (
             ", ".join(launch.layers),
             launch.tunable.name,
             layer_text(launch.tunable, launch.shape),
+            _served(launch),
         )
         layers.setdefault(name, []).append(source)
     print_table(
-        ("layer", "kernel", "sizes", "shapes", "tuned"),
+        ("layer", "kernel", "sizes", "served", "shapes", "tuned"),
         ((*name, len(found), found.count("tuned")) for name, found in layers.items()),
     )

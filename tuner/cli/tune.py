@@ -32,6 +32,7 @@ from tuner.db.queue import Job, State
 from tuner.devices import detect
 from tuner.integrations.vllm import tunables
 from tuner.kernels.quant.scheme import SCHEMES, Fp8Scheme
+from tuner.models import Launch, ModelPlan
 from tuner.settings import Settings
 
 
@@ -52,12 +53,16 @@ def tuning_options(command: Any) -> Any:
 @click.command()
 @tuning_options
 @click.option("--queued", is_flag=True, help="Tune what is waiting in the queue.")
+@click.option(
+    "--unserved", is_flag=True, help="With --model, also the shapes that vLLM keeps to itself."
+)
 @click.option("--target", metavar="T", help="Only on GPUs of this target. By default, on all.")
 def tune(
     kernel: str | None,
     fields: tuple[str, ...],
     model: str | None,
     queued: bool,
+    unserved: bool,
     target: str | None,
     force: bool,
     budget: str | None,
@@ -70,13 +75,15 @@ def tune(
     """
     if (kernel is not None) + (model is not None) + queued != 1:
         raise BadInput("give one of KERNEL FIELD=VALUE..., --model and --queued")
+    if unserved and model is None:
+        raise BadInput("--unserved goes with --model")
     home, seconds = Home.from_environment(), read_seconds("--budget", budget)
     settings = Settings.load(home)
     devices = _devices(settings, target)
     targets = list(dict.fromkeys(device.target for device in devices))
     sizes: dict[Key, list[int]] = {}
     if model is not None:
-        launches = read_plan(model, **model_options).launches
+        launches = _launches(read_plan(model, **model_options), targets, unserved)
         layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}
     elif queued:
         refuse_model_options(model_options)
@@ -128,6 +135,19 @@ def tune(
     elif winners or kernel is None:
         print_winners([winners[key] for key in keys if key in winners], as_json)
     conclude(missed, interrupted, bool(winners))
+
+
+def _launches(plan: ModelPlan, targets: Sequence[Target], unserved: bool) -> list[Launch]:
+    for target in targets:
+        for warning in plan.warnings(target):
+            say(f"warning: {warning}", aside=True)
+    if unserved:
+        return plan.launches
+    for problem, count in plan.unserved.items():
+        say(f"{count} shapes are skipped: {problem}", aside=True)
+    if not (served := [launch for launch in plan.launches if not launch.problem]):
+        raise TunerError("the server sends tuner none of these shapes; --unserved tunes them too")
+    return served
 
 
 def _devices(settings: Settings, target: str | None) -> list[Device]:

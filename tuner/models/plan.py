@@ -1,5 +1,6 @@
 """The shapes that serving a model launches, in the order in which tuning them pays."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,6 +50,11 @@ class ModelPlan:
     @property
     def shapes(self) -> list[tuple[Tunable, Shape]]:
         return [(launch.tunable, launch.shape) for launch in self.launches]
+
+    @property
+    def unserved(self) -> Counter[str]:
+        """How many shapes the server does not send to tuner, by reason."""
+        return Counter(launch.problem for launch in self.launches if launch.problem)
 
     def warnings(self, target: Target) -> list[str]:
         """A sentence for each of the plan's dtypes that the target cannot run."""
