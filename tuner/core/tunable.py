@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Count, Field, Shape
@@ -29,6 +29,19 @@ class Binary:
     shared_bytes: int
     matrix_unit: bool
     spills: int | None  # registers for each thread; None if the binary does not tell
+
+
+class CostModel(Protocol):
+    """Rates the Triton configs of one shape on one target, without compiling them. Internal."""
+
+    def estimate(self, configs: Sequence[Mapping[str, Any]]) -> Any:
+        """A numpy array of positive times, in any unit. It must take any point of the axes.
+
+        It has a row for each config, and a column for each guess at the chip's unknown rates.
+        """
+
+    def learn(self, config: Mapping[str, Any], binaries: Sequence[Binary]) -> bool:
+        """Take in what compiling `config` showed. True if that changes any estimate."""
 
 
 class Tunable(ABC):
@@ -67,6 +80,10 @@ class Tunable(ABC):
 
     @abstractmethod
     def cost(self, shape: Shape) -> Cost: ...
+
+    def cost_model(self, shape: Shape, target: Target) -> CostModel | None:
+        """Optional, and internal: the search's prior. Only the daemon asks for it."""
+        return None
 
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
         """Inputs to rotate through, so that timing finds caches cold. They may share tensors."""

@@ -79,6 +79,9 @@ class Attention(Family):
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
         backend_rules.check_call(config.backend, call, self.shape_of(call), target)
 
+    def cost_model(self, shape: Shape, target: Target) -> Any:
+        return self._module("cost").model(shape, target)
+
     def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:
         """The cache's strides, and roughly the number of sequences, are compiled in."""
         if not backend_rules.is_installed(backend_rules.VLLM_FLASH):

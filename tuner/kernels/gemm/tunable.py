@@ -1,5 +1,7 @@
 """`linear` as a Tunable."""
 
+from typing import Any
+
 from tuner.core.dtypes import SHAPE_DTYPES, nbytes
 from tuner.core.errors import BadInput
 from tuner.core.fields import Count, Shape, Size, dtype_field
@@ -70,6 +72,9 @@ class Linear(Family):
     def cost(self, shape: Shape) -> Cost:
         m, n, k = shape["m"], shape["n"], shape["k"]
         return Cost(2 * m * n * k, nbytes(shape["dtype"], m * (k + n)) + weight_bytes(shape, n * k))
+
+    def cost_model(self, shape: Shape, target: Target) -> Any:
+        return self._module("cost").model(shape, target)
 
     def example(self, shape: Shape, target: Target) -> Call:
         m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]

@@ -69,6 +69,9 @@ class Moe(Family):
         flops = 2 * m * min(top_k, experts) * weights
         return Cost(flops, touched * each + tokens, experts * each + tokens)
 
+    def cost_model(self, shape: Shape, target: Target) -> Any:
+        return self._module("cost").model(shape, target)
+
     def example(self, shape: Shape, target: Target) -> Call:
         m, experts, n, k, top_k = (shape[name] for name in ("m", "experts", "n", "k", "top_k"))
         dtype, scheme, activation = shape["dtype"], scheme_of(shape), shape["activation"]
