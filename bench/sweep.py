@@ -5,6 +5,7 @@
 
 Each config is checked and timed once, as the daemon does it, in a shuffled order. Then the fastest
 race in turns. A shape is written when it ends, and is skipped if its file exists.
+TUNER_BACKENDS=triton leaves out other libraries.
 """
 
 import argparse
@@ -14,7 +15,8 @@ import random
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from dataclasses import astuple
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -25,11 +27,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tuner.core import registry
 from tuner.core.errors import TunerError
-from tuner.core.home import write_atomically
+from tuner.core.home import Home, write_atomically
 from tuner.core.key import Key
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Outcome
+from tuner.core.tunable import Binary
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.process import Postponed, Worker, WorkerLost
 from tuner.devices import detect
@@ -41,6 +44,7 @@ _FINALISTS = 16
 _TRIAL_SECONDS, _RACE_SECONDS, _PREPARE_SECONDS = 10.0, 60.0, 60.0
 _LIBRARY_SECONDS = 60.0  # another backend's first trial imports it
 _MAX_RESTARTS = 3  # of the timing worker, for one shape
+_PORTABLE_ARCH = "sm_80"  # no TMA and no warp specialization, like every AMD chip
 
 Grid = Mapping[str, tuple[Any, ...]]
 
@@ -51,6 +55,7 @@ class Case(NamedTuple):
     fields: Mapping[str, Any]
     grid: Grid  # the axes that are narrowed; the others stay whole
     held_out: bool = False  # never to be looked at while the search is changed
+    portable: bool = False  # with the space and default of a chip that lacks Hopper's features
 
 
 def _linear(name: str, m: int, n: int, k: int, grid: Grid, held_out: bool = False) -> Case:
@@ -89,6 +94,24 @@ _MANY_TOKENS = {
     "down_resident": (0, 2),
 }  # fmt: skip
 _DRAFTS = {"block_n": (32, 64, 128)}
+_SHALLOW = {"block_n": (32, 64, 128), "num_stages": (2, 3, 4)}
+_PROMPTS = {**_SHALLOW, "block_m": (64, 128), "num_warps": (4, 8)}
+_TALL = {**_DRAFTS, "block_m": (64, 128, 256), "num_warps": (4, 8)}
+_SOME_ROWS = {
+    "block_m": (64, 128), "block_n": (32, 64, 128), "block_k": (32, 64, 128), "split_k": (1, 2, 4),
+    "swap": (False,), "num_warps": (4, 8), "num_stages": (2, 4),
+}  # fmt: skip
+_PROMPT_TOKENS = {
+    "path": ("sorted",), "block_m": (64, 128), "short_tiles": (False,),
+    "up_n": (128, 256), "up_k": (32, 64), "up_warps": (4, 8), "up_stages": (3, 4),
+    "down_n": (128, 256), "down_k": (64,), "down_warps": (4, 8), "down_stages": (2, 3),
+    "down_resident": (0, 1),
+}  # fmt: skip
+
+
+def _portable(case: Case) -> Case:
+    return case._replace(portable=True)
+
 
 # In the order in which they compile. Those with few binaries go first, to keep the GPU busy.
 CASES = (
@@ -107,6 +130,15 @@ CASES = (
     _linear("qwen2.5-1.5b-gate-up-256", 256, 17920, 1536, _MANY_ROWS),
     _attention("qwen3-30b-a3b-drafts-8", (8, 4, 4096, 32, 4), _DRAFTS),
     _attention("qwen3-30b-a3b-drafts-32", (32, 4, 1024, 32, 4), _DRAFTS, held_out=True),
+    # Recorded after the cost model was written.
+    _portable(
+        _moe("portable-qwen3-30b-a3b-experts-1024", (1024, 128, 768, 2048, 8), _PROMPT_TOKENS, True)
+    ),
+    _attention("llama-70b-tp8-drafts-16", (16, 4, 8192, 8, 1), _SHALLOW, held_out=True),
+    _attention("llama-8b-decode-8", (8, 1, 2048, 32, 8), {}, held_out=True),
+    _attention("qwen3-8b-tp2-chunk-512", (1, 512, 2048, 16, 4), _PROMPTS, held_out=True),
+    _portable(_attention("portable-qwen3-8b-tp2-prompt", (1, 2048, 2048, 16, 4), _TALL, True)),
+    _portable(_linear("portable-qwen3-8b-qkv-128", 128, 6144, 4096, _SOME_ROWS, held_out=True)),
 )
 
 
@@ -118,22 +150,27 @@ class Sweep:
         self._tunable: Any = registry.find(case.kernel)
         self.key = Key.of(self._tunable, self._tunable.shape(case.fields), target)
         self._shape = shape = self.key.bucket
-        space = self._tunable.space(shape, target)
+        self._settings = Settings.load(Home.from_environment())
+        is_lowered = case.portable and target.vendor == "nvidia"
+        space_target = Target(_PORTABLE_ARCH, target.units) if is_lowered else target
+        space = self._tunable.space(shape, space_target)
         self.axes = {
             name: [value for value in values if value in case.grid.get(name, values)]
             for name, values in space.axes.items()
         }
         self.points = [Config(zip(self.axes, p, strict=True)) for p in product(*self.axes.values())]
-        self.default = Config(self._tunable.default(shape, target))
+        self.default = Config(self._tunable.default(shape, space_target))
         self.starts = list(filter(self._is_allowed, map(Config, space.starts)))
         kept = (config for config in self.points if self._is_allowed(config) and space.keep(config))
         self.configs = list(dict.fromkeys([self.default, *self.starts, *kept]))
         random.Random(0).shuffle(self.configs)
         self.results: dict[Config, float | str] = {}  # microseconds, or how it failed
+        self.binaries: dict[Config, list[Binary]] = {}
 
-    def binaries(self, config: Config) -> frozenset[str]:
+    def signatures(self, config: Config) -> tuple[str, ...]:
+        """Of its binaries, in the order in which a compiler reports them."""
         if self._target == CPU or config.backend != TRITON:
-            return frozenset()
+            return ()
         from tuner.kernels.runtime.binaries import specializations
         from tuner.kernels.runtime.plan import Unfit
 
@@ -142,8 +179,8 @@ class Sweep:
         try:
             plan = self._tunable.plan(call, config, target)
         except Unfit:
-            return frozenset()
-        return frozenset(each.signature for each in specializations(plan, call, target))
+            return ()
+        return tuple({each.signature: None for each in specializations(plan, call, target)})
 
     def working(self) -> list[Config]:
         """Fastest first."""
@@ -151,7 +188,11 @@ class Sweep:
         return sorted(times, key=times.__getitem__)
 
     def document(self, card: str, race: Mapping[Config, Sequence[float]]) -> dict[str, Any]:
-        """`grid` follows the product of `axes`, with null for what the space leaves out."""
+        """`grid` follows the product of `axes`, with null for what the space leaves out.
+
+        So does `grid_binaries`, which holds indices into `binaries`.
+        """
+        binaries = list({binary: None for its in self.binaries.values() for binary in its})
         return {
             "format": FORMAT, "version": VERSION, "held_out": self.case.held_out,
             "card": card, "torch": version("torch"), **self.key._asdict(), "shape": self._shape,
@@ -159,33 +200,50 @@ class Sweep:
             "default": [self.default, self.results[self.default]],
             "starts": [[config, self.results[config]] for config in self.starts],
             "grid": [self.results.get(config) for config in self.points],
+            "binaries": list(map(astuple, binaries)),
+            "grid_binaries": [
+                list(map(binaries.index, self.binaries.get(config, ()))) for config in self.points
+            ],
             "race": [[config, list(map(_rounded, times))] for config, times in race.items()],
         }  # fmt: skip
 
     def _is_allowed(self, config: Config) -> bool:
-        return bool(self._tunable.allows(config, self._shape, self._target))
+        allowed = self._tunable.allows(config, self._shape, self._target)
+        return bool(allowed) and self._settings.allows_backend(config.backend)
 
 
-def covering(needs: Mapping[Config, frozenset[str]], known: set[str]) -> list[Config]:
+class Compiling(NamedTuple):
+    """One binary, of those that a compile will report."""
+
+    future: Future[Compiled]
+    position: int
+
+    def result(self) -> Binary | None:
+        binaries = [] if self.future.exception() else self.future.result().binaries
+        return binaries[self.position] if self.position < len(binaries) else None
+
+
+def covering(needs: Mapping[Config, tuple[str, ...]], known: set[str]) -> list[Config]:
     """Few configs that together hold every binary that is not `known`."""
     chosen, known = [], set(known)
     for min_new in range(max(map(len, needs.values())), 0, -1):
-        for config, binaries in needs.items():
-            if len(binaries - known) >= min_new:
+        for config, signatures in needs.items():
+            if len(set(signatures) - known) >= min_new:
                 chosen.append(config)
-                known |= binaries
+                known.update(signatures)
     return chosen
 
 
 def compile_all(
-    sweep: Sweep, compilers: Compilers, futures: dict[str, Future[Compiled]]
-) -> dict[Config, list[Future[Compiled]]]:
-    """What each config waits for. `futures` has those of earlier sweeps, by binary."""
-    needs = {config: sweep.binaries(config) for config in sweep.configs}
-    for config in covering(needs, set(futures)):
+    sweep: Sweep, compilers: Compilers, started: dict[str, Compiling]
+) -> dict[Config, list[Compiling]]:
+    """What each config waits for. `started` has those of earlier sweeps, by signature."""
+    needs = {config: sweep.signatures(config) for config in sweep.configs}
+    for config in covering(needs, set(started)):
         future = compilers.submit(sweep.key, config)
-        futures.update(dict.fromkeys(needs[config] - futures.keys(), future))
-    return {config: [futures[each] for each in binaries] for config, binaries in needs.items()}
+        for position, signature in enumerate(needs[config]):
+            started.setdefault(signature, Compiling(future, position))
+    return {config: [started[each] for each in signatures] for config, signatures in needs.items()}
 
 
 class TimerProcess:
@@ -225,7 +283,7 @@ class TimerProcess:
 
 
 def measure(
-    sweep: Sweep, waits: dict[Config, list[Future[Compiled]]], timer: TimerProcess, deadline: float
+    sweep: Sweep, waits: dict[Config, list[Compiling]], timer: TimerProcess, deadline: float
 ) -> dict[Config, list[float]]:
     """Fills the sweep's results, and returns the race's rounds."""
     max_restarts = timer.restarts + _MAX_RESTARTS
@@ -233,12 +291,13 @@ def measure(
         if monotonic() > deadline or timer.restarts > max_restarts:
             cause = "time is up" if monotonic() > deadline else "too many configs crash or hang"
             raise TunerError(f"{cause}, with {len(waits)} configs left")
-        config = next((c for c, its in waits.items() if all(f.done() for f in its)), None)
-        if config is None:
+        ready = (c for c, its in waits.items() if all(each.future.done() for each in its))
+        if (config := next(ready, None)) is None:
             sleep(0.05)
-        elif any(f.exception() or not f.result().binaries for f in waits.pop(config)):
+        elif None in (binaries := [each.result() for each in waits.pop(config)]):
             sweep.results[config] = Outcome.UNFIT
         else:
+            sweep.binaries[config] = list(filter(None, binaries))
             seconds = _TRIAL_SECONDS if config.backend == TRITON else _LIBRARY_SECONDS
             reply = timer.ask("trial", sweep.key, seconds, config=config)
             worked = reply["outcome"] == Outcome.OK
@@ -253,12 +312,12 @@ def measure(
 
 def record(cases: Sequence[Case], device: Device, out: Path, cache: Path, seconds: float) -> bool:
     """Whether every case now has its file."""
-    start, futures, complete = monotonic(), {}, True
+    start, started, complete = monotonic(), {}, True
     out.mkdir(parents=True, exist_ok=True)
     compilers, timer = Compilers(Settings(compile_seconds=30), cache), TimerProcess(device, cache)
     try:
         sweeps = (Sweep(c, device.target) for c in cases if not (out / f"{c.name}.json").exists())
-        for sweep, waits in [(each, compile_all(each, compilers, futures)) for each in sweeps]:
+        for sweep, waits in [(each, compile_all(each, compilers, started)) for each in sweeps]:
             name, began = sweep.case.name, monotonic()
             try:
                 race = measure(sweep, waits, timer, start + seconds)
@@ -270,7 +329,7 @@ def record(cases: Sequence[Case], device: Device, out: Path, cache: Path, second
             print(
                 f"{name}: {len(sweep.working())} of {len(sweep.configs)} configs work; "
                 f"{monotonic() - began:.1f} s, at {monotonic() - start:.0f} s, with "
-                f"{len(wait(futures.values(), 0).not_done)} compiles to go",
+                f"{sum(not each.future.done() for each in started.values())} binaries to go",
                 flush=True,
             )
     finally:
@@ -283,7 +342,7 @@ def count(cases: Sequence[Case], target: Target) -> None:
     known: set[str] = set()
     for case in cases:
         sweep = Sweep(case, target)
-        new = set().union(*map(sweep.binaries, sweep.configs)) - known
+        new = set().union(*map(sweep.signatures, sweep.configs)) - known
         known |= new
         print(f"{case.name}: {len(sweep.configs)} configs, {len(new)} new binaries")
 
