@@ -1,19 +1,23 @@
 """Replays the search on the sweeps that bench/sweep.py has recorded.
 
-    python tests/search/replay.py [--held-out] [--no-starts]
+    python tests/search/replay.py [--held-out] [--no-starts] [--no-model] [--other-shapes]
 
 Whoever changes the search should look at the held-out sweeps only once, at the end.
 """
 
+import argparse
 import json
 import random
-import sys
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
+from tuner.core import registry
 from tuner.core.space import Config, Space
-from tuner.search import Explorer, finalists, judge
+from tuner.core.target import Target
+from tuner.core.tunable import Binary
+from tuner.search import Explorer, finalists, judge, nearest_first
 from tuner.settings import Settings
 
 SWEEPS = Path(__file__).with_name("sweeps")
@@ -36,7 +40,13 @@ class Recording:
         assert (document["format"], document["version"]) == ("tuner-sweep", 1)
         self.name, self.kernel, self.held_out = path.stem, document["kernel"], document["held_out"]
         axes, self.default = document["axes"], Config(document["default"][0])
-        points = (Config(zip(axes, point, strict=True)) for point in product(*axes.values()))
+        self.tunable, self.target = registry.find(self.kernel), Target.parse(document["target"])
+        self.shape = self.tunable.shape(document["shape"])
+        points = [Config(zip(axes, point, strict=True)) for point in product(*axes.values())]
+        self.binaries = {
+            config: [Binary(*document["binaries"][index]) for index in indices]
+            for config, indices in zip(points, document.get("grid_binaries", ()), strict=False)
+        }
         grid = {c: t for c, t in zip(points, document["grid"], strict=True) if t is not None}
         starts = {Config(config): t for config, t in document["starts"] if with_starts}
         others = starts | {self.default: document["default"][1]}
@@ -46,6 +56,11 @@ class Recording:
         self._raced = {c: times for c, times in raced.items() if c in self.quick}
         self._drift = median(median(times) / self.quick[c] for c, times in self._raced.items())
         self._best = min(map(median, self._raced.values()))
+
+    @cached_property
+    def trials(self):
+        """What one job on this shape leaves in the database, for other shapes to learn from."""
+        return {c: self.quick[c] for c in search(self, _AT_ONCE[0], 0) if c in self.quick}
 
     def rounds(self, config):
         """A config that was too slow to race has its quick time, at the race's clocks."""
@@ -66,9 +81,22 @@ def recordings(held_out, with_starts=True):
     return [recording for recording in found if recording.held_out == held_out]
 
 
-def search(recording, at_once, seed):
+def search(recording, at_once, seed, with_model=True, others=()):
     """The configs that a job without neighbours tries. Compiles end in an order set by `seed`."""
-    explorer = Explorer(recording.space, [recording.default], lambda _: True, Settings.trials)
+    tunable, shape, target = recording.tunable, recording.shape, recording.target
+    earlier = [
+        (other.shape, other.trials)
+        for other in others
+        if other.name != recording.name and (other.tunable, other.target) == (tunable, target)
+    ]
+    explorer = Explorer(
+        recording.space,
+        [recording.default],
+        lambda _: True,
+        Settings.trials,
+        tunable.cost_model(shape, target) if with_model else None,
+        nearest_first(tunable, shape, target, earlier),
+    )
     draw, compiling, tried = random.Random(seed), [], []
     while not explorer.is_late(
         len(tried) * _TRIAL_SECONDS[recording.kernel] / Settings.job_seconds
@@ -77,13 +105,14 @@ def search(recording, at_once, seed):
             compiling.append(config)
         if not compiling:
             break
-        tried.append(compiling.pop(draw.randrange(min(len(compiling), 3))))
-        explorer.tell(tried[-1], recording.quick.get(tried[-1]))
+        tried.append(config := compiling.pop(draw.randrange(min(len(compiling), 3))))
+        explorer.tell(config, recording.quick.get(config), recording.binaries.get(config, ()))
     return tried
 
 
-def searches(recording, repeats):
-    return [search(recording, at_once, seed) for at_once in _AT_ONCE for seed in range(repeats)]
+def searches(recording, repeats, **options):
+    runs = product(_AT_ONCE, range(repeats))
+    return [search(recording, at_once, seed, **options) for at_once, seed in runs]
 
 
 def at_random(recording, seed):
@@ -94,11 +123,21 @@ def at_random(recording, seed):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--held-out", action="store_true", help="in place of the open sweeps")
+    parser.add_argument("--no-starts", action="store_true")
+    parser.add_argument("--no-model", action="store_true", help="as for a kernel that has none")
+    parser.add_argument("--other-shapes", action="store_true", help="learn from the other sweeps")
+    options = parser.parse_args()
+    replayed, others = recordings(options.held_out, not options.no_starts), []
+    if options.other_shapes:
+        others = replayed + (recordings(False, not options.no_starts) if options.held_out else [])
     print(f"{'% over the best':36} configs  default   starts   random   search    worst")
     rows = []
-    for each in recordings("--held-out" in sys.argv, "--no-starts" not in sys.argv):
+    for each in replayed:
+        guided = searches(each, 10, with_model=not options.no_model, others=others)
         plans = [[each.default]], [[each.default, *each.space.starts]]
-        plans += [at_random(each, seed) for seed in range(20)], searches(each, 10)
+        plans += [at_random(each, seed) for seed in range(20)], guided
         losses = [[each.loss(each.promote(tried)) for tried in plan] for plan in plans]
         rows.append([*map(fmean, losses), max(losses[-1])])
         print(f"{each.name:36} {len(each.quick):7}", *(f"{100 * loss:8.1f}" for loss in rows[-1]))

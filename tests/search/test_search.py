@@ -59,6 +59,20 @@ def test_a_search_has_stalled_once_its_seeds_are_out_and_8_results_gain_nothing(
     assert stalled == [False] * 8 + [True, False, False]
 
 
+def test_a_stalled_search_stops_only_if_its_trials_promise_less_than_they_cost():
+    def lateness(axes, time_of):
+        explorer = Explorer(Space(axes), [], lambda _: True, 40)
+        explorer.tell(Config({name: values[0] for name, values in axes.items()}), 10.0)
+        for _ in range(9):
+            explorer.tell(config := explorer.ask(), time_of(config))
+        assert explorer.has_stalled
+        return [explorer.is_late(share) for share in (0.2, 0.3, 1.1)]
+
+    draw = random.Random(0)
+    assert lateness(AXES, lambda _: draw.choice((10.1, 16))) == [False, False, True]
+    assert lateness({"a": range(1, 41)}, lambda c: 10 + c["a"] / 8) == [False, True, True]
+
+
 OLD, NEW, BLAS = Config(a=1), Config(a=2), Config(backend="blas")
 
 
