@@ -38,6 +38,18 @@ spec:
           # /dev/kfd and /dev/dri. With NVIDIA's container runtime, the variable above is enough.
           securityContext:
             privileged: true
+          # `tuner health` waits for the daemon's next heartbeat, which stops when it is stuck.
+          # A start may migrate a large database, and gets ten minutes.
+          startupProbe:
+            exec: {command: [tuner, health]}
+            periodSeconds: 10
+            timeoutSeconds: 30
+            failureThreshold: 60
+          livenessProbe:
+            exec: {command: [tuner, health]}
+            periodSeconds: 30
+            timeoutSeconds: 30
+            failureThreshold: 3
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             # The number of compile workers follows the CPU limit.

@@ -5,6 +5,7 @@ import re
 import tomllib
 from dataclasses import dataclass, field, fields, replace
 from datetime import time
+from ipaddress import ip_address
 from typing import Any
 
 from tuner.core.errors import BadInput, quoted, summary
@@ -25,6 +26,7 @@ def _number(default: float, minimum: float, maximum: float) -> Any:
 class Settings:
     trials: int = _number(40, 1, 10_000)
     job_seconds: float = _number(60.0, 0.1, 86_400)
+    outdated_searches: int = _number(20, 0, 2**31)
     backends: str = "all"
     compile_seconds: float = _number(90.0, 0.1, 3600)
     trial_seconds: float = _number(20.0, 0.1, 3600)
@@ -37,6 +39,7 @@ class Settings:
     cache_mib: int = _number(2048, 0, 2**24)
     kept_trials: int = _number(500_000, 0, 2**31)
     metrics_port: int = _number(0, 0, 65535)
+    metrics_address: str = "127.0.0.1"
 
     @classmethod
     def load(cls, home: Home) -> "Settings":
@@ -85,6 +88,8 @@ def _checked(name: str, value: Any, kind: Any, metadata: Any) -> Any:
     elif name == "devices":
         valid = type(value) is list and all(type(item) is int and item >= 0 for item in value)
         expected = "a list of device indices, such as [0, 1]"
+    elif name == "metrics_address":
+        valid, expected = _is_address(value), 'an IP address, such as "127.0.0.1" or "0.0.0.0"'
     elif name == "hours":
         valid = type(value) is list and all(_WINDOW.fullmatch(str(item)) for item in value)
         expected = 'a list of windows, such as ["22:00-06:00"]'
@@ -95,6 +100,13 @@ def _checked(name: str, value: Any, kind: Any, metadata: Any) -> Any:
     if not valid:
         raise BadInput(f"{name} must be {expected}, not {quoted(value)}")
     return tuple(value) if type(value) is list else value
+
+
+def _is_address(value: Any) -> bool:
+    try:
+        return type(value) is str and (value == "localhost" or bool(ip_address(value)))
+    except ValueError:
+        return False
 
 
 def _backends(name: str, value: Any) -> str:

@@ -20,7 +20,7 @@ SHAPE = {"m": 16, "n": 64, "k": 64, "dtype": "bf16"}
         ("show linear m=1 n=1", "needs k, dtype"),
         ("lookup linear m=1 M=2 n=1 k=1 dtype=bf16", "given twice"),
         ("revoke linear 16", "not FIELD=VALUE"),
-        ("lookup linear m=1 n=1 k=1 dtype=bf16 --target MI300X", "not ARCH:UNITS"),
+        ("lookup linear m=1 n=1 k=1 dtype=bf16 --target MI3000", "not ARCH:UNITS"),
         ("wait --timeout soon", "--timeout must be"),
         ("list --jsn", "--jsn"),
         ("polish", "polish"),

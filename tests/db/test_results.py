@@ -59,14 +59,6 @@ def test_winners_are_listed_by_the_parts_of_their_keys(store):
     assert store.results.winners(kernel="%", target=None) == []
 
 
-def test_gains_leave_out_what_has_no_ratio(store):
-    timed = [winner(key(n), time_us=us) for n, us in enumerate((1.0, 0.5, 0.0))]
-    with store.database.write() as connection:
-        store.results.put(connection, [])
-        store.results.put(connection, [(each, ["m"]) for each in timed])
-    assert store.results.gains() == {"toy": (3, 3.0)}
-
-
 def test_trials_are_kept_by_round_and_the_oldest_are_pruned(store):
     tuned(store, key(), A)
     job = claimed(store, key())

@@ -20,6 +20,7 @@ _COMMANDS = {
     "enable": "inject:enable",
     "export": "exchange:export",
     "fleet": "fleet:fleet",
+    "health": "machine:health",
     "import": "exchange:import_files",
     "list": "winners:list_winners",
     "lookup": "lookup:lookup",

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +16,17 @@ from tuner.core.fields import Shape
 from tuner.core.home import Home, write_atomically
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
+from tuner.devices import cached_devices
+from tuner.exchange.gpus import resolve_target
 
 if TYPE_CHECKING:
+    from tuner.db import Store
     from tuner.models import ModelPlan
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 target_option = click.option(
-    "--target", metavar="T", help="Such as gfx942:304. By default, that of the first GPU."
+    "--target", metavar="T", help="Such as gfx942:304 or mi300x. By default, the first GPU's."
 )
 
 
@@ -130,8 +133,21 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_target(text: str | None, home: Home) -> Target:
-    return target_of(None, home) if text is None else Target.parse(text)
+def read_target(text: str | None, home: Home, store: "Store | None" = None) -> Target:
+    """A bare architecture means that of the GPUs here, or of the winners in `store`."""
+
+    def at_hand() -> Iterable[Target]:
+        stored = {key.target for key in store.results.versions()} if store else ()
+        return [*(device.target for device in cached_devices(home)), *map(Target.parse, stored)]
+
+    return target_of(None, home) if text is None else named_target(text, at_hand)
+
+
+def named_target(text: str, at_hand: Callable[[], Iterable[Target]]) -> Target:
+    target = resolve_target(text, at_hand)
+    if ":" not in text and target.vendor != "cpu":
+        say(f"{text.strip()} is taken as {target}", aside=True)
+    return target
 
 
 def read_seconds(name: str, text: str | None) -> float:

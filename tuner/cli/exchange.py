@@ -8,7 +8,13 @@ from typing import Any
 
 import click
 
-from tuner.cli.arguments import model_options, read_plan, refuse_model_options, write_output
+from tuner.cli.arguments import (
+    model_options,
+    read_plan,
+    read_target,
+    refuse_model_options,
+    write_output,
+)
 from tuner.cli.output import json_option, print_json, say
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home
@@ -59,10 +65,11 @@ def export(
     **model_options: Any,
 ) -> None:
     """Write winners to PATH, for `tuner import` or for an engine. --model narrows them down."""
-    home, target = Home.from_environment(), target and str(Target.parse(target))
+    home = Home.from_environment()
     if triton_version and not re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+[\w.+]*", triton_version):
         raise BadInput(f"--triton-version must be such as 3.6.0, not {quoted(triton_version)}")
     store = Store.existing(home)
+    target = target and str(read_target(target, home, store))
     winners = _of_model(store.results.winners(target=target) if store else [], model, model_options)
     if form == "json":
         write_output(path, winners_file.dump(winners, store))
@@ -121,7 +128,8 @@ def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_
     tuner's JSON gives winners, vLLM's and SGLang's files give warm starts for the search, and
     AITER's and TunableOp's CSVs give shapes to queue.
     """
-    home, chosen = Home.from_environment(), None if target is None else Target.parse(target)
+    home = Home.from_environment()
+    chosen = None if target is None else read_target(target, home)
     contents = importing.read_files(paths, chosen)
     local = not chosen and any(content.shapes for content in contents)
     devices = cached_devices(home) if local else []

@@ -1,4 +1,4 @@
-"""`tuner devices`, `tuner doctor` and `tuner check`. Each imports what only it needs."""
+"""`tuner devices`, `doctor`, `health` and `check`. Each imports what only it needs."""
 
 import json
 from contextlib import closing
@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from tuner.cli.arguments import model_options, read_shapes, shape_arguments
+from tuner.cli.arguments import model_options, read_seconds, read_shapes, shape_arguments
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.space import Config
-from tuner.core.target import CPU, Target
+from tuner.core.target import CPU
 from tuner.devices.detection import survey
+from tuner.exchange.gpus import resolve_target
 from tuner.settings import Settings
 
 
@@ -50,9 +51,20 @@ def doctor(as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--timeout", metavar="S", default="5", help="How long to listen; 5 seconds.")
+def health(timeout: str) -> None:
+    """Fail unless the daemon is running, and is not stuck. For a liveness probe."""
+    from tuner.daemon.health import problem
+
+    if found := problem(Home.from_environment(), read_seconds("--timeout", timeout)):
+        raise TunerError(found)
+    say("the daemon is healthy")
+
+
+@click.command()
 @shape_arguments(required=False)
 @model_options
-@click.option("--target", required=True, metavar="T", help="Such as gfx942:304, or just gfx942.")
+@click.option("--target", required=True, metavar="T", help="Such as gfx942:304, gfx942 or mi300x.")
 @click.option("--config", metavar="JSON", help="Check this config in place of the default.")
 @json_option
 def check(
@@ -68,7 +80,7 @@ def check(
     from tuner.daemon.compilers import Compilers
     from tuner.diagnosis.fit import check_fit
 
-    chip = Target.parse(target, need_units=False)
+    chip = resolve_target(target, tuple, need_units=False)
     if chip == CPU:
         raise BadInput("nothing is compiled for cpu; name a GPU, such as gfx942 or sm_90")
     if config is not None and model.get("model") is not None:

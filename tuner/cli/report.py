@@ -17,7 +17,6 @@ from tuner.cli.output import say
 from tuner.core.errors import BadInput
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.target import Target
 from tuner.db import Store
 from tuner.devices import cached_devices
 from tuner.report.findings import gather
@@ -46,15 +45,16 @@ def report(
         if peak is not None and not (math.isfinite(peak) and peak >= 1e-6):
             raise BadInput(f"{name} must be a positive number, not {peak}")
     home, planned, uncovered = Home.from_environment(), None, []
+    store = Store.existing(home)
     if model is None:
         refuse_model_options(model_options)
-        target = target and str(Target.parse(target))
+        target = target and str(read_target(target, home, store))
     else:
-        chip, plan = read_target(target, home), read_plan(model, **model_options)
+        chip, plan = read_target(target, home, store), read_plan(model, **model_options)
         planned = {Key.of(each.tunable, each.shape, chip): each.label for each in plan.launches}
         target, uncovered = str(chip), plan.uncovered
     findings = gather(
-        Store.existing(home),
+        store,
         target,
         planned,
         lambda each: peaks_of(each, cached_devices(home), tflops, bandwidth),

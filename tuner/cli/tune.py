@@ -1,7 +1,8 @@
 """`tuner tune`."""
 
 import signal
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import geometric_mean
@@ -11,6 +12,7 @@ import click
 
 from tuner.cli.arguments import (
     model_options,
+    named_target,
     read_plan,
     read_seconds,
     read_shapes,
@@ -24,11 +26,10 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Winner
-from tuner.daemon import control, foreground
+from tuner.daemon import control, foreground, outdated
 from tuner.daemon.capabilities import Capabilities, chosen_devices
-from tuner.daemon.intake import unread
 from tuner.db import Store
-from tuner.db.queue import Job, State
+from tuner.db.queue import RECHECKS, Job, State
 from tuner.devices import detect
 from tuner.integrations.vllm import tunables
 from tuner.kernels.quant.scheme import SCHEMES, Fp8Scheme
@@ -52,7 +53,14 @@ def tuning_options(command: Any) -> Any:
 
 @click.command()
 @tuning_options
-@click.option("--queued", is_flag=True, help="Tune what is waiting in the queue.")
+@click.option("--queued", is_flag=True, help="Tune what is waiting in the queue or the spool.")
+@click.option(
+    "--outdated",
+    "after_upgrade",
+    is_flag=True,
+    help="Check the winners of an earlier Triton or kernel again, then search for the most used.",
+)
+@click.option("--no-search", is_flag=True, help="With --outdated: only check them again.")
 @click.option(
     "--unserved", is_flag=True, help="With --model, also the shapes that vLLM keeps to itself."
 )
@@ -62,6 +70,8 @@ def tune(
     fields: tuple[str, ...],
     model: str | None,
     queued: bool,
+    after_upgrade: bool,
+    no_search: bool,
     unserved: bool,
     target: str | None,
     force: bool,
@@ -73,13 +83,21 @@ def tune(
 
     A run that is interrupted, or uses up its budget, goes on when it is started again.
     """
-    if (kernel is not None) + (model is not None) + queued != 1:
-        raise BadInput("give one of KERNEL FIELD=VALUE..., --model and --queued")
+    if (kernel is not None) + (model is not None) + queued + after_upgrade != 1:
+        raise BadInput("give one of KERNEL FIELD=VALUE..., --model, --queued and --outdated")
+    if no_search and not after_upgrade:
+        raise BadInput("--no-search goes with --outdated")
+    if force and after_upgrade:
+        raise BadInput("--force does not go with --outdated")
     if unserved and model is None:
         raise BadInput("--unserved goes with --model")
     home, seconds = Home.from_environment(), read_seconds("--budget", budget)
     settings = Settings.load(home)
     devices = _devices(settings, target)
+    if after_upgrade:
+        refuse_model_options(model_options)
+        _tune_outdated(home, settings, devices, seconds, not no_search, as_json)
+        return
     targets = list(dict.fromkeys(device.target for device in devices))
     sizes: dict[Key, list[int]] = {}
     if model is not None:
@@ -87,12 +105,7 @@ def tune(
         layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}
     elif queued:
         refuse_model_options(model_options)
-        layers = {key: key.kernel for key in _waiting(home, targets)}
-        if unread(home) and not control.is_running(home):
-            say(
-                "applications' misses are in the spool; `tuner daemon start` tunes those",
-                aside=True,
-            )
+        layers = {key: key.kernel for key in _queued(home, settings, targets)}
     else:
         ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
         layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
@@ -153,16 +166,106 @@ def _launches(plan: ModelPlan, targets: Sequence[Target], unserved: bool) -> lis
 def _devices(settings: Settings, target: str | None) -> list[Device]:
     devices = chosen_devices(detect(), settings)
     if target is not None:
-        wanted = Target.parse(target)
+        wanted = named_target(target, lambda: (device.target for device in devices))
         if not (devices := [device for device in devices if device.target == wanted]):
             raise BadInput(f"there is no {wanted} here; `tuner devices` lists what there is")
     return devices
 
 
-def _waiting(home: Home, targets: Sequence[Target]) -> list[Key]:
-    store, names = Store.existing(home), {str(target) for target in targets}
-    jobs = store.queue.in_state(State.QUEUED, State.RUNNING) if store else []
-    return [job.key for job in reversed(jobs) if job.key.target in names]
+def _queued(home: Home, settings: Settings, targets: Sequence[Target]) -> list[Key]:
+    """A miss that no GPU here can serve is named, and is no failure."""
+    if not home.root.exists():
+        return []
+    devices, names = _devices(settings, None), set(map(str, targets))
+    with Store(home) as store:
+        jobs = [
+            job for job in foreground.queued(store, settings, devices) if job.key.target in names
+        ]
+    problem = Capabilities(devices).problem
+    problems = {job.key: why for job in jobs if (why := problem(job.key))}
+    _name_problems(problems, "cannot be tuned")
+    return [job.key for job in jobs if job.key not in problems]
+
+
+def _tune_outdated(
+    home: Home,
+    settings: Settings,
+    devices: Sequence[Device],
+    seconds: float,
+    searches: bool,
+    as_json: bool,
+) -> None:
+    """Rechecks, then searches for the shapes that failed theirs, then for the most used."""
+    if (store := Store.existing(home)) is None:
+        say("no winner is outdated", aside=True)
+        print_winners([], as_json)
+        return
+    began, capabilities, interrupted = time.monotonic(), Capabilities(devices), False
+
+    def seconds_left() -> float:
+        return began + seconds - time.monotonic()
+
+    def without_winner() -> list[Key]:
+        winners = store.results.winners_of(keys)
+        return [key for key in keys if key not in winners]
+
+    def tell_how_many_are_current() -> None:
+        count, took = len(keys) - len(without_winner()), _clock(time.monotonic() - began)
+        part = f"all {count}" if count == len(keys) else f"{count} of {len(keys)}"
+        say(f"{part} outdated shapes are current again, after {took}", aside=True)
+
+    def search(chosen: list[Key], purpose: str) -> bool:
+        if not (searches and chosen and seconds_left() > 0):
+            return False
+        say(f"searching for {len(chosen)} {purpose}", aside=True)
+        searched.extend(chosen)
+        with shown_progress(store, len(chosen), logged=True) as show:
+            foreground.tune(store, settings, devices, chosen, show, seconds=seconds_left())
+        return True
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with store:
+        found = outdated.survey(store, capabilities, settings.outdated_searches)
+        keys, searched = found.outdated, list[Key]()
+        _name_problems(found.problems, "cannot be made current")
+        others = " other" * bool(found.problems)
+        news = f"{len(keys)} outdated shapes to check again" if keys else None
+        say(news or f"no{others} winner is outdated", aside=True)
+        try:
+            if keys:
+                with shown_progress(store, len(keys), logged=True) as show:
+                    foreground.recheck(
+                        store, settings, devices, found, show, seconds_left(),
+                        tell_how_many_are_current,
+                    )  # fmt: skip
+            failed = store.queue.find(without_winner())
+            needed = [key for key in keys if key in failed and failed[key].state.is_open]
+            if search(needed, "whose winner could not be kept"):
+                tell_how_many_are_current()
+            if keys and searches:
+                found = outdated.survey(store, capabilities, settings.outdated_searches)
+            search(found.unsearched, "of the most used shapes, which are served meanwhile")
+        except KeyboardInterrupt:
+            interrupted = True
+        keys = list(dict.fromkeys([*keys, *searched]))
+        winners, jobs = store.results.winners_of(keys), store.queue.find(keys)
+    if winners or as_json:
+        print_winners([winners[key] for key in keys if key in winners], as_json)
+    unfinished = {*searched, *(jobs.keys() - winners.keys())}
+    missed = [job for job in jobs.values() if job.key in unfinished and job.state is not State.DONE]
+    left = [job for job in missed if job.state.is_open and job.priority not in RECHECKS]
+    if left and not (searches or interrupted):
+        first = f"{left[0].key}: {left[0].reason}"
+        raise TunerError(f"{len(left)} shapes need a search, which --no-search forbids; {first}")
+    conclude(missed, interrupted, bool(winners))
+
+
+def _name_problems(problems: Mapping[Key, str], verdict: str) -> None:
+    """One line for each cause."""
+    examples = {problem: key for key, problem in reversed(list(problems.items()))}
+    for problem, count in Counter(problems.values()).items():
+        more = f" and {count - 1} more" if count > 1 else ""
+        say(f"{examples[problem]}{more} {verdict}: {problem}", aside=True)
 
 
 def tunable_keys(problems: Mapping[Key, str | None]) -> list[Key]:
@@ -270,6 +373,8 @@ def shown_progress(
 
 
 def _outcome(store: Store, job: Job) -> str:
+    if job.state.is_open:  # a recheck that has become a search
+        return f"needs a search: {job.reason}" if job.reason else "a search follows"
     if job.state is not State.DONE or (winner := store.results.winner(job.key)) is None:
         return f"{job.state}: {job.reason}"
     over_default = gain(winner.time_us, winner.default_us)

@@ -13,7 +13,6 @@ from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.key import Key, source_digest
 from tuner.core.space import Config, config_at
-from tuner.core.target import Target
 from tuner.core.trial import Phase, Trial, Winner
 from tuner.daemon.status import judged_by, wrong_configs
 from tuner.db import Store
@@ -26,8 +25,8 @@ from tuner.db import Store
 def list_winners(kernel: str | None, target: str | None, as_json: bool) -> None:
     """List the stored winners."""
     kernel = kernel and registry.find(kernel).name
-    target = target and str(Target.parse(target))
-    store = Store.existing(Home.from_environment())
+    store = Store.existing(home := Home.from_environment())
+    target = target and str(read_target(target, home, store))
     print_winners(store.results.winners(kernel=kernel, target=target) if store else [], as_json)
 
 
@@ -177,9 +176,10 @@ def _print_trials(trials: list[Trial]) -> None:
 
 
 def _find(kernel: str, fields: tuple[str, ...], target: str | None) -> tuple[Key, Store]:
-    home = Home.from_environment()
-    key = Key.of(*read_shape(kernel, fields), read_target(target, home))
-    if (store := Store.existing(home)) is None:
+    home, shape = Home.from_environment(), read_shape(kernel, fields)
+    store = Store.existing(home)
+    key = Key.of(*shape, read_target(target, home, store))
+    if store is None:
         raise TunerError(f"nothing is stored for {key} on {key.target}")
     return key, store
 

@@ -104,8 +104,29 @@ def _chip(arch: str) -> Chip:
     import tomllib
 
     table = tomllib.loads((shipped("configs") / "chips.toml").read_text(encoding="utf-8"))
-    if arch in table:
-        return Chip(**table[arch])
+    if (row := arch if arch in table else _older_relative(arch, list(table))) is not None:
+        return Chip(**table[row])
     if arch.startswith("gfx"):
         return Chip(64 if len(arch) == len("gfx900") else 32, 65536, "none", "none")
     return Chip(32, 49152, "mma", "none")
+
+
+def _older_relative(arch: str, known: list[str]) -> str | None:
+    """The known architecture whose abilities an unknown one is sure to have."""
+    if sm := re.fullmatch(r"sm_([0-9]+)([0-9])", arch):
+        major, minor = int(sm[1]), int(sm[2])
+        older = (f"sm_{major}{each}" for each in range(minor, -1, -1))
+        # A new generation may lack its forerunner's matrix unit, as sm_120 does, but not mma.
+        return next((name for name in older if name in known), "sm_120" if major > 9 else None)
+    version = _gfx_version(arch)
+    is_cdna = (9, 4) <= version < (10, 0)  # gfx90x mixes chips with and without a matrix unit
+    if not is_cdna and version < (11, 0):
+        return None
+    line = [name for name in known if name.startswith("gfx9" if is_cdna else "gfx1")]
+    return max((n for n in line if _gfx_version(n) <= version), key=_gfx_version, default=None)
+
+
+def _gfx_version(arch: str) -> tuple[int, int]:
+    """Major and minor. The last digit is a stepping, which changes no ability."""
+    match = re.fullmatch(r"gfx([0-9]+)([0-9])[0-9a-f]", arch)
+    return (int(match[1]), int(match[2])) if match else (0, 0)

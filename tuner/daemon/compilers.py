@@ -1,5 +1,7 @@
 """The pool of compile workers, which all of a node's GPUs share."""
 
+import heapq
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -32,6 +34,9 @@ _LINGER_SECONDS = 10.0
 _MIN_CPU_SHARE = 0.5  # a compile only computes, and its low priority makes it easy to starve
 
 
+_Task = tuple[int, Callable[[], None]]  # with its place in the order of requests
+
+
 class Compiled(NamedTuple):
     binaries: list[Binary]
     problem: str | None = None  # why it cannot launch
@@ -47,8 +52,10 @@ class Compilers:
         self._lock = threading.Lock()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._followers: dict[Hashable, list[Callable[[], None]]] = {}
-        self._last_use, self._closed = 0.0, False
+        self._followers: dict[Hashable, list[_Task]] = {}
+        self._ready: list[_Task] = []  # a heap
+        self._places = itertools.count()
+        self.last_use, self._closed = 0.0, False
 
     def submit(
         self,
@@ -69,7 +76,8 @@ class Compilers:
         # The buckets of one layer mostly share binaries. So such a request waits for the first
         # of its group without taking a worker, and then finds the binary in the cache.
         group = (Place.of(key, bucketed_fields(registry.of(key))).layer, config, folder, kind)
-        task = partial(self._run, group, result, partial(self._compile, key, request, folder))
+        work = partial(self._compile, key, request, folder)
+        task = next(self._places), partial(self._run, group, result, work)
         with self._lock:
             if self._closed:
                 raise Postponed
@@ -77,12 +85,12 @@ class Compilers:
                 self._followers[group].append(task)
             else:
                 self._followers[group] = []
-                self._threads.submit(task)
+                self._start(task)
         return result
 
     def stop_if_idle(self) -> None:
         with self._lock:
-            if not self._busy and monotonic() >= self._last_use + _LINGER_SECONDS:
+            if not self._busy and monotonic() >= self.last_use + _LINGER_SECONDS:
                 while self._idle:
                     self._idle.pop().stop()
 
@@ -93,6 +101,16 @@ class Compilers:
                 worker.stop()
         self._threads.shutdown()
 
+    def _start(self, task: _Task) -> None:
+        """The oldest request goes first. Else a job's followers would wait for all later jobs."""
+        heapq.heappush(self._ready, task)
+        self._threads.submit(self._run_oldest)
+
+    def _run_oldest(self) -> None:
+        with self._lock:
+            _, run = heapq.heappop(self._ready)
+        run()
+
     def _run(self, group: Hashable, result: Future[Compiled], work: Callable[[], Compiled]) -> None:
         if result.set_running_or_notify_cancel():
             try:
@@ -102,9 +120,9 @@ class Compilers:
         with self._lock:
             followers, closed = self._followers.pop(group, []), self._closed
             for task in [] if closed else followers:
-                self._threads.submit(task)
-        for task in followers if closed else []:
-            task()  # it ends at once, as postponed
+                self._start(task)
+        for _, run in followers if closed else []:
+            run()  # it ends at once, as postponed
 
     def _compile(self, key: Key, request: dict[str, Any], cache: str) -> Compiled:
         worker = self._take()
@@ -145,7 +163,7 @@ class Compilers:
     def _give_back(self, worker: Worker) -> None:
         with self._lock:
             self._busy.discard(worker)
-            self._last_use = monotonic()
+            self.last_use = monotonic()
             if worker.is_alive and worker.calls < _CALLS_PER_WORKER:
                 self._idle.append(worker)
             else:

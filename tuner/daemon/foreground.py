@@ -1,28 +1,36 @@
 """Tunes given keys now, in this process. A daemon on the same home may take some of them."""
 
 import logging
+import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.client.hold import is_held
 from tuner.core.key import Key
 from tuner.core.snapshot import key_id
-from tuner.core.target import Device
-from tuner.daemon import cleanup
+from tuner.core.target import CPU, Device
+from tuner.daemon import cleanup, control
 from tuner.daemon.admission import HELD
+from tuner.daemon.capabilities import Capabilities
+from tuner.daemon.compilers import Compilers
+from tuner.daemon.intake import Intake, unread
 from tuner.daemon.jobstore import LocalJobStore
-from tuner.daemon.precompile import Precompiler
+from tuner.daemon.outdated import Survey
+from tuner.daemon.precompile import Precompiler, own_cache
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
-from tuner.db.queue import RENEW_SECONDS, Job, State
+from tuner.db.queue import IDLE, RECHECKS, RENEW_SECONDS, Job, Priority, State
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_DAEMON_INTAKE_SECONDS = 5.0
 
 
 class Progress(NamedTuple):
@@ -82,27 +90,98 @@ def tune(
     """
     store.queue.request(keys, anew=True)
     store.queue.note_sizes(sizes or {})
-    home, only = store.home, [key_id(key) for key in keys]
+    with _scheduler(store, settings, devices, keys) as scheduler:
+        _run(store, scheduler, keys, seconds, show)
+        _precompile(store, scheduler, {*keys, *also_compile})
+    return store.queue.find(keys)
+
+
+def recheck(
+    store: Store,
+    settings: Settings,
+    devices: Sequence[Device],
+    found: Survey,
+    show: Callable[[Progress], None],
+    seconds: float,
+    on_checked: Callable[[], None],
+) -> None:
+    """Check the outdated winners again. Those that fail are left in the queue, as searches.
+
+    Only winners are compiled, so that is done once, straight into the user's Triton cache.
+    """
+    keys, deadline = found.outdated, time.monotonic() + seconds
+    store.queue.request(keys, anew=True, priority=Priority.ASKED_RECHECK)
+    found.carry_over_use(store)
+    cache = _if_writable(own_cache()) if any(each.target != CPU for each in devices) else None
+    with _scheduler(store, settings, devices, keys, cache=cache, only_rechecks=True) as scheduler:
+        _run(store, scheduler, keys, seconds, show)
+        store.publisher.publish()
+        on_checked()
+        if time.monotonic() < deadline:  # or else the compilers are still busy with the others
+            _precompile(store, scheduler, keys)
+
+
+def queued(store: Store, settings: Settings, devices: Sequence[Device]) -> list[Job]:
+    """The jobs that someone has asked for, oldest first, with those of the misses in the spool."""
+    home, capabilities = store.home, Capabilities(devices)
+    deadline = time.monotonic() + _DAEMON_INTAKE_SECONDS
+    while control.is_running(home) and unread(home) and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS)
+    if not control.is_running(home):  # a daemon reads the spool itself, and may have another Triton
+        with closing(Compilers(settings, home.folder("cache"))) as compilers:
+            Intake(store, capabilities, Precompiler(store, compilers)).run()
+    jobs = store.queue.in_state(State.QUEUED, State.RUNNING, State.UNSERVABLE)
+    return [job for job in reversed(jobs) if job.priority not in IDLE]
+
+
+@contextmanager
+def _scheduler(
+    store: Store, settings: Settings, devices: Sequence[Device], keys: Sequence[Key], **options: Any
+) -> Iterator[Scheduler]:
+    jobs, only = LocalJobStore(store), [key_id(key) for key in keys]
     try:
-        with Scheduler(LocalJobStore(store), home, settings, devices, only) as scheduler:
-            was_held = False
-
-            def renew() -> None:
-                store.queue.renew(scheduler.jobs)
-
-            for _ in watch(store, keys, seconds, renew, scheduler.progress, show):
-                if (held := is_held(home)) and not was_held:
-                    log.warning("waiting: %s", HELD)
-                was_held = held
-                scheduler.dispatch()
-            scheduler.interrupt()
-            precompiler = Precompiler(store, scheduler.compilers)
-            precompiler.run()
-            precompiler.warm_own_cache(store.results.winners_of({*keys, *also_compile}).values())
+        with Scheduler(jobs, store.home, settings, devices, only, **options) as scheduler:
+            scheduler.capabilities.expect(key.source for key in keys)
+            yield scheduler
     finally:
         store.publisher.publish()
     cleanup.prune(store, settings)
-    return store.queue.find(keys)
+
+
+def _run(
+    store: Store,
+    scheduler: Scheduler,
+    keys: Sequence[Key],
+    seconds: float,
+    show: Callable[[Progress], None],
+) -> None:
+    def renew() -> None:
+        store.queue.renew(scheduler.jobs)
+
+    def is_pending(job: Job) -> bool:
+        return job.state.is_open and (job.priority in RECHECKS or not scheduler.only_rechecks)
+
+    was_held = False
+    for _ in watch(store, keys, seconds, renew, scheduler.progress, show, is_pending=is_pending):
+        if (held := is_held(store.home)) and not was_held:
+            log.warning("waiting: %s", HELD)
+        was_held = held
+        scheduler.dispatch()
+    scheduler.interrupt()
+
+
+def _precompile(store: Store, scheduler: Scheduler, keys: Iterable[Key]) -> None:
+    precompiler = Precompiler(store, scheduler.compilers)
+    precompiler.run()
+    precompiler.warm_own_cache(store.results.winners_of(keys).values())
+
+
+def _if_writable(folder: Path) -> Path | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK | os.X_OK) else None
 
 
 def watch(
@@ -113,6 +192,7 @@ def watch(
     progress: Callable[[], dict[str, float]],
     show: Callable[[Progress], None],
     tick_seconds: float = _TICK_SECONDS,
+    is_pending: Callable[[Job], bool] = lambda job: job.state.is_open,
 ) -> Iterator[list[Key]]:
     """Renews leases and shows progress until the jobs end. Yields the open keys at each tick."""
     began = time.monotonic()
@@ -125,8 +205,8 @@ def watch(
         jobs = store.queue.find(waiting).values()
         for job in jobs:
             estimate.note(job, now)
-        waiting, running = [job.key for job in jobs if job.state.is_open], progress()
+        waiting, running = [job.key for job in jobs if is_pending(job)], progress()
         done = len(keys) - len(waiting) + sum(running.values())
-        ended = [job for job in jobs if not job.state.is_open]
+        ended = [job for job in jobs if not is_pending(job)]
         show(Progress(done, list(running), ended, estimate.seconds_left(waiting, now)))
         time.sleep(tick_seconds if waiting else 0)

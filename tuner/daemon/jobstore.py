@@ -4,16 +4,20 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from tuner.core import registry
+from tuner.core.errors import TunerError
+from tuner.core.key import Key
 from tuner.core.server_records import servers_in
 from tuner.core.snapshot import bucketed_fields
 from tuner.core.space import Config
 from tuner.core.trial import Trial, Winner
 from tuner.db import Store
 from tuner.db.queue import Abilities, Job
+from tuner.exchange.keys import Versions
 from tuner.exchange.warm_start import warm_starts_for
 
 _MAX_NEIGHBOURS = 8
@@ -31,6 +35,13 @@ class History(NamedTuple):
     sizes: Sequence[int]  # within the bucket, as applications report them
 
 
+class Predecessor(NamedTuple):
+    """What a recheck starts from."""
+
+    winner: Winner | None  # the newest outdated one of the job's shape
+    bans: frozenset[Config]  # under the job's own key
+
+
 class JobStore(Protocol):
     """`record` and `promote` return False, and store nothing, if the lease has passed on."""
 
@@ -39,9 +50,11 @@ class JobStore(Protocol):
     def has_claimable(self, abilities: Abilities) -> bool: ...
     def claim(self, abilities: Abilities, card: str) -> Job | None: ...
     def history(self, job: Job) -> History: ...
+    def predecessor(self, job: Job) -> Predecessor: ...
     def record(self, job: Job, trial: Trial) -> bool: ...
     def promote(self, job: Job, winner: Winner) -> bool: ...
     def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None: ...
+    def turn_to_search(self, job: Job, reason: str) -> None: ...
     def mark_unservable(self, job: Job, problem: str) -> None: ...
     def fail(self, job: Job, reason: str) -> None: ...
     def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]: ...
@@ -51,6 +64,7 @@ class LocalJobStore:
     def __init__(self, store: Store) -> None:
         self._store, self._queue, self._results = store, store.queue, store.results
         self.is_shared = store.database.is_shared
+        self._successor = cache(Versions().successor)
 
     def has_claimable(self, abilities: Abilities) -> bool:
         return self._queue.has_claimable(abilities)
@@ -74,6 +88,10 @@ class LocalJobStore:
             self._queue.find([key]).get(key, job).sizes,  # which may have come since the claim
         )
 
+    def predecessor(self, job: Job) -> Predecessor:
+        winner = next(self._results.outdated_winners(job.key), None) or self._respelled(job.key)
+        return Predecessor(winner, frozenset(self._results.bans(job.key)))
+
     def record(self, job: Job, trial: Trial) -> bool:
         return self._results.record(job, trial)
 
@@ -85,6 +103,10 @@ class LocalJobStore:
     def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None:
         self._queue.put_back(job, reason, seconds)
 
+    def turn_to_search(self, job: Job, reason: str) -> None:
+        self._queue.turn_to_search(job, reason)
+        self._store.publisher.publish()  # it may have banned what applications run
+
     def mark_unservable(self, job: Job, problem: str) -> None:
         self.put_back(job)
         self._queue.judge({job.key: problem})
@@ -94,3 +116,11 @@ class LocalJobStore:
 
     def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]:
         return self._store.database.waiting_out_outages(goes_on)
+
+    def _respelled(self, key: Key) -> Winner | None:
+        """An outdated winner from before the kernel changed its fields or buckets."""
+        for winner in self._results.outdated_winners(key, of_any_shape=True):
+            with suppress(TunerError):
+                if self._successor(winner.key) == key:
+                    return winner
+        return None

@@ -30,6 +30,7 @@ from tuner.core.trial import Winner
 from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.process import MachineFault
 from tuner.db import Store
+from tuner.db.queue import Priority
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,13 @@ _MAX_FAULTS, _RETRY_SECONDS = 3, 5.0  # an application's cache may never become 
 
 def pending_count(home: Home) -> int:
     return sum(1 for _ in (home.root / _FOLDER).glob("*/*.json"))
+
+
+def own_cache() -> Path:
+    """The Triton cache that this environment names."""
+    home = os.environ.get("TRITON_HOME") or "~"
+    cache = os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache"
+    return Path(os.path.abspath(os.path.expanduser(cache)))  # noqa: PTH100, PTH111
 
 
 class Precompiler:
@@ -69,11 +77,8 @@ class Precompiler:
                     self._finish(report, compiling)
 
     def warm_own_cache(self, winners: Iterable[Winner]) -> None:
-        """For applications yet to start: into the Triton cache that this environment names."""
-        home = os.environ.get("TRITON_HOME") or "~"
-        cache = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
-        folder = os.path.abspath(os.path.expanduser(cache))  # noqa: PTH100, PTH111
-        started = []
+        """For applications yet to start."""
+        folder, started = str(own_cache()), []
         for winner in winners:
             key, target = winner.key, Target.parse(winner.key.target)
             for config in _to_compile(winner) if target != CPU else ():
@@ -89,7 +94,9 @@ class Precompiler:
             folder: key for folder in folders if (key := self._keys.get(folder) or _key_in(folder))
         }
         jobs = self._store.queue.find(self._keys.values())
-        still_open = {key for key, job in jobs.items() if job.state.is_open}
+        # An idle search may be hours away, and an application is waiting for the winner at hand.
+        awaited = (job for job in jobs.values() if job.priority != Priority.IDLE_SEARCH)
+        still_open = {job.key for job in awaited if job.state.is_open}
         ended = {folder: key for folder, key in self._keys.items() if key not in still_open}
         winners = self._store.results.winners_of(ended.values())
         for key in winners:  # a call recorded after its key was tuned may hold users' tokens too

@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
+from time import monotonic
 from typing import Any, Self
 
 from tuner.core import registry
@@ -25,19 +27,25 @@ from tuner.daemon.capabilities import Capabilities
 from tuner.daemon.compilers import Compilers
 from tuner.daemon.jobstore import JobStore
 from tuner.daemon.process import MachineFault, Postponed
+from tuner.daemon.recheck import NeedsSearch, Recheck
 from tuner.daemon.timing import TimingClient
 from tuner.daemon.tuning import Tuning, trials_for
 from tuner.db.engine import DatabaseError
-from tuner.db.queue import Abilities, Job
+from tuner.db.queue import IDLE, RECHECKS, Abilities, Job, Priority
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_MAX_JOBS_PER_DEVICE = 4
+_MAX_SEARCHES_PER_DEVICE = 4
+_MAX_RECHECKS_PER_DEVICE = 128
+# A recheck is a few compiles and a moment on the GPU, so many are needed to fill the compilers.
+_RECHECKS_PER_COMPILER, _IDLE_RECHECKS_PER_COMPILER = 8, 2
 _COMPILERS_PER_JOB = 3
 _MAX_COMPILES_PER_JOB = 10  # any more would be chosen knowing too little of the others
 _MAX_FAULTS = 12  # of the machine, in one attempt at a job, before that attempt fails
 _SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest
+_STALL_SECONDS = 600.0  # beyond the limits in the settings: for a worker to start, and make inputs
+_TRIALS_PER_REQUEST = 16
 
 
 def card_of(device: Device) -> str:
@@ -49,6 +57,7 @@ class Scheduler:
     """One for each process. Its owner calls `dispatch` often, and renews the leases of `jobs`.
 
     With `only`, it takes just the jobs with those ids, and does not wait for idle devices.
+    `cache` is the Triton cache to compile into, in place of the home's.
     """
 
     def __init__(
@@ -58,11 +67,15 @@ class Scheduler:
         settings: Settings,
         devices: Sequence[Device],
         only: Collection[str] | None = None,
+        *,
+        cache: Path | None = None,
+        only_rechecks: bool = False,
     ) -> None:
         self.store, self.home, self.settings = store, home, settings
         self._only, self.is_background = only, only is None
+        self.only_rechecks = only_rechecks
         self.capabilities = Capabilities(devices)
-        self.compilers = Compilers(settings, home.folder("cache"))
+        self.compilers = Compilers(settings, cache or home.folder("cache"))
         self.trial_outcomes: Counter[str] = Counter()
         self.job_endings: Counter[str] = Counter()
         self.declined: set[Key] = set()  # left to the other nodes of a fleet
@@ -92,6 +105,16 @@ class Scheduler:
             for job in runner.describe()["jobs"]
         }
 
+    def stall(self) -> str | None:
+        """Every wait of a job has a time limit, so one that outlasts them all is deadlocked."""
+        limit = _STALL_SECONDS + self.settings.compile_seconds
+        limit += _TRIALS_PER_REQUEST * self.settings.trial_seconds
+        for runner in self._runners:
+            moved_at = max(runner.moved_at, self.compilers.last_use)
+            if runner.running and monotonic() > moved_at + limit:
+                return f"its jobs have made no progress in {limit:g} s"
+        return None
+
     def stop_idle_workers(self) -> None:
         idle = [runner.stop_if_idle() for runner in self._runners]
         if all(idle):
@@ -120,8 +143,14 @@ class _DeviceRunner:
         cache = scheduler.compilers.cache
         self._timer = TimingClient(device, home, settings, self._admission, cache)
         self._compilers = 0 if device.target == CPU else compilers
-        self._slots = min(max(int(self._compilers // _COMPILERS_PER_JOB), 1), _MAX_JOBS_PER_DEVICE)
-        self._threads = ThreadPoolExecutor(self._slots, thread_name_prefix=f"device{device.index}")
+        self._searches = _slots(self._compilers / _COMPILERS_PER_JOB, _MAX_SEARCHES_PER_DEVICE)
+        self._rechecks, self._idle_rechecks = (
+            _slots(self._compilers * each, _MAX_RECHECKS_PER_DEVICE)
+            for each in (_RECHECKS_PER_COMPILER, _IDLE_RECHECKS_PER_COMPILER)
+        )
+        threads = self._searches + self._rechecks + self._idle_rechecks + 1
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"device{device.index}")
+        self.moved_at = 0.0  # when a job last started, ended or stored a trial
         self.max_trials = trials_for(device.target, settings)
         self.running: dict[Job, Tuning | None] = {}
         self._lock, self._closed = threading.Lock(), False
@@ -134,15 +163,34 @@ class _DeviceRunner:
         """Start jobs until every slot has one, if the device may be used."""
         abilities = self._scheduler.abilities(self._device.target)
         with self._lock:
-            if self._closed or len(self.running) >= self._slots:
+            if self._closed:
                 return
-            waiting = self._store.has_claimable(abilities)
+            able = abilities._replace(priorities=self._startable())
+            waiting = self._store.has_claimable(able)
             self._problem = self._admission.problem() if waiting else None
-            while waiting and not self._problem and len(self.running) < self._slots:
-                if (job := self._store.claim(abilities, card_of(self._device))) is None:
+            while waiting and not self._problem:
+                if (job := self._store.claim(able, card_of(self._device))) is None:
                     return
-                self.running[job] = None
+                self.moved_at, self.running[job] = monotonic(), None
                 self._threads.submit(self._work, job)
+                able = abilities._replace(priorities=self._startable())
+
+    def _startable(self) -> list[Priority]:
+        """The priorities that have a free slot. Idle work takes none from any other."""
+        running = [job.priority for job in list(self.running)]
+        awaited = [priority for priority in running if priority not in IDLE]
+        rechecks = sum(priority in RECHECKS for priority in awaited)
+
+        def has_slot(priority: Priority) -> bool:
+            if priority is Priority.IDLE_SEARCH:
+                return not running
+            if priority is Priority.IDLE_RECHECK:
+                return not awaited and len(running) < self._idle_rechecks
+            if priority in RECHECKS:
+                return rechecks < self._rechecks
+            return len(awaited) - rechecks < self._searches
+
+        return list(filter(has_slot, RECHECKS if self._scheduler.only_rechecks else Priority))
 
     def stop_if_idle(self) -> bool:
         return self._timer.stop_if_idle() and not self.running
@@ -169,12 +217,13 @@ class _DeviceRunner:
                 with self._store.waiting_out_outages(lambda: not self._closed):
                     ending = "postponed" if self._decline(job) else self._run(job)
             finally:
+                self.moved_at = monotonic()
                 del self.running[job]
             self._scheduler.job_endings[ending] += 1
             if ending != "postponed":
                 self._faults.pop(job.key, None)
                 self._faults_by_config.pop(job.key, None)
-            if ending == "done":
+            if ending in ("done", "needs a search"):
                 self.dispatch()
         except DatabaseError as error:
             # The job's lease is no longer renewed, so it will be queued again.
@@ -201,6 +250,10 @@ class _DeviceRunner:
             shutil.rmtree(recording_folder(self._scheduler.home, job.key), ignore_errors=True)
             if self._store.promote(job, winner):
                 log.info("%s: %.1f us with %s", job.key, winner.time_us, winner.config.text)
+        except NeedsSearch as needed:
+            log.info("%s needs a search: %s", job.key, needed)
+            self._store.turn_to_search(job, str(needed))
+            return "needs a search"
         except MachineFault as fault:
             return self._after_fault(job, fault)
         except Postponed as postponed:
@@ -236,6 +289,11 @@ class _DeviceRunner:
             raise TunerError(problem)
         cost = registry.of(key).cost(key.bucket)
         self._admission.require_memory(key, cost, self._timer.held_bytes)
+        if job.priority in RECHECKS:
+            record = partial(self._record, job)
+            recheck = Recheck(key, self._timer, scheduler.compilers, scheduler.settings, record)
+            with self._timer.holding(key, recheck.note_disagreement):
+                return recheck.run(*self._store.predecessor(job))
         tuning = self.running[job] = Tuning(
             key, self._timer, scheduler.compilers, scheduler.settings,
             partial(self._record, job), self._faults_by_config[key],
@@ -246,9 +304,14 @@ class _DeviceRunner:
     def _record(self, job: Job, trial: Trial) -> None:
         if not self._store.record(job, trial):
             raise Postponed  # the lease has passed on
+        self.moved_at = monotonic()
         self._scheduler.trial_outcomes[trial.outcome] += 1
 
     def _compiles_per_job(self) -> int:
         """A few more than there are compilers, so that none idles while a trial is timed."""
         share = math.ceil(1.4 * self._compilers / max(len(self.running), 1))
         return min(max(share, 1), _MAX_COMPILES_PER_JOB)
+
+
+def _slots(wanted: float, limit: int) -> int:
+    return min(max(int(wanted), 1), limit)

@@ -1,16 +1,16 @@
-"""The daemon's process: a scheduler, the periodic work around it, and its metrics."""
+"""The daemon's process: a scheduler, and the periodic work around it."""
 
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
@@ -20,8 +20,11 @@ from tuner.core.home import Home
 from tuner.daemon import cleanup
 from tuner.daemon.capabilities import chosen_devices
 from tuner.daemon.control import READY, DaemonLock
+from tuner.daemon.health import Heartbeat
 from tuner.daemon.intake import Intake
 from tuner.daemon.jobstore import LocalJobStore
+from tuner.daemon.metrics import Metrics
+from tuner.daemon.outdated import IdleQueuer
 from tuner.daemon.precompile import Precompiler
 from tuner.daemon.process import Postponed
 from tuner.daemon.scheduler import Scheduler
@@ -62,13 +65,16 @@ class Service:
         self._settings, self._capabilities = scheduler.settings, scheduler.capabilities
         self._precompiler = Precompiler(store, scheduler.compilers)
         self._intake = Intake(store, self._capabilities, self._precompiler)
+        self._outdated = IdleQueuer(store, self._capabilities, self._settings.outdated_searches)
+        self._heartbeat = Heartbeat(store.home, scheduler.stall)
         self._stopping = threading.Event()
         self._fatal: TunerError | None = None
         self._complained_at: dict[str, float] = {}
 
     def serve(self, on_ready: Callable[[], None]) -> None:
-        if self._settings.metrics_port:
-            _Metrics(self._store, self._scheduler, self._intake).serve(self._settings.metrics_port)
+        if port := self._settings.metrics_port:
+            metrics = Metrics(self._store, self._scheduler, self._intake)
+            metrics.serve(self._settings.metrics_address, port)
         self._judge_waiting_jobs(at_start=True)
         self._report()
         timers = BackgroundScheduler(
@@ -79,6 +85,7 @@ class Service:
             (0.5, self._dispatch),
             (0.5, self._precompiler.run),
             (1.0, self._store.publisher.publish),
+            (2.0, self._outdated.run),
             (RENEW_SECONDS, self._renew_leases),
             (5.0, self._delete_recordings),
             (15.0, self._judge_waiting_jobs),
@@ -93,6 +100,7 @@ class Service:
             on_ready()
             while not self._stopping.wait(0.2):
                 self._guarded(self._report)
+                self._guarded(self._heartbeat.beat)
         finally:
             timers.shutdown(wait=False)
         if self._fatal is not None:
@@ -157,58 +165,22 @@ class Service:
             self.stop(TunerError(f"{self._store.home.root} has been deleted"))
         if self._stopping.is_set():
             return
+        # These take as long as their backlog. Each compile has a time limit of its own.
+        is_bounded = task not in (self._precompiler.run, self._outdated.run, self._prune)
+        name = task.__qualname__
         try:
-            task()
+            with self._heartbeat.watching(name) if is_bounded else nullcontext():
+                task()
         except Postponed:
             return
         except Damaged as error:
             self.stop(error)
         except Exception as error:
-            if monotonic() > self._complained_at.get(task.__name__, 0):
-                self._complained_at[task.__name__] = monotonic() + _REPEAT_ERROR_SECONDS
+            if monotonic() > self._complained_at.get(name, 0):
+                self._complained_at[name] = monotonic() + _REPEAT_ERROR_SECONDS
                 log.error(
                     "%s", summary(error), exc_info=not isinstance(error, TunerError | OSError)
                 )
-
-
-class _Metrics:
-    """A Prometheus collector, served on loopback only."""
-
-    def __init__(self, store: Store, scheduler: Scheduler, intake: Intake) -> None:
-        self._store, self._scheduler, self._intake = store, scheduler, intake
-
-    def serve(self, port: int) -> None:
-        try:
-            from prometheus_client import CollectorRegistry, start_http_server
-        except ImportError:
-            raise TunerError("metrics_port needs `pip install 'triton-tuner[metrics]'`") from None
-        registry = CollectorRegistry()
-        registry.register(self)
-        try:
-            start_http_server(port, "127.0.0.1", registry)
-        except OSError as error:
-            raise TunerError(f"metrics_port {port} cannot be used: {summary(error)}") from None
-
-    def collect(self) -> Iterator[Any]:
-        from prometheus_client.core import CounterMetricFamily as Counter
-        from prometheus_client.core import GaugeMetricFamily as Gauge
-
-        scheduler, gains = self._scheduler, self._store.results.gains()
-        counts = {kernel: count for kernel, (count, _) in gains.items()}
-        means = {kernel: gain for kernel, (_, gain) in gains.items() if gain is not None}
-        families: list[tuple[Any, str, str, str, Any]] = [
-            (Gauge, "jobs", "Jobs in the queue", "state", self._store.queue.counts()),
-            (Counter, "job_runs", "Runs of jobs since the start", "ending", scheduler.job_endings),
-            (Counter, "trials", "Trials since the start", "outcome", scheduler.trial_outcomes),
-            (Gauge, "winners", "Stored winners", "kernel", counts),
-            (Gauge, "gain_ratio", "Mean of default time over winner's time", "kernel", means),
-        ]
-        for kind, name, meaning, label, values in families:
-            family = kind(f"tuner_{name}", meaning, labels=[label])
-            for word, value in dict(values).items():
-                family.add_metric([str(word)], value)
-            yield family
-        yield Counter("tuner_misses", "Miss reports since the start", value=self._intake.reports)
 
 
 def _start_logging(home: Home, echo: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -30,6 +30,19 @@ _LINGER_SECONDS, _LOCK_SECONDS = 2.0, 10.0
 _PREPARE_SECONDS = 120.0
 _WATCH_SECONDS = 0.05
 _ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are another process
+
+
+class Probe(NamedTuple):
+    """One shape of a recheck."""
+
+    shape: Shape
+    audited: list[Config]
+    raced: list[Config]
+
+
+class Rechecked(NamedTuple):
+    errors: dict[Config, float]  # the worst of each config
+    times: list[dict[Config, float]]  # of the raced configs, at each probe
 
 
 class TimingClient:
@@ -94,6 +107,16 @@ class TimingClient:
         if "rounds" not in reply:
             return _trial(configs[0], Phase.SAMPLE if sample else Phase.FINAL, reply)
         return dict(zip(configs, reply["rounds"], strict=True))
+
+    def recheck(self, key: Key, probes: Sequence[Probe], seconds: float) -> Rechecked | Trial:
+        """Or the failure. Only a wrong result is known to be that of the trial's config."""
+        patient = self._admission.waits_for_idle
+        reply = self._ask("recheck", key, seconds, probes=probes, patient=patient)
+        if "times" not in reply:
+            return _trial(Config(reply.get("config", probes[0].audited[0])), Phase.AUDIT, reply)
+        errors = dict(zip(probes[0].audited, reply["errors"], strict=True))
+        pairs = zip(probes, reply["times"], strict=True)
+        return Rechecked(errors, [dict(zip(p.raced, its, strict=True)) for p, its in pairs])
 
     def stop_if_idle(self) -> bool:
         """Give the device's memory back once there is no work. True if none is held now."""

@@ -10,21 +10,21 @@ import secrets
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, case, delete, func, or_, select, update
+from sqlalchemy import Connection, bindparam, case, delete, func, or_, select, update
 
+from tuner.core import registry
 from tuner.core.key import Key
 from tuner.core.miss import MAX_REPORTED_SIZES
 from tuner.core.snapshot import key_id
 from tuner.db.engine import Database
-from tuner.db.tables import IS_QUEUED, jobs, key_of, rows_of
+from tuner.db.tables import IS_QUEUED, jobs, key_of, rows_of, winners
 
 RENEW_SECONDS = 3.0
 # SQLite has no network to wait out, so the jobs of a killed process resume sooner.
 _SHARED_LEASE_SECONDS, _LOCAL_LEASE_SECONDS = 30.0, 15.0
-ASKED_FOR = 1  # the priority of what someone is waiting for in a terminal
 
 _SETTLE_SECONDS = _SHARED_LEASE_SECONDS / 2  # in that time, every live holder renews
 _RETRY_SECONDS = (1.0, 5.0)
@@ -43,6 +43,33 @@ class State(StrEnum):
         return self in (State.QUEUED, State.RUNNING)
 
 
+class Priority(IntEnum):
+    """Higher ones are claimed first. It also says whether a job is a recheck or a search.
+
+    A recheck takes a moment, and makes an outdated winner current or else becomes a search.
+    """
+
+    IDLE_SEARCH = -3
+    IDLE_RECHECK = -2
+    FOLLOW_UP = -1  # the search for a miss that a recheck has served
+    MISS = 0
+    ASKED_FOR = 1  # someone is waiting for it in a terminal
+    MISS_RECHECK = 2
+    ASKED_RECHECK = 3
+
+
+RECHECKS = (Priority.IDLE_RECHECK, Priority.MISS_RECHECK, Priority.ASKED_RECHECK)
+IDLE = (Priority.IDLE_SEARCH, Priority.IDLE_RECHECK)  # nobody is waiting for these
+
+_ONLY_RECHECKS = (Priority.IDLE_RECHECK, Priority.ASKED_RECHECK)
+_SEARCH_IN_PLACE_OF: dict[int, int] = {
+    Priority.IDLE_RECHECK: Priority.IDLE_SEARCH,
+    Priority.MISS_RECHECK: Priority.MISS,
+    Priority.ASKED_RECHECK: Priority.ASKED_FOR,
+}
+_ONCE_MISSED = {Priority.IDLE_RECHECK: Priority.MISS_RECHECK, Priority.IDLE_SEARCH: Priority.MISS}
+
+
 @dataclass(frozen=True)
 class Job:
     key: Key
@@ -55,6 +82,7 @@ class Job:
     changed_at: float
     card: str = ""  # on which its claimer times it
     sizes: tuple[int, ...] = ()
+    priority: int = Priority.MISS
 
     @property
     def id(self) -> str:
@@ -69,6 +97,7 @@ class Abilities(NamedTuple):
     sources: Collection[str]
     only: Collection[str] | None = None  # ids
     but: Collection[str] = ()  # ids
+    priorities: Collection[int] | None = None
 
 
 class Queue:
@@ -78,9 +107,20 @@ class Queue:
         self._in_touch_since = self._renewed_at = -float("inf")
 
     def report(self, uses: Mapping[Key, int], unservable: Mapping[Key, str]) -> None:
-        """Queue the keys that are new, and raise the use counts of the others."""
+        """Queue the keys that are new, and raise the use counts of the others.
+
+        One that has an outdated winner starts as a recheck, and idle work stops being that.
+        """
+        if not uses:
+            return
         now, insert = self._database.clock(), self._database.insert(jobs)
-        rows = [_new_row(key, uses[key], unservable.get(key)) for key in sorted(uses, key=key_id)]
+        outdated = self._with_winners_of_any_version(uses)
+        rows = [
+            _new_row(key, uses[key], unservable.get(key))
+            | ({"priority": int(Priority.MISS_RECHECK)} if key in outdated else {})
+            for key in sorted(uses, key=key_id)
+        ]
+        raised = {int(idle): int(missed) for idle, missed in _ONCE_MISSED.items()}
         reopens = (insert.excluded.state == State.QUEUED) & (
             (jobs.c.state == State.UNSERVABLE)
             | ((jobs.c.state == State.FAILED) & (jobs.c.not_before <= now))
@@ -91,12 +131,21 @@ class Queue:
             ),
             "state": case((reopens, State.QUEUED.value), else_=jobs.c.state),
             "reason": case((reopens, None), else_=jobs.c.reason),
+            "priority": case(raised, value=jobs.c.priority, else_=jobs.c.priority),
         }
+        with self._database.write() as connection:
+            connection.execute(
+                insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows
+            )
+
+    def note_uses(self, uses: Mapping[Key, int]) -> None:
+        """Raise the use counts of these keys' jobs."""
+        rows = sorted((key_id(key), count) for key, count in uses.items() if count)
+        lower = update(jobs).where(jobs.c.id == bindparam("its"), jobs.c.uses < bindparam("count"))
         if rows:
             with self._database.write() as connection:
-                connection.execute(
-                    insert.on_conflict_do_update(index_elements=["id"], set_=changes), rows
-                )
+                values = [{"its": its, "count": count} for its, count in rows]
+                connection.execute(lower.values(uses=bindparam("count")), values)
 
     def note_sizes(self, sizes: Mapping[Key, Sequence[int]]) -> None:
         """Keep, for these keys' jobs, the sizes that are in use. Earlier ones give way."""
@@ -108,19 +157,29 @@ class Queue:
                 kept = json.dumps(list(merged)[:MAX_REPORTED_SIZES])
                 connection.execute(update(jobs).where(jobs.c.id == row.id).values(sizes=kept))
 
-    def request(self, keys: Iterable[Key], *, anew: bool, priority: int = ASKED_FOR) -> None:
+    def request(
+        self, keys: Iterable[Key], *, anew: bool, priority: int = Priority.ASKED_FOR
+    ) -> None:
         """Queue keys, to be started in this order. Those that are done only if `anew`."""
-        now = time.time()
-        rows = [
-            {**_new_row(key, 0, None), "priority": priority, "queued_at": now + 1e-6 * place}
-            for place, key in enumerate(dict.fromkeys(keys))
-        ]
-        if rows:
+        if rows := _rows_in_order(keys, priority):
             with self._database.write() as connection:
-                connection.execute(self._reopening(anew), sorted(rows, key=lambda row: row["id"]))
+                connection.execute(self._reopening(anew), rows)
 
     def reopen(self, connection: Connection, key: Key, *, anew: bool, priority: int = 0) -> None:
         connection.execute(self._reopening(anew), {**_new_row(key, 0, None), "priority": priority})
+
+    def offer(self, keys: Iterable[Key], priority: Priority) -> None:
+        """Queue idle work, in this order. A job that is not done stays as it is."""
+        insert, rows = self._database.insert(jobs), _rows_in_order(keys, priority)
+        again = {name: insert.excluded[name] for name in ("state", "priority", "queued_at")}
+        upsert = insert.on_conflict_do_update(
+            index_elements=["id"],
+            set_={**again, "round": jobs.c.round + 1},
+            where=jobs.c.state == State.DONE,
+        )
+        if rows:
+            with self._database.write() as connection:
+                connection.execute(upsert, rows)
 
     def has_claimable(self, abilities: Abilities) -> bool:
         """Unlike `claim`, this takes no lock."""
@@ -180,6 +239,25 @@ class Queue:
                 not_before=self._database.clock() + wait,
             )  # fmt: skip
 
+    def finish(self, connection: Connection, job: Job) -> bool:
+        """For a job that has its winner. False if the lease has passed on.
+
+        After a recheck, a search follows if the key was missed or asked for, even meanwhile.
+        """
+        priority = self._priority(connection, job)
+        if job.priority in RECHECKS and priority not in _ONLY_RECHECKS:
+            search = Priority.FOLLOW_UP if priority == Priority.MISS_RECHECK else priority
+            fresh = {"attempts": 0, "round": job.round + 1, "priority": int(search)}
+            return self.close(connection, job, State.QUEUED, None, **fresh)
+        return self.close(connection, job, State.DONE, None, attempts=0, priority=0)
+
+    def turn_to_search(self, job: Job, reason: str) -> None:
+        """For a recheck that gave no winner. The search resumes from its failed trials."""
+        with self._database.write() as connection:
+            priority = self._priority(connection, job)
+            search = int(_SEARCH_IN_PLACE_OF.get(priority, priority))
+            self.close(connection, job, State.QUEUED, reason, priority=search)
+
     def close(
         self, connection: Connection, job: Job, state: State, reason: str | None, **others: Any
     ) -> bool:
@@ -219,9 +297,12 @@ class Queue:
             rows = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
             return dict.fromkeys(State, 0) | {State(state): count for state, count in rows}
 
-    def open_count(self, abilities: Abilities) -> int:
-        is_open = jobs.c.state.in_([State.QUEUED, State.RUNNING])
-        query = select(func.count()).where(is_open, *self._within(abilities))
+    def open_count(self, abilities: Abilities | None = None) -> int:
+        """Idle work counts only if `abilities` name its priorities."""
+        rules = [] if abilities is None else self._within(abilities)
+        if abilities is None or abilities.priorities is None:
+            rules.append(jobs.c.priority > int(max(IDLE)))
+        query = select(func.count()).where(jobs.c.state.in_([State.QUEUED, State.RUNNING]), *rules)
         with self._database.read() as connection:
             return connection.scalar(query) or 0
 
@@ -231,6 +312,19 @@ class Queue:
         old = select(jobs.c.id).where(dead).order_by(jobs.c.changed_at.desc()).offset(kept)
         with self._database.write() as connection:
             connection.execute(delete(jobs).where(_unlocked(dead, jobs.c.id.in_(old))))
+
+    def _priority(self, connection: Connection, job: Job) -> int:
+        """It may have risen since the claim. It then stays as it is until the commit."""
+        leased = select(jobs.c.priority).where(*_leased(job)).with_for_update()
+        return connection.scalar(leased) or 0
+
+    def _with_winners_of_any_version(self, keys: Collection[Key]) -> set[Key]:
+        """A recorded kernel is left out: its recording serves one job, which must be a search."""
+        shapes = self._database.among(winners.c.shape, {key.shape for key in keys})
+        query = select(winners.c.target, winners.c.kernel, winners.c.shape).where(shapes)
+        with self._database.read() as connection:
+            known = set(map(tuple, connection.execute(query)))
+        return {key for key in keys if key[:3] in known and not registry.is_recorded(key.kernel)}
 
     def _reopening(self, anew: bool) -> Any:
         insert = self._database.insert(jobs)
@@ -269,6 +363,8 @@ class Queue:
             rules.append(self._database.among(jobs.c.id, abilities.only))
         if abilities.but:
             rules.append(~self._database.among(jobs.c.id, abilities.but))
+        if abilities.priorities is not None:
+            rules.append(jobs.c.priority.in_(list(map(int, abilities.priorities))))
         return rules
 
 
@@ -291,8 +387,18 @@ def _new_row(key: Key, uses: int, unservable: str | None) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _rows_in_order(keys: Iterable[Key], priority: int) -> list[dict[str, Any]]:
+    """To be claimed in the order of `keys`, though written in that of their ids."""
+    now = time.time()
+    rows = [
+        {**_new_row(key, 0, None), "priority": int(priority), "queued_at": now + 1e-6 * place}
+        for place, key in enumerate(dict.fromkeys(keys))
+    ]
+    return sorted(rows, key=lambda row: row["id"])
+
+
 def _job(row: Any, card: str = "") -> Job:
     return Job(
         key_of(row), State(row.state), row.uses, row.round, row.attempts, row.lease, row.reason,
-        row.changed_at, card, tuple(json.loads(row.sizes or "[]")),
+        row.changed_at, card, tuple(json.loads(row.sizes or "[]")), row.priority,
     )  # fmt: skip

@@ -5,15 +5,17 @@ import re
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, delete, func, insert, select, text, update
+from sqlalchemy import Connection, delete, func, insert, select, text, update
 
 from tuner.client.shipped import candidates
 from tuner.client.snapshot import _HISTORY, Snapshot
+from tuner.core.build import version_of
 from tuner.core.key import Key, digest
 from tuner.core.snapshot import ADDED_COLUMNS, Place, key_id
 from tuner.core.space import Config, config_at, read_overrides
@@ -21,10 +23,23 @@ from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
 from tuner.db.engine import Database
-from tuner.db.queue import Job, Queue, State
+from tuner.db.queue import RECHECKS, Job, Queue
 from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
 
+RECHECKED = "rechecked: "  # starts the reason of a winner that no search has found under its key
+
 _REVOKED = "revoked"
+_DETAILS = ("config", "time_us", "default_us", "error", "reason", "stock_us", "overrides")
+_WINNER_COLUMNS = [winners.c[name] for name in (*Key._fields, *_DETAILS)]
+
+
+class Summary(NamedTuple):
+    key: Key
+    layer: int  # of its Place
+    time_us: float
+    default_us: float | None
+    tuned_at: float
+    is_rechecked: bool
 
 
 class _StoredWinners(Snapshot):
@@ -66,12 +81,14 @@ class Results:
     def promote(self, job: Job, winner: Winner, bucketed: Collection[str]) -> bool:
         """Finish the job. False, with nothing stored, if its lease has lapsed or it was revoked."""
         with self._database.write() as connection:
-            if not self._queue.close(connection, job, State.DONE, None, attempts=0, priority=0):
+            if not self._queue.finish(connection, job):
                 return False
             if self._bans(connection, job.key).keys() & winner.configs:
                 self._queue.reopen(connection, job.key, anew=True)
                 return False
-            self.put(connection, [(winner, bucketed)])
+            # A recheck gives way to a winner that was searched for or imported meanwhile.
+            if job.priority not in RECHECKS or not list(rows_of(connection, winners, [job.key])):
+                self.put(connection, [(winner, bucketed)])
             return True
 
     def put(self, connection: Connection, new: Iterable[tuple[Winner, Collection[str]]]) -> None:
@@ -121,13 +138,53 @@ class Results:
             return {key_of(row): _winner(row) for row in rows_of(connection, winners, keys)}
 
     def winners(self, **key_parts: str | None) -> list[Winner]:
-        """Those whose keys have the given parts; layer by layer, small batches first."""
-        rules = [winners.c[name] == part for name, part in key_parts.items() if part is not None]
+        return list(self.stream(**key_parts))
+
+    def stream(self, layers: Collection[int] = (), **key_parts: str | None) -> Iterator[Winner]:
+        """Those whose keys have the given parts; layer by layer, small batches first.
+
+        Rows are parsed as they are taken. No transaction stays open for a slow reader.
+        """
+        rules = _having(key_parts) + ([winners.c.layer.in_(layers)] if layers else [])
         order = (winners.c[name] for name in ("target", "kernel", "layer", "size", "id"))
+        query = select(*_WINNER_COLUMNS).where(*rules).order_by(*order)
         with self._database.read() as connection:
-            return list(
-                map(_winner, connection.execute(select(winners).where(*rules).order_by(*order)))
-            )
+            rows = connection.execute(query).all()
+        return map(_parsed_winner, rows)
+
+    def summaries(self, target: str | None = None) -> list[Summary]:
+        """Of every winner, in no order. They cost a fraction of the winners themselves."""
+        names = (*Key._fields, "layer", "time_us", "default_us", "tuned_at")
+        query = select(*(winners.c[name] for name in names), winners.c.reason.like(f"{RECHECKED}%"))
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(*_having({"target": target})))
+            return [Summary(Key._make(row[:5]), *row[5:]) for row in rows.all()]
+
+    def shapes(self, **key_parts: str | None) -> set[str]:
+        with self._database.read() as connection:
+            return set(connection.scalars(select(winners.c.shape).where(*_having(key_parts))))
+
+    def versions(self) -> dict[Key, int]:
+        """How many winners there are under each key, taken without its shape."""
+        parts = winners.c.target, winners.c.kernel, winners.c.source, winners.c.build
+        with self._database.read() as connection:
+            rows = connection.execute(select(*parts, func.count()).group_by(*parts))
+            return {Key(target, kernel, "", *version): n for target, kernel, *version, n in rows}
+
+    def outdated_winners(self, key: Key, *, of_any_shape: bool = False) -> Iterator[Winner]:
+        """Of its target and kernel under other versions, in the order that a lookup prefers."""
+        parts = {"target": key.target, "kernel": key.kernel, "shape": key.shape}
+        other = (winners.c.source != key.source) | (winners.c.build != key.build)
+        query = select(*_WINNER_COLUMNS, winners.c.tuned_at).where(other)
+        query = query.where(*_having(parts | {"shape": None} if of_any_shape else parts))
+        with self._database.read() as connection:
+            rows = connection.execute(query).all()
+
+        def recency(row: Any) -> tuple[Any, ...]:
+            same = row.source == key.source, row.build == key.build
+            return version_of(row.build), same, row.tuned_at
+
+        return (_parsed_winner(row[:-1]) for row in sorted(rows, key=recency, reverse=True))
 
     def neighbours(
         self, tunable: Tunable, key: Key, limit: int, only_trusted: bool = False
@@ -140,13 +197,6 @@ class Results:
             ranked = (each.config for each in found)
             allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
             return list(islice(allowed, limit))
-
-    def gains(self) -> dict[str, tuple[int, float | None]]:
-        """By kernel: how many winners it has, and their mean gain over the default."""
-        gain = func.avg(winners.c.default_us / func.nullif(winners.c.time_us, 0, type_=Double))
-        query = select(winners.c.kernel, func.count(), gain).group_by(winners.c.kernel)
-        with self._database.read() as connection:
-            return {kernel: (count, mean) for kernel, count, mean in connection.execute(query)}
 
     def trials(self, key: Key, round: int | None = None) -> list[Trial]:
         """Oldest first. By default, those of the last round that has any."""
@@ -245,15 +295,29 @@ def _family(key: Key) -> str:
     return digest(key.target.partition(":")[0], key.kernel, key.shape)
 
 
+def _having(key_parts: Mapping[str, str | None]) -> list[Any]:
+    return [winners.c[name] == part for name, part in key_parts.items() if part is not None]
+
+
 def _config(row: Any) -> Config:
-    return Config(json.loads(row.config))
+    return _parsed_config(row.config)
+
+
+@lru_cache(4096)  # many winners share a config
+def _parsed_config(text: str) -> Config:
+    return Config(json.loads(text))
 
 
 def _winner(row: Any) -> Winner:
-    overrides = read_overrides(json.loads(row.overrides)) if row.overrides else ()
+    return _parsed_winner([getattr(row, column.name) for column in _WINNER_COLUMNS])
+
+
+def _parsed_winner(values: Any) -> Winner:
+    """From the `_WINNER_COLUMNS`."""
+    config, time_us, default_us, error, reason, stock_us, overrides = values[5:]
     return Winner(
-        key_of(row), _config(row), row.time_us, row.default_us, row.error, row.reason,
-        row.stock_us, overrides,
+        Key._make(values[:5]), _parsed_config(config), time_us, default_us, error, reason,
+        stock_us, read_overrides(json.loads(overrides)) if overrides else (),
     )  # fmt: skip
 
 

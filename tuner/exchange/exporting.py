@@ -25,7 +25,7 @@ from tuner.exchange import tiles
 from tuner.exchange.engine_files import BUCKETS, ENGINE_SCHEMES, moe_stems
 from tuner.exchange.engine_files import Engine as Engine
 from tuner.exchange.gpus import VLLM_ROCM_NAMES, gpus_of
-from tuner.exchange.keys import is_current
+from tuner.exchange.keys import Versions
 from tuner.exchange.tiles import EngineConfig
 from tuner.kernels.quant.scheme import scheme_of
 from tuner.models.layers import layer_text
@@ -74,6 +74,7 @@ def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
     """Those with the most winners first. A current winner goes before an outdated one."""
     layers: dict[tuple[str, str], Layer] = {}
     of_moe = (winner for winner in winners if winner.key.kernel in ("moe", "vllm-moe"))
+    is_current = Versions().is_current
     for winner in sorted(of_moe, key=lambda winner: is_current(winner.key)):
         tunable, target = registry.find(winner.key.kernel), Target.parse(winner.key.target)
         bucket = winner.key.bucket

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, func, select, update
@@ -20,7 +19,7 @@ from tuner.db.queue import State
 from tuner.exchange import engine_files, files, vendor_csv, warm_start, winners_file
 from tuner.exchange.engine_files import FileName, Table
 from tuner.exchange.files import Content
-from tuner.exchange.keys import installed, is_current
+from tuner.exchange.keys import Versions
 
 MAX_SHAPES = 10_000  # buckets; tuning so many takes about six hours
 
@@ -121,7 +120,7 @@ def _new_winners(
 ) -> list[Winner]:
     held = {row.id: row.config for row in tables.rows_of(connection, tables.winners, winners)}
     banned = {(row.id, row.config) for row in tables.rows_of(connection, tables.bans, winners)}
-    new, standing = [], cache(_standing)  # finding a kernel may scan the installed packages
+    new, versions = [], Versions()
     for key, winner in winners.items():
         its_id, config = key_id(key), winner.config.text
         if (its_id, config) in banned:
@@ -131,15 +130,15 @@ def _new_winners(
         elif its_id in held and not replace:
             outcomes["kept"] += 1
         else:
-            outcomes[standing(Key("", key.kernel, "", key.source, key.build))] += 1
+            outcomes[_fate(key, versions)] += 1
             new.append(winner)
     return new
 
 
-def _standing(key: Key) -> str:
-    if installed(key.kernel) is None and key.build == triton_build():
+def _fate(key: Key, versions: Versions) -> str:
+    if versions.installed(key.kernel) is None and key.build == triton_build():
         return "unknown_kernel"
-    return "tuned" if is_current(key) else "nearest"
+    return "tuned" if versions.is_current(key) else "nearest"
 
 
 def _unknown(connection: Connection, keys: Sequence[Key]) -> list[Key]:

@@ -89,6 +89,10 @@ class BrokeredJobStore(LocalJobStore):
         with self._ending(job):
             super().put_back(job, reason, seconds)
 
+    def turn_to_search(self, job: Job, reason: str) -> None:
+        with self._ending(job):
+            super().turn_to_search(job, reason)
+
     def fail(self, job: Job, reason: str) -> None:
         with self._ending(job):
             super().fail(job, reason)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tuner.core.errors import TunerError
 from tuner.core.trial import Trial, Winner
-from tuner.daemon.jobstore import History, JobStore
+from tuner.daemon.jobstore import History, JobStore, Predecessor
 from tuner.db.queue import Abilities, Job
 
 T = TypeVar("T")
@@ -42,6 +42,9 @@ class RemoteJobStore:
     def history(self, job: Job) -> History:
         return self._call(JobStore.history, job)
 
+    def predecessor(self, job: Job) -> Predecessor:
+        return self._call(JobStore.predecessor, job)
+
     def record(self, job: Job, trial: Trial) -> bool:
         return self._call(JobStore.record, job, trial)
 
@@ -50,6 +53,9 @@ class RemoteJobStore:
 
     def put_back(self, job: Job, reason: str | None = None, seconds: float = 0) -> None:
         self._call(JobStore.put_back, job, reason, seconds)
+
+    def turn_to_search(self, job: Job, reason: str) -> None:
+        self._call(JobStore.turn_to_search, job, reason)
 
     def mark_unservable(self, job: Job, problem: str) -> None:
         self._call(JobStore.mark_unservable, job, problem)

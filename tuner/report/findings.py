@@ -16,7 +16,7 @@ from tuner.core.snapshot import bucketed_fields, key_id
 from tuner.core.trial import Outcome, Winner
 from tuner.db import Store, tables
 from tuner.db.queue import State
-from tuner.exchange.keys import installed, is_current
+from tuner.exchange.keys import Versions, installed
 from tuner.models.layers import layer_text
 from tuner.report.limits import Peaks
 
@@ -98,7 +98,7 @@ def gather(
     found.layers = _layers(winners, found.peaks, planned or {})
     states = dict.fromkeys(planned or (), "missing")
     states |= {job.key: "waiting" if job.state.is_open else "failed" for job in jobs}
-    states |= {w.key: "tuned" if is_current(w.key) else "outdated" for w in winners}
+    states |= {w.key: "tuned" if Versions().is_current(w.key) else "outdated" for w in winners}
     coverage: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for key, state in states.items():
         coverage[key.target, planned[key] if planned else key.kernel][state] += 1
@@ -119,7 +119,7 @@ def _layers(
     for key in [key for key in names if key in by_key] or by_key:
         sizes, point = _point(by_key[key], peaks[key.target])
         name = names.get(key, "")
-        layer = Layer(key.target, key.kernel, sizes, not is_current(key), name)
+        layer = Layer(key.target, key.kernel, sizes, not Versions().is_current(key), name)
         identity = key.target, key.kernel, sizes, key.source, key.build, name
         layers.setdefault(identity, layer).points.append(point)
     for layer in layers.values():

@@ -1,7 +1,9 @@
 """Checks and times a Tunable's configs at one shape."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -9,23 +11,26 @@ from tuner.core.fields import Shape, shape_text
 from tuner.core.space import Config
 from tuner.core.tunable import Tunable
 from tuner.worker import measure
-from tuner.worker.verify import Gate, Poison
+from tuner.worker.verify import Gate, Poison, Wrong
 
 _TRIAL_SECONDS = 0.004
 _SAMPLE_ROUNDS, _SAMPLE_SECONDS = 3, 0.002
 # An audit goes on while it is under both the calls and the seconds of any of these.
 _AUDIT_LIMITS = ((4, math.inf), (32, 1.0), (256, 0.1))
+_RECHECK_LIMITS = ((4, math.inf), (64, 0.01))
 
 
 class Harness:
     """Holds cold input sets and the reference for `shape`, which may be any size in a bucket.
 
-    `check`, `time` and `audit` raise Wrong when an output fails the gate.
+    Its methods raise Wrong when an output fails the gate.
     """
 
-    def __init__(self, tunable: Tunable, shape: Shape, device: str) -> None:
+    def __init__(
+        self, tunable: Tunable, shape: Shape, device: str, *, is_timed: bool = True
+    ) -> None:
         self._tunable, self._shape, self._device = tunable, shape, device
-        count = measure.cold_set_count(tunable.cost(shape).bytes, device)
+        count = measure.cold_set_count(tunable.cost(shape).bytes, device) if is_timed else 1
         self._input_sets = tunable.input_sets(shape, device, count)
         self._gate = self._gate_for(self._input_sets[0])
         self.disagreements = self._gate.disagreements
@@ -39,8 +44,7 @@ class Harness:
         """One short timing, in microseconds. On a GPU, the timed graph's output is checked too."""
         timer = self._timer(config)
         time_us = timer.microseconds(_TRIAL_SECONDS)
-        if self._device != "cpu" and not self._tunable.is_timed_by_launch:
-            self._gate.check(timer.output(), "when replayed in a graph")
+        self._check_replay(timer)
         return time_us
 
     def race(
@@ -63,13 +67,47 @@ class Harness:
         worst, low_end = 0.0, self._tunable.low_end(self._shape)
         for shape in [self._shape] if low_end == self._shape else [self._shape, low_end]:
             inputs = self._tunable.inputs(shape, self._device)
-            gate = self._gate_for(inputs)
-            calls, start = 0, perf_counter()
-            while any(calls < n and perf_counter() < start + span for n, span in _AUDIT_LIMITS):
-                calls += 1
-                when = f"on call {calls} at {shape_text(shape)}"
-                worst = max(worst, gate.check(self._run_poisoned(inputs, config), when))
+            error = self._repeat(config, shape, inputs, self._gate_for(inputs), _AUDIT_LIMITS)
+            worst = max(worst, error)
         return worst
+
+    def recheck(
+        self, audited: Sequence[Config], raced: Sequence[Config]
+    ) -> tuple[dict[Config, float], list[float]]:
+        """A brief audit and a short race, against the one reference that is already here.
+
+        Gives each config's worst error, and the times of `raced`.
+        """
+        errors, inputs = {}, self._input_sets[0]
+        for config in dict.fromkeys([*audited, *raced]):
+            limits = _RECHECK_LIMITS if config in audited else ((1, math.inf),)
+            with _blamed_on(config):
+                errors[config] = self._repeat(config, self._shape, inputs, self._gate, limits)
+        timers = [self._timer(config) for config in raced]
+        rounds = measure.race(timers, rounds=_SAMPLE_ROUNDS, seconds=_SAMPLE_SECONDS)
+        for config, timer in zip(raced, timers, strict=True):
+            with _blamed_on(config):
+                self._check_replay(timer)
+        return errors, list(map(median, rounds))
+
+    def _repeat(
+        self,
+        config: Config,
+        shape: Shape,
+        inputs: Any,
+        gate: Gate,
+        limits: Sequence[tuple[int, float]],
+    ) -> float:
+        worst, calls, start = 0.0, 0, perf_counter()
+        while any(calls < n and perf_counter() < start + span for n, span in limits):
+            calls += 1
+            when = f"on call {calls} at {shape_text(shape)}"
+            worst = max(worst, gate.check(self._run_poisoned(inputs, config), when))
+        return worst
+
+    def _check_replay(self, timer: measure.Timer) -> None:
+        if self._device != "cpu" and not self._tunable.is_timed_by_launch:
+            self._gate.check(timer.output(), "when replayed in a graph")
 
     def _gate_for(self, inputs: Any) -> Gate:
         return Gate(self._tunable.reference(inputs), self._tunable.tolerance(self._shape))
@@ -81,3 +119,12 @@ class Harness:
     def _timer(self, config: Config) -> measure.Timer:
         run: Any = self._tunable.launch if self._tunable.is_timed_by_launch else self._tunable.run
         return measure.timer_for(lambda inputs: run(inputs, config), self._input_sets, self._device)
+
+
+@contextmanager
+def _blamed_on(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Wrong as wrong:
+        wrong.config = config
+        raise

@@ -87,6 +87,26 @@ class TimingWorker:
     def audit(self, key: list[str], config: dict[str, Any]) -> Reply:
         return self._guarded(Key(*key), lambda harness: {"error": harness.audit(Config(config))})
 
+    def recheck(self, key: list[str], probes: list[list[Any]], patient: bool) -> Reply:
+        """Each probe is a shape, the configs to audit there and those to race. The top is first."""
+        known = Key(*key)
+
+        def attempt(harness: Harness) -> Reply:
+            tunable, errors, times = tunable_of(known), dict[Config, float](), []
+            for shape, audited, raced in probes:
+                if times:
+                    del harness  # so that only the top's inputs and one more set are ever held
+                    harness = Harness(tunable, shape, self._device, is_timed=bool(raced))
+                found, its_times = harness.recheck([*map(Config, audited)], [*map(Config, raced)])
+                errors |= {c: max(error, errors.get(c, 0)) for c, error in found.items()}
+                times.append(its_times)
+            is_disturbed = patient and self._is_contended()
+            return {"errors": list(errors.values()), "times": times, "disturbed": is_disturbed}
+
+        reply = self._guarded(known, attempt)
+        self._harnesses.pop(known, None)  # a hundred other rechecks may be waiting their turn
+        return reply
+
     def _guarded(self, key: Key, attempt: Callable[[Harness], Reply]) -> Reply:
         """A config's failure becomes an outcome. The daemon replaces the worker after a crash."""
         try:
@@ -95,7 +115,8 @@ class TimingWorker:
             return {"disturbed": True}
         except Wrong as wrong:
             self._harnesses.clear()  # it may have written where it should not
-            return {"outcome": Outcome.WRONG, "error": wrong.error, "detail": str(wrong)}
+            whose = {} if wrong.config is None else {"config": wrong.config}
+            return {"outcome": Outcome.WRONG, "error": wrong.error, "detail": str(wrong), **whose}
         except torch.OutOfMemoryError as error:
             failure = {"outcome": Outcome.NO_MEMORY, "detail": summary(error, 200)}
         except Exception as error:

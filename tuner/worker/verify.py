@@ -19,6 +19,8 @@ _ELEMENT_SLACK = 4
 class Wrong(Exception):
     """An output failed the gate. `error` is finite, or None."""
 
+    config: Config | None = None  # whose output it was, in a request that runs several
+
     def __init__(self, detail: str, error: float | None = None) -> None:
         super().__init__(detail)
         self.error = error

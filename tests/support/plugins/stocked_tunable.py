@@ -1,0 +1,48 @@
+"""A kernel with a stock library, whose configs say how they behave. Times are sleeps."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from toy_tunable import Toy
+
+from tuner import Config, Count, Size, Space
+
+STOCK = Config(tile="stock")
+
+
+class Stocked(Toy):
+    """`fast` beats stock everywhere, and `top` only above three quarters of a bucket of 64."""
+
+    name, fields, split_field = "stocked", (Count("m"), Size("n", default=1)), "m"
+
+    def default(self, shape, target):
+        return STOCK
+
+    def stock(self, shape, target):
+        return STOCK
+
+    def space(self, shape, target):
+        return Space({"tile": ("stock", "fast")})
+
+    def problem(self, config, shape, target):
+        return "that tile is gone" if config["tile"] == "gone" else None
+
+    def compile(self, shape, config, target, call):
+        (Path(os.environ["TRITON_CACHE_DIR"]) / f"tile-{config['tile']}").mkdir(exist_ok=True)
+        return []
+
+    def inputs(self, shape, device):
+        return super().inputs({**shape, "trouble": "none"}, device)
+
+    def run(self, inputs, config):
+        x, tile = inputs[0], config["tile"]
+        if tile == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        is_slow = tile == "slow" or (tile == "top" and len(x) <= 48)
+        time.sleep(0.06 if is_slow else 0.015 if config == STOCK else 0.001)
+        return x if tile == "wrong" or (tile == "wrong_below" and len(x) < 64) else x + x
+
+
+STOCKED = Stocked()
