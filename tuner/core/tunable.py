@@ -29,6 +29,8 @@ class Binary:
     shared_bytes: int
     matrix_unit: bool
     spills: int | None  # registers for each thread; None if the binary does not tell
+    registers: int | None = None  # for each thread; on AMD, vector and accumulator registers
+    waves_per_simd: int | None = None  # that its registers allow; AMD only
 
 
 class CostModel(Protocol):

@@ -3,8 +3,23 @@
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import current_target
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+# The release and the acquire fence of LLVM's AMDGPU memory model at agent scope, by the first
+# prefix that fits the architecture. Each XCD of gfx942 and gfx950 has an L2 of its own.
+_AMD_FENCES = (
+    (("gfx94", "gfx95"), "buffer_wbl2 sc1\ns_waitcnt vmcnt(0)", "buffer_inv sc1"),
+    ("gfx9", "s_waitcnt vmcnt(0)", "buffer_wbinvl1_vol"),
+    (("gfx10", "gfx11"), "s_waitcnt_vscnt null, 0x0", "buffer_gl1_inv\nbuffer_gl0_inv"),
+    ("gfx120", "s_wait_storecnt 0x0", "global_inv scope:SCOPE_DEV"),
+    (
+        "gfx",
+        "global_wb scope:SCOPE_DEV\ns_wait_storecnt 0x0",
+        "global_inv scope:SCOPE_DEV\ns_wait_loadcnt 0x0",
+    ),
+)
 
 
 @triton.jit
@@ -38,15 +53,39 @@ def narrow(values, dtype: tl.constexpr):
         return values.to(dtype)
 
 
+@triton.constexpr_function
+def _amd_fence(kind):
+    """The assembly of a "release" or an "acquire" fence. Empty unless compiling for AMD."""
+    arch = "" if INTERPRETED else str(current_target().arch)
+    for prefixes, release, acquire in _AMD_FENCES:
+        if arch.startswith(prefixes):
+            return release if kind == "release" else acquire
+    return ""
+
+
+@triton.jit
+def _fence(ASSEMBLY: tl.constexpr):
+    if ASSEMBLY != "":
+        tl.inline_asm_elementwise(ASSEMBLY, "=s,~{memory}", [], tl.int32, is_pure=False, pack=1)
+
+
 @triton.jit
 def arrives_last(counter, expected):
     """Count this program in, after its stores. True in the last of `expected` programs.
 
     That one sees the others' stores if it loads them with cache_modifier=".cg". The counter is
     left at zero for the next launch.
+
+    On AMD every wave fences for itself, in assembly. An acq_rel atomic would order only the wave
+    that runs it: other waves may pass the barrier with stores in flight, and on RDNA keep stale
+    lines in another CU's L0. And before Triton 3.8, LLVM can drop the wait after its write-back.
     """
+    RELEASE: tl.constexpr = _amd_fence("release")
+    _fence(RELEASE)
     tl.debug_barrier()
-    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1
+    SEMANTICS: tl.constexpr = "acq_rel" if RELEASE == "" else "relaxed"
+    last = tl.atomic_add(counter, 1, sem=SEMANTICS, scope="gpu") == expected - 1
     if last:
+        _fence(_amd_fence("acquire"))
         tl.store(counter, 0)
     return last

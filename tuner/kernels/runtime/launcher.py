@@ -16,6 +16,7 @@ from tuner.core.target import CPU, Target
 from tuner.kernels.runtime import binaries
 from tuner.kernels.runtime.binaries import Specialization
 from tuner.kernels.runtime.counters import counters_on
+from tuner.kernels.runtime.offline import compile_checked
 from tuner.kernels.runtime.plan import COUNTERS, Call, Descriptor, Operand, Plan, Pointer
 from tuner.kernels.runtime.tensors import Tensors, allocator
 
@@ -55,11 +56,11 @@ class Launcher:
         )
 
     def load(self) -> None:
-        """Raises if a launch does not compile or does not fit the card."""
+        """Raises if a launch does not compile, is unsafe or does not fit the card."""
         for each in self._needed:
             if (key := (each.signature, self._device.index)) not in _loaded:
                 with _on(self._device):
-                    compiled = each.compile()
+                    compiled = compile_checked(each)
                     compat.load_kernel(compiled)
                 _loaded[key] = compiled
 
