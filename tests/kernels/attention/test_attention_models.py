@@ -1,4 +1,4 @@
-"""The models that other attention backends failed on. Each is right, and compiles for AMD chips."""
+"""The models that other attention backends failed on. test_chips.py compiles them."""
 
 import pytest
 import torch
@@ -8,33 +8,9 @@ from support.kernels import cross_compile
 from tuner import Config, Target
 from tuner.kernels.attention.tunable import TUNABLE
 
-AMD = ["gfx90a", "gfx942", "gfx1100", "gfx1151", "gfx1201"]
 DECODE = {"seqs": 8, "q_len": 1, "kv_len": 4096, "dtype": "bf16"}
 PREFILL = {**DECODE, "seqs": 2, "q_len": 2048}
 LENGTHS = [(1, 70), (5, 37)]
-SHAPES = [
-    {**DECODE, "heads": 12, "kv_heads": 2, "head_dim": 128},
-    {**PREFILL, "heads": 12, "kv_heads": 2, "head_dim": 128, "window": 1024},
-    {**DECODE, "q_len": 16, "heads": 32, "kv_heads": 8, "head_dim": 128, "causal": 0},
-    {**PREFILL, "heads": 32, "kv_heads": 32, "head_dim": 80},
-    {**DECODE, "heads": 20, "kv_heads": 1, "head_dim": 576, "v_dim": 512},
-]
-
-
-def assert_fit(shapes, target):
-    compiled = cross_compile([("attention", fields, target, None) for fields in shapes])
-    shared_bytes = Target.parse(target, need_units=False).chip.shared_bytes
-    for fields, binaries in zip(shapes, compiled, strict=True):
-        assert binaries, fields
-        for binary in binaries:
-            assert binary["shared_bytes"] <= shared_bytes, fields
-            assert binary["matrix_unit"], fields
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", AMD)
-def test_each_compiles_for_amd(target):
-    assert_fit(SHAPES, target)
 
 
 def test_12_query_heads_over_2_kv_heads():
@@ -68,7 +44,10 @@ def test_out_is_filled_and_returned():
 
 @pytest.mark.slow
 def test_hopper_compiles_its_own_schedule():
-    assert_fit([{**PREFILL, "heads": 32, "kv_heads": 8, "head_dim": 128}], "sm_90:132")
+    fields = {**PREFILL, "heads": 32, "kv_heads": 8, "head_dim": 128}
+    ((binary,),) = cross_compile([("attention", fields, "sm_90:132", None)])
+    assert binary["matrix_unit"]
+    assert binary["shared_bytes"] <= Target("sm_90", 132).chip.shared_bytes
 
 
 def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():

@@ -113,9 +113,11 @@ def test_example_is_the_call_that_tuning_makes(quant):
     assert made == TUNABLE.example(shape, local_target()).operands
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_89", "sm_90"])
 def test_defaults_compile_and_fit(arch):
     shapes = [{"m": m, "n": 1536, "k": 7168, "dtype": "bf16", "quant": "block"} for m in (2, 4096)]
     for _, gemm in cross_compile([("linear", shape, arch, None) for shape in shapes]):
         assert gemm["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
         assert gemm["matrix_unit"]
+        assert arch.startswith("sm") or gemm["spills"] == 0

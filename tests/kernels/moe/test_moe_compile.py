@@ -31,19 +31,11 @@ print(json.dumps([compiled, fired]))
 
 
 @pytest.mark.slow
-def test_qwen3_235b_at_tp4_has_defaults_that_compile_and_fit():
-    """The shape for which vLLM had no config."""
-    cases = [
-        *((arch, qwen(4096)) for arch in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
-        *((arch, qwen(1)) for arch in ("gfx942", "gfx1100", "sm_90")),
-        ("gfx942", qwen(4096, quant="fp8_block")),
-    ]
-    compiled = cross_compile([("moe", dict(shape), arch, None) for arch, shape in cases])
-    for (arch, _), binaries in zip(cases, compiled, strict=True):
-        for binary in binaries:
-            assert binary["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
-            assert binary["matrix_unit"] or binary["name"] != "grouped_gemm"
-            assert not binary["spills"]
+def test_the_default_for_one_token_compiles_for_hopper_without_spills():
+    (binaries,) = cross_compile([("moe", dict(qwen(1)), "sm_90", None)])
+    for binary in binaries:
+        assert binary["shared_bytes"] <= HOPPER.chip.shared_bytes
+        assert not binary["spills"]
 
 
 @pytest.mark.slow

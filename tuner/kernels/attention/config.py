@@ -1,34 +1,20 @@
 """What a Triton config of attention holds, the rules that it must obey, and tiles that fit."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
-from tuner.kernels.runtime.options import TritonConfig, vendor_defaults
+from tuner.kernels.runtime.options import TritonConfig, is_rdna, vendor_defaults
 
 PORTABLE, SPECIALIZED = "portable", "specialized"
 CONSUMER_ROWS = 64  # of a consumer warpgroup in the specialized schedule: wgmma's M
 MIN_TILE = 16  # the matrix units take nothing smaller
 SHORT_ROWS = 32  # a tile of up to this many rows is memory-bound
-
-
-class _Limits(NamedTuple):
-    """What a kind of chip allows the portable kernel without tuning."""
-
-    block_bytes: int  # of one block of keys and values
-    stages: tuple[int, ...]  # the first that fits shared memory is taken
-    tall_block_n: int = 64  # the most keys beside more than SHORT_ROWS
-    eight_warp_rows: int = 256  # from this many rows on, four 32-wide waves are too few
-
-
-_NVIDIA = _Limits(3 * 2**14, (3, 2))
-_AMD = _Limits(3 * 2**13, (2,))
-_RDNA = _AMD._replace(tall_block_n=MIN_TILE, eight_warp_rows=128)  # larger tiles would spill
-_LIMITS = {"nvidia": _NVIDIA, "amd": _AMD, "cpu": _NVIDIA._replace(stages=(2,))}
+_BLOCK_BYTES = 3 * 2**14  # of one block of keys and values in a default, except on AMD
 
 
 def slices(dim: int) -> tuple[int, int]:
@@ -52,6 +38,12 @@ def key_bytes(shape: Shape) -> int:
     """What one key and its value take in a tile."""
     columns = sum(slices(shape["head_dim"])) + (not is_latent(shape)) * sum(slices(shape["v_dim"]))
     return columns * nbytes(shape["kv_dtype"])
+
+
+def _columns(shape: Shape) -> int:
+    """Of the wider head, counted in 16 bits."""
+    widest = max(sum(slices(shape["head_dim"])), sum(slices(shape["v_dim"])))
+    return widest * nbytes(shape["dtype"]) // 2
 
 
 def can_specialize(shape: Shape, target: Target) -> bool:
@@ -121,11 +113,27 @@ class Tiles(TritonConfig):
         block = self.block_n * key_bytes(shape)
         if shape["kv_dtype"] == "fp8":  # widened on its way to the matrix unit
             queries += block * size
+        if block_d := self.block_d(shape, target):
+            values = self.block_n * sum(slices(shape["v_dim"]))
+            stages = max(self.num_stages - 1, 1)
+            return max(values, stages * (self.block_m + self.block_n) * block_d) * size
         if target.vendor == "amd":
             return max(queries, max(self.num_stages - 1, 1) * block)
         in_place = target.chip.matrix in ("wgmma", "tcgen05") and self.block_m >= 64
         probs = 0 if in_place else self.block_m * self.block_n * size
         return queries + probs + max(self.num_stages - (not in_place), 1) * block
+
+    def block_d(self, shape: Shape, target: Target) -> int:
+        """The columns of the head in each step of Q·K, or 0 if the queries stay in registers.
+
+        On RDNA a wide head would spill them. And Triton divides the keys among waves, as a short
+        tile needs, only if the dot is in a loop of its own: hence two steps at least.
+        """
+        is_fp32 = shape["dtype"] == "fp32"  # multiplied without the matrix unit
+        if is_rdna(target) and (is_fp32 or _columns(shape) > 128 or self.block_m <= SHORT_ROWS):
+            half = next_power_of_two(shape["head_dim"]) // 2
+            return MIN_TILE if is_fp32 else max(min(half, 64), MIN_TILE)
+        return 0
 
     def q_in_registers(self, shape: Shape) -> bool:
         """Whether a consumer has the registers to keep its queries in."""
@@ -166,21 +174,58 @@ def make_config(target: Target, block_m: int, block_n: int, **others: Any) -> Co
 
 def fitted_config(shape: Shape, target: Target, rows: int) -> Config:
     """The largest usual portable tile, of at most `rows`, that fits registers and shared memory."""
-    limits = _RDNA if target.chip.matrix == "wmma" else _LIMITS[target.vendor]
-    widest = max(sum(slices(shape["head_dim"])), sum(slices(shape["v_dim"])))
-    columns = widest * nbytes(shape["dtype"]) // 2  # of 16 bits
-    block_m = min(rows, 128 if columns <= 128 else 64 if columns <= 256 else MIN_TILE)
-    block_n = min(next_power_of_two(limits.block_bytes // key_bytes(shape) + 1) // 2, 128)
-    if block_m > SHORT_ROWS:
-        block_n = min(block_n, limits.tall_block_n)
-    heavy = block_m * columns > 64 * 128 or block_m >= limits.eight_warp_rows
-    warps = 8 if heavy and target.chip.wave == 32 else 4
-    config = make_config(target, block_m, max(block_n, MIN_TILE), num_warps=warps)
-    for stages in limits.stages:
+    columns = _columns(shape)
+    wide_rows = 32 if target.vendor == "amd" and columns <= 576 else MIN_TILE
+    block_m = min(rows, 128 if columns <= 128 else 64 if columns <= 256 else wide_rows)
+    if is_rdna(target):
+        config = _rdna_config(shape, target, block_m)
+    elif target.vendor == "amd":
+        config = _cdna_config(shape, target, block_m)
+    else:
+        block_n = next_power_of_two(_BLOCK_BYTES // key_bytes(shape) + 1) // 2
+        block_n = max(min(block_n, 64 if block_m > SHORT_ROWS else 128), MIN_TILE)
+        warps, stages = 8 if block_m * columns > 64 * 128 else 4, 2 + (target.vendor == "nvidia")
+        config = make_config(target, block_m, block_n, num_warps=warps, num_stages=stages)
+    for stages in range(config["num_stages"], 1, -1):
         config = config.but(num_stages=stages)
         if Tiles.read(config).shared_bytes(shape, target) <= target.chip.shared_bytes * 7 // 8:
             return config
     return config.but(num_stages=1)
+
+
+def _cdna_config(shape: Shape, target: Target, block_m: int) -> Config:
+    """Sized for 256 registers, so that two waves share a SIMD.
+
+    Triton divides Q·K among waves by rows only, so waves beyond the rows would repeat it. They
+    are added only where one wave cannot hold the head.
+    """
+    columns = next_power_of_two(_columns(shape))
+    warps = min(max(block_m // MIN_TILE, columns // 128), 4)
+    block_n = max(min(2048 * min(warps, 2) // columns, 64), MIN_TILE)
+    vendor = vendor_defaults(
+        target,
+        waves_per_eu=2 if columns <= 256 else 0,
+        matrix_instr_nonkdim=32 if block_m == 32 * warps else 16,
+    )
+    return make_config(target, block_m, block_n, num_warps=warps, **vendor)
+
+
+def _rdna_config(shape: Shape, target: Target, block_m: int) -> Config:
+    """As far as registers allow, each wave gets its own 16 x 16 scores."""
+    columns = _columns(shape)
+    if shape["dtype"] == "fp32":
+        block_m, block_n, warps = min(block_m, 32), MIN_TILE, 8
+    elif columns > 256:
+        block_n, warps = MIN_TILE, block_m // 4
+    elif block_m <= SHORT_ROWS:
+        block_n, warps = 1024 // block_m, 4
+    else:
+        block_n, warps = (MIN_TILE, block_m // MIN_TILE) if columns <= 128 else (32, 8)
+    config = make_config(target, block_m, block_n, num_warps=warps)
+    # gfx11 holds a WMMA operand twice, so beside resident queries a second stage would spill.
+    is_tight = columns > 64 and not target.arch.startswith("gfx12")
+    resident = not Tiles.read(config).block_d(shape, target)
+    return config.but(num_stages=1) if is_tight and resident else config
 
 
 def decode_tiles(shape: Shape, target: Target, split: int) -> Tiles:

@@ -15,15 +15,18 @@ from tuner.kernels.attention.config import (
     SPECIALIZED,
     Tiles,
     can_specialize,
+    decode_tiles,
     fitted_config,
     group_of,
     key_bytes,
     make_config,
     slices,
 )
-from tuner.kernels.runtime.options import vendor_axes
+from tuner.kernels.runtime.options import is_rdna, vendor_axes, vendor_defaults
 
 Axes = dict[str, tuple[Any, ...]]
+
+_CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -78,7 +81,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     threads = tiles.num_warps * target.chip.wave
     held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
     copied = tiles.block_n * key_bytes(shape) // threads
-    return held <= 160 and 32 <= copied <= 640
+    return held <= 160 and (16 if target.vendor == "amd" else 32) <= copied <= 640
 
 
 def _rows(shape: Shape) -> int:
@@ -97,14 +100,19 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     config = fitted_config(shape, target, _rows(shape))
     # A decode batch may be replayed on any lengths, so it is always ready to split.
     needs_split = shape["batch"] == "decode" or _tile_count(shape, config["block_m"]) < target.units
+    split, decode_split = 3 if config["block_m"] <= SHORT_ROWS else 2, 2
+    if target.chip.wave == 64:
+        split = _CDNA_WAVES // config["num_warps"]
+        decode_split = _CDNA_WAVES // decode_tiles(shape, target, 0).num_warps
     return config.but(
-        split=(3 if config["block_m"] <= SHORT_ROWS else 2) * needs_split,
-        decode_split=2 * (shape["batch"] == "mixed"),
+        split=split * needs_split, decode_split=decode_split * (shape["batch"] == "mixed")
     )
 
 
 def _portable_starts(shape: Shape, target: Target) -> list[Config]:
     usual = _portable_default(shape, target)
+    if target.vendor == "amd":
+        return _amd_starts(usual, target)
     block_n, stages = usual["block_n"], usual["num_stages"]
     if usual["block_m"] <= SHORT_ROWS:
         wide = usual.but(block_n=min(2 * block_n, 256))
@@ -125,12 +133,13 @@ def _portable_starts(shape: Shape, target: Target) -> list[Config]:
 
 def _portable_axes(shape: Shape, target: Target) -> Axes:
     rows = _rows(shape)
+    decode_splits = (0, 2, 4, 8) if target.chip.wave == 64 else (0, 2, 4)
     return {
         "backend": (TRITON,),
         "block_m": tuple(m for m in (16, 32, 64, 128, 256) if min(rows // 8, 32) <= m <= rows),
         "block_n": (16, 32, 64, 128, 256),
         "split": (0, 1, 2, 3, 4, 6, 8),
-        "decode_split": (0, 2, 4) if shape["batch"] == "mixed" else (0,),
+        "decode_split": decode_splits if shape["batch"] == "mixed" else (0,),
         "schedule": (PORTABLE,),
         **_VENDOR_AXES[target.vendor](target),
     }
@@ -143,6 +152,34 @@ def _interpreter_space(shape: Shape, target: Target) -> Space:
 
 
 # AMD
+
+
+def _amd_starts(usual: Config, target: Target) -> list[Config]:
+    """Around the default: more keys or more waves, fewer stages or more, and the other MFMA."""
+    block_m, block_n, warps = usual["block_m"], usual["block_n"], usual["num_warps"]
+    unbounded = usual.but(waves_per_eu=0)
+    starts = [
+        usual.but(block_n=2 * block_n),
+        usual.but(num_stages=3 - usual["num_stages"]),
+        usual.but(decode_split=0),
+    ]
+    if block_m <= SHORT_ROWS:
+        wide = usual.but(block_n=2 * block_n, num_warps=min(2 * warps, 8))
+        narrow = usual.but(block_n=max(block_n // 2, MIN_TILE), num_warps=max(warps // 2, 1))
+        starts += [wide.but(split=split) for split in (2, 4)]
+        starts += [unbounded.but(split=split) for split in (2, 4, 8)]
+        starts += [narrow.but(split=6)] * is_rdna(target)
+    elif is_rdna(target):
+        starts.append(usual.but(block_m=block_m // 2, block_n=32, num_warps=4))
+    else:
+        small_mfma = vendor_defaults(target, waves_per_eu=2, matrix_instr_nonkdim=16)
+        starts += [
+            usual.but(**small_mfma),
+            usual.but(block_m=64, block_n=2 * block_n, **small_mfma),
+            usual.but(block_m=2 * block_m, block_n=2 * block_n, num_warps=8),
+            unbounded.but(block_n=2 * block_n),
+        ]
+    return list(dict.fromkeys(starts))
 
 
 def _amd_axes(target: Target) -> Axes:

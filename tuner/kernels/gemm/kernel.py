@@ -15,7 +15,8 @@ from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, wei
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.kernel import BLOCK, quantize
 from tuner.kernels.quant.scheme import UNQUANTIZED, Scales
-from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow
+from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow, remap_xcd
+from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import (
     COUNTERS,
     Call,
@@ -45,6 +46,7 @@ class Constants(NamedTuple):
     EVEN_K: bool = False
     INT64_OFFSETS: bool = False
     BLOCK_SCALED: bool = False
+    XCDS: int = 1
 
 
 @triton.jit
@@ -75,7 +77,8 @@ def tiled_gemm(
     """
     await_previous_kernel(C.DEPENDENT)
     offset: tl.constexpr = tl.int64 if C.INT64_OFFSETS else tl.int32
-    tile, split = tl.program_id(0) // C.SPLIT_K, tl.program_id(0) % C.SPLIT_K
+    pid = remap_xcd(tl.program_id(0), tl.num_programs(0), C.XCDS)
+    tile, split = pid // C.SPLIT_K, pid % C.SPLIT_K
     m0, n0 = _tile_origin(tile, m, n, C)
     offs_m = (m0 + tl.arange(0, C.BLOCK_M)).to(offset)
     offs_n = (n0 + tl.arange(0, C.BLOCK_N)).to(offset)
@@ -222,6 +225,7 @@ def _tiled(
             EVEN_K=x.shape[1] % tiles.block_k == 0,
             INT64_OFFSETS=any(operand.span >= 2**31 for operand in call.operands.values()),
             BLOCK_SCALED=of_w.scheme.block is not None,
+            XCDS=xcd_count(target),
         ),
     }
     options = tiles.options(target, tiles.num_warps, tiles.num_stages)

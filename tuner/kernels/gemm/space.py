@@ -8,7 +8,7 @@ from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import SCHEDULES, Tiles
 from tuner.kernels.quant.scheme import scheme_of, weight_bytes
-from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
+from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
 
@@ -39,19 +39,24 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
     block_k = min((256 if skinny else 128) // weight_bytes(shape), 128)
-    if block_m == 128 and (_is_rdna(target) or target.capability >= 120):
+    if block_m == 128 and (_spills_early(target) or target.capability >= 120):
         block_k //= 2  # or it would spill
+    if is_rdna(target) and weight_bytes(shape) == 4:  # without the matrix unit, more would spill
+        block_m, block_n, block_k = min(block_m, 64), 64, 16
+    elif target.vendor == "amd" and shape["k"] % 16:
+        block_k = 64 // weight_bytes(shape)  # each element is loaded alone, by its own address
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
     config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
     if target.vendor != "nvidia":
-        return config.but(num_stages=2, num_warps=8 if block_m == 128 else 4)
+        return config.but(num_stages=2, num_warps=8 if _rows(shape) >= 128 else 4)
     stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape)
     return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
-    ours = [_portable_default(shape, target), _config(target, 32, 32, 32, num_stages=1)]
+    last_resort = _config(target, 32, 32, 32, num_stages=1, **vendor_defaults(target))
+    ours = [_portable_default(shape, target), last_resort]
     return ours if target.vendor == "cpu" or scheme_of(shape).is_quantized else [*ours, BLAS]
 
 
@@ -82,7 +87,7 @@ def space(shape: Shape, target: Target) -> Space:
             tiles += [c.but(num_stages=3) for c in tiles if c["num_stages"] > 3 and rows > 256]
         else:
             yield BLAS
-            if _is_rdna(target):  # its operands stay in registers, and deep tiles spill
+            if _spills_early(target):  # its operands stay in registers, and deep tiles spill
                 is_skinny = rows <= _SKINNY_ROWS
                 tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
         yield from filter(keep, tiles)
@@ -103,6 +108,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         and (tiles.split_k == 1 or 2 * tiles.split_k <= steps)
         and (tiles.split_k == 1 or count * tiles.split_k <= 6 * target.units)
         and (tiles.block_k <= 256 or tiles.schedule == "pointers")
+        and not tiles.repeats_work(tiles.block_m, tiles.block_n, tiles.num_warps, target)
     )
 
 
@@ -112,11 +118,14 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
     loads = "descriptors" if target.has_tma else "pointers"
     if rows <= _SKINNY_ROWS:
         for block_n, block_k, stages in ((64, 128, 5), (32, 256, 4), (16, 256, 5), (64, 256, 3)):
+            warps = 4 if block_n > 16 else 2
+            if not nvidia:  # at most one for each matrix instruction
+                warps = min(warps, rows * block_n // 256)
             for fill in (1, 2):
                 yield _config(
                     target, rows, block_n, block_k, swap=True,
                     split_k=_split(shape, rows, block_n, fill * target.units),
-                    num_warps=4 if block_n > 16 else 2, num_stages=stages if nvidia else 2,
+                    num_warps=warps, num_stages=stages if nvidia else 2,
                 )  # fmt: skip
         return
     if rows >= 256 and target.has_tma:
@@ -129,6 +138,9 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
                 target, block_m, block_n, 64,
                 schedule="persistent", num_warps=warps, num_stages=stages,
             )  # fmt: skip
+    if rows > 256 and target.chip.matrix == "mfma":  # two waves on each SIMD
+        for block_n in (256, 128):
+            yield _config(target, 256, block_n, 64, num_warps=8, waves_per_eu=2)
     for block_m, block_n, block_k, warps, stages in (
         (128, 256, 64, 8, 4), (128, 128, 64, 4, 3), (128, 128, 64, 8, 6), (128, 64, 128, 4, 4),
         (64, 128, 128, 4, 4), (64, 64, 128, 4, 6), (128, 32, 128, 4, 5), (64, 32, 128, 4, 8),
@@ -153,8 +165,8 @@ def _split(shape: Shape, block_m: int, block_n: int, programs: int) -> int:
     return max(split for split in _SPLITS if split == 1 or split * tiles <= programs)
 
 
-def _is_rdna(target: Target) -> bool:
-    """Or a chip that is not in the table, and gets the same caution."""
+def _spills_early(target: Target) -> bool:
+    """RDNA, or a chip that is not in the table and gets the same caution."""
     return target.chip.matrix in ("wmma", "none")
 
 
@@ -165,4 +177,5 @@ def _rows(shape: Shape) -> int:
 def _config(target: Target, block_m: int, block_n: int, block_k: int, **others: Any) -> Config:
     plain = {"split_k": 1, "swap": False, "schedule": "pointers", "num_warps": 4, "num_stages": 2}
     blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k}
-    return Config({"backend": TRITON, **blocks, **plain, **vendor_defaults(target), **others})
+    vendor = vendor_defaults(target, **CDNA_GEMM)
+    return Config({"backend": TRITON, **blocks, **plain, **vendor, **others})

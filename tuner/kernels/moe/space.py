@@ -22,7 +22,7 @@ from tuner.kernels.moe.config import (
     streamed_problem,
 )
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
-from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
+from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32
 
@@ -40,15 +40,18 @@ _NVIDIA = _VendorRules(
     default_stages=3, max_start_stages=5, stages_axis=(2, 3, 4, 5, 6), skinny_k_bytes=256,
     tokenwise_paths=("tokenwise", "joined"), tokenwise_by_default=True,
 )  # fmt: skip
-_AMD = _VendorRules(
+_RDNA = _VendorRules(
     default_stages=2, max_start_stages=2, stages_axis=(1, 2, 3), skinny_k_bytes=128,
     tokenwise_paths=("tokenwise",), tokenwise_by_default=False,
 )  # fmt: skip
+_CDNA = _RDNA._replace(skinny_k_bytes=256)
 
 
 def _rules(target: Target) -> _VendorRules:
-    """The interpreter gets AMD's, which ask for less."""
-    return _NVIDIA if target.vendor == "nvidia" else _AMD
+    """The interpreter gets RDNA's, which ask for least."""
+    if target.vendor == "nvidia":
+        return _NVIDIA
+    return _CDNA if target.chip.matrix == "mfma" else _RDNA
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -67,7 +70,8 @@ def default(shape: Shape, target: Target) -> Config:
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
     """These take any strides."""
     smallest = Gemm(32, 32)
-    return [_plain_tiles(shape, target), _tiles(target, "sorted", 16, smallest, smallest)]
+    last_resort = _tiles(target, "sorted", 16, smallest, smallest, **vendor_defaults(target))
+    return [_plain_tiles(shape, target), last_resort]
 
 
 def space(shape: Shape, target: Target) -> Space:
@@ -116,16 +120,21 @@ def _suits_tokenwise(shape: Shape) -> bool:
 
 def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **others: Any) -> Config:
     plain = {"path": path, "block_m": block_m, "swap": block_m <= _SKINNY_ROWS}
-    gemms = stored_fields(up, down)
-    return Config({**plain, "short_tiles": False, **gemms, **vendor_defaults(target), **others})
+    gemms, vendor = stored_fields(up, down), vendor_defaults(target, **CDNA_GEMM)
+    return Config({**plain, "short_tiles": False, **gemms, **vendor, **others})
 
 
 def _plain_tiles(shape: Shape, target: Target) -> Config:
-    rules, is_hopper = _rules(target), target.chip.matrix == "wgmma"
-    block_m = _block_m(shape, 128 if is_hopper and not scheme_of(shape).is_quantized else 64)
+    rules, is_roomy = _rules(target), target.chip.matrix in ("wgmma", "mfma")
+    block_m = _block_m(shape, 128 if is_roomy and not scheme_of(shape).is_quantized else 64)
     block_n, k_bytes = (64, rules.skinny_k_bytes) if block_m <= _SKINNY_ROWS else (128, 128)
     block_k = min(k_bytes // weight_bytes(shape), 128)
-    gemm = Gemm(block_n, block_k, 8 if block_m == 128 else 4, rules.default_stages)
+    warps = 8 if block_m == (64 if is_rdna(target) else 128) else 4
+    if is_rdna(target) and weight_bytes(shape) == 4:  # without the matrix unit, more would spill
+        block_n, block_k = 64, 16
+    elif target.vendor == "amd" and (shape["n"] % 16 or shape["k"] % 16):
+        block_k = 64 // weight_bytes(shape)  # each element is loaded alone, by its own address
+    gemm = Gemm(block_n, block_k, warps, rules.default_stages)
     return _tiles(target, "sorted", block_m, gemm, gemm)
 
 
@@ -135,6 +144,8 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
     def gemm(n: int, k: int, warps: int, stages: int, tma: bool, per_unit: int = 0) -> Gemm:
         """`k` is block_k for 16-bit weights."""
         block_k = BLOCK if is_quantized else k * 2 // weight_bytes(shape)
+        if is_rdna(target):  # its operands stay in registers, and deep tiles spill by the hundred
+            block_k = max(block_k // 2, 32)
         stages = min(stages, _rules(target).max_start_stages)
         return Gemm(n, block_k, warps, stages, tma and target.has_tma, per_unit)
 
@@ -163,6 +174,8 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
         yield _tiles(target, "sorted", 64, *skinny[3], swap=True)
     if not target.has_tma:
         yield _tiles(target, "sorted", 128, *[gemm(128, 64, 8, 3, False)] * 2)
+    if target.chip.matrix == "mfma":  # two waves on each SIMD
+        yield _tiles(target, "sorted", block_m, narrow, narrow, waves_per_eu=2)
 
 
 def _tiled_paths(shape: Shape) -> tuple[str, ...]:
@@ -202,6 +215,7 @@ def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
             staged * max(gemm.programs_per_unit, 1) > target.chip.shared_bytes
             or not 4 <= accumulators // (gemm.num_warps * target.chip.wave) <= 128
             or gemm.block_k > max(next_power_of_two(k), 128)
+            or tiles.repeats_work(tiles.block_m, gemm.block_n, gemm.num_warps, target)
         ):
             return False
     return not asynchronous or tiles.swap or tiles.block_m >= 64

@@ -53,6 +53,17 @@ def narrow(values, dtype: tl.constexpr):
         return values.to(dtype)
 
 
+@triton.jit
+def remap_xcd(pid, programs, XCDS: tl.constexpr):
+    """Permutes the ids below `programs`, so that neighbouring tiles share one XCD's L2."""
+    if XCDS == 1:
+        return pid
+    else:
+        xcd = pid % XCDS
+        first = xcd * (programs // XCDS) + tl.minimum(xcd, programs % XCDS)
+        return tl.where(pid < programs, first + pid // XCDS, pid)
+
+
 @triton.constexpr_function
 def _amd_fence(kind):
     """The assembly of a "release" or an "acquire" fence. Empty unless compiling for AMD."""

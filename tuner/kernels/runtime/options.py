@@ -11,6 +11,10 @@ from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 
 _MAX_THREADS = 1024
+_UNITS_PER_XCD = {"gfx942": (38, 20), "gfx950": (32,)}  # 20 on MI308X
+
+# What AMD's own tuned GEMMs use: the 16 x 16 MFMA, and reads of 16 bytes from LDS.
+CDNA_GEMM = {"matrix_instr_nonkdim": 16, "kpack": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,12 @@ class TritonConfig:
     def require_warps(self, *names: str, target: Target) -> None:
         self.require(*names, least=1, most=_MAX_THREADS // target.chip.wave, power_of_two=True)
 
+    def repeats_work(self, rows: int, columns: int, warps: int, target: Target) -> bool:
+        """Whether an AMD chip has more waves than matrix instructions for a dot of this result."""
+        largest = 32 if target.chip.matrix == "mfma" and min(rows, columns) >= 32 else 16
+        side = self.matrix_instr_nonkdim or largest
+        return target.vendor == "amd" and warps * side * side > rows * columns
+
     def options(self, target: Target, warps: int, stages: int) -> dict[str, Any]:
         """Launch options. Each vendor's backend raises on the other's.
 
@@ -81,6 +91,19 @@ def launch_options(target: Target, warps: int = 4, stages: int = 1) -> dict[str,
     return options
 
 
+def is_rdna(target: Target) -> bool:
+    """Its waves are 32 wide and have 256 registers each, with no accumulator registers beside."""
+    return target.vendor == "amd" and target.chip.wave == 32
+
+
+def xcd_count(target: Target) -> int:
+    """The dies that take programs in turn, each with an L2 of its own."""
+    for units in _UNITS_PER_XCD.get(target.arch, ()):
+        if target.units % units == 0:
+            return target.units // units
+    return 1
+
+
 def vendor_axes(target: Target) -> dict[str, tuple[int, ...]]:
     """The axes that a space gains on AMD chips. The first value of each is Triton's default."""
     axes: dict[str, tuple[int, ...]] = {}
@@ -93,5 +116,6 @@ def vendor_axes(target: Target) -> dict[str, tuple[int, ...]]:
     return axes
 
 
-def vendor_defaults(target: Target) -> dict[str, int]:
-    return {name: values[0] for name, values in vendor_axes(target).items()}
+def vendor_defaults(target: Target, **preferred: int) -> dict[str, int]:
+    """A value for each of `vendor_axes`. What is `preferred` but not among them is dropped."""
+    return {name: preferred.get(name, values[0]) for name, values in vendor_axes(target).items()}

@@ -65,7 +65,14 @@ def load_slice(
     START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     columns = START + tl.arange(0, WIDTH)
-    pointers, mask = slice_pointers(base, offsets, valid, columns, stride, START + WIDTH, DIM)
+    return load_columns(base, offsets, valid, stride, dtype, columns, START + WIDTH, DIM)
+
+
+@triton.jit
+def load_columns(
+    base, offsets, valid, stride, dtype: tl.constexpr, columns, END: tl.constexpr, DIM: tl.constexpr
+):
+    pointers, mask = slice_pointers(base, offsets, valid, columns, stride, END, DIM)
     values = tl.load(pointers, mask, 0.0)
     if INTERPRETED and values.dtype != dtype:  # which converts fp8 to bf16 wrongly
         return narrow(values.to(tl.float16).to(tl.float32), dtype)

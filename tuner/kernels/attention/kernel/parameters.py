@@ -58,6 +58,8 @@ class Constants(NamedTuple):
     DEPENDENT: bool = False
     V_IN_K: bool = False  # the values are the keys' main slice, as in MLA
     DEFER_ROW_SUM: bool = False  # reduce across threads after the loop, to save its barriers
+    ALWAYS_MASK: bool = False  # on CDNA, a branch between the dots sends the weights through LDS
+    BLOCK_D: int = 0  # see `Tiles.block_d`
 
     # The Hopper kernel only.
     CONSUMERS: int = 0

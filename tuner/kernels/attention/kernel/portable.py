@@ -13,6 +13,7 @@ from tuner.kernels.attention.kernel.memory import (
     descale,
     in_bounds,
     key_offsets,
+    load_columns,
     load_pages,
     load_slice,
     row_offsets,
@@ -34,7 +35,24 @@ from tuner.kernels.attention.kernel.softmax import (
     softmax_step,
 )
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow
+from tuner.kernels.runtime.options import is_rdna
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer
+
+
+@triton.jit
+def _blocked_scores(queries, keys, head_dim, dtype: tl.constexpr, C: tl.constexpr):
+    """Q·K as a GEMM's main loop over the head, which loads the queries again from the cache.
+
+    `head_dim` is no constant, or LLVM would unroll the loop and hold all its addresses at once.
+    """
+    END: tl.constexpr = (C.K_DIM + C.BLOCK_D - 1) // C.BLOCK_D * C.BLOCK_D
+    scores = tl.zeros((C.BLOCK_M, C.BLOCK_N), tl.float32)
+    for first in range(0, head_dim, C.BLOCK_D):
+        columns = tl.multiple_of(first, C.BLOCK_D) + tl.arange(0, C.BLOCK_D)
+        q_block = load_columns(*queries, dtype, columns, END, C.K_DIM)
+        k_block = load_columns(*keys, dtype, columns, END, C.K_DIM)
+        scores = dot(q_block, k_block.T, scores)
+    return scores
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -46,7 +64,7 @@ def attention_kernel(
     k_head_units, k_dim_stride, v_head_units, v_dim_stride,
     lse_stride, table_seq_stride, table_page_stride, slopes_seq_stride, slopes_head_stride,
     q_descale_seq_stride, q_descale_head_stride, k_descale_seq_stride, k_descale_head_stride,
-    v_descale_seq_stride, v_descale_head_stride,
+    v_descale_seq_stride, v_descale_head_stride, head_dim,
     C: tl.constexpr,
 ):  # fmt: skip
     """One program for each work item and KV head. Heads are adjacent, because they share pages."""
@@ -90,9 +108,11 @@ def attention_kernel(
     positions = k_len - q_len + rows // C.GROUP
     q_offsets = row_offsets(rows, q_start, kv_head, q_token_units, q_head_units, C.GROUP)
     q_offsets *= C.STRIDE_UNIT
-    q_main = load_slice(q, q_offsets, valid, q_dim_stride, dtype, 0, C.K_MAIN, C.K_DIM)
-    if C.K_REST:
-        q_rest = load_slice(q, q_offsets, valid, q_dim_stride, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
+    queries = (q, q_offsets, valid, q_dim_stride)
+    if not C.BLOCK_D:
+        q_main = load_slice(*queries, dtype, 0, C.K_MAIN, C.K_DIM)
+        if C.K_REST:
+            q_rest = load_slice(*queries, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
     scale *= LOG2_E * descale(q_descale, seq, kv_head, q_descale_seq_stride, q_descale_head_stride)
     scale *= descale(k_descale, seq, kv_head, k_descale_seq_stride, k_descale_head_stride)
     v_scale = descale(v_descale, seq, kv_head, v_descale_seq_stride, v_descale_head_stride)
@@ -113,16 +133,18 @@ def attention_kernel(
         if C.PAGE:
             # Prefetched: a load that others depend on would take half the pipeline's stages.
             pages = load_pages(table, table_page_stride, first + C.BLOCK_N, offs_n, end, C.PAGE)
-        k_main = load_slice(k, k_offsets, mask_n, k_dim_stride, dtype, 0, C.K_MAIN, C.K_DIM)
-        scores = dot(q_main, k_main.T, None)
-        if C.K_REST:
-            k_rest = load_slice(
-                k, k_offsets, mask_n, k_dim_stride, dtype, C.K_MAIN, C.K_REST, C.K_DIM
-            )
-            scores = dot(q_rest, k_rest.T, scores)
+        keys = (k, k_offsets, mask_n, k_dim_stride)
+        if C.BLOCK_D:
+            scores = _blocked_scores(queries, keys, head_dim, dtype, C)
+        else:
+            k_main = load_slice(*keys, dtype, 0, C.K_MAIN, C.K_DIM)
+            scores = dot(q_main, k_main.T, None)
+            if C.K_REST:
+                k_rest = load_slice(*keys, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
+                scores = dot(q_rest, k_rest.T, scores)
         if not C.PLAIN_SCORES:
             scores = adjust_scores(scores, scale, softcap, slopes, positions, first + offs_n)
-        if (first < common_low) | (first + C.BLOCK_N > common_high):
+        if C.ALWAYS_MASK or (first < common_low) | (first + C.BLOCK_N > common_high):
             scores = apply_mask(scores, positions, first, offs_n, k_len, left, right)
         probs, row_max, alpha = softmax_step(scores, scale if C.PLAIN_SCORES else 1.0, row_max)
         if C.DEFER_ROW_SUM:
@@ -186,15 +208,18 @@ def plan(
     programs = tiles.split * target.units / kv_heads
     slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in schedule.py
     prefix, split_kv = "decode_" if decodes else "", programs > 1
-    c = constants(call, shape, tiles, row_filter)
+    c, block_d = constants(call, shape, tiles, row_filter), tiles.block_d(shape, target)
     c = c._replace(
         BLOCK_SEQS=32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
         DEPENDENT=target.has_dependent_launch,
-        V_IN_K=call.options["v_in_k"] and c.K_MAIN == c.V_DIM,
+        V_IN_K=call.options["v_in_k"] and c.K_MAIN == c.V_DIM and not block_d,
         DEFER_ROW_SUM=tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
+        ALWAYS_MASK=target.chip.matrix == "mfma",
+        BLOCK_D=block_d,
     )
     if split_kv:
-        c = c.with_merge(1 if decodes else shape["q_len"], tiles.block_m, threads, registers=64)
+        registers = 32 if is_rdna(target) else 64
+        c = c.with_merge(1 if decodes else shape["q_len"], tiles.block_m, threads, registers)
     scratch = {
         f"{prefix}partials": Operand.dense("fp32", kv_heads, slots, tiles.block_m, c.V_SPAN),
         f"{prefix}partial_lse": Operand.dense("fp32", kv_heads, slots, tiles.block_m),
@@ -208,6 +233,7 @@ def plan(
         "programs": programs,
         "max_splits": min(call.options["num_splits"] or slots, slots),
         "slots": slots,
+        "head_dim": shape["head_dim"] if block_d else None,
         "C": c,
     }
     items = seqs if decodes else max_tiles(call, shape, tiles)

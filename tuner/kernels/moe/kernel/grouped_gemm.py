@@ -21,7 +21,8 @@ from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activati
 from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
 from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
 from tuner.kernels.quant.scheme import FP8_MAX
-from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow
+from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
+from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
 
 
@@ -36,6 +37,7 @@ class Constants(NamedTuple):
     INT64_OFFSETS: bool  # within one expert's weights
     SCALING: str  # see `_scaling`
     W_TMA: bool
+    XCDS: int
     X_TMA: bool = False  # it and OUT_TMA are through ragged descriptors
     OUT_TMA: bool = False
     EPILOGUE_SUBTILE: bool = False
@@ -236,6 +238,7 @@ def grouped_gemm(
     COLUMNS: tl.constexpr = C.BLOCK_N // 2 if C.GATED else C.BLOCK_N
     columns, pid = tl.cdiv(n, COLUMNS), tl.program_id(0)
     if C.IS_PERSISTENT:
+        pid = remap_xcd(pid, tl.num_programs(0), C.XCDS)
         for work in tl.range(pid, tl.load(table) * columns, tl.num_programs(0), flatten=True):
             expert, first_row, count, column, _ = locate(table, work, columns, C.BLOCK_M)
             coords = expert, first_row, count, column * COLUMNS
@@ -249,6 +252,8 @@ def grouped_gemm(
             coords = expert, first_row, count, column * COLUMNS
             _compute_tile(x, out, shared, coords, members, C.BLOCK_M, C)
     else:
+        if C.XCDS > 1:  # the tiles that exist: the grid's empty tail would leave the last XCDs idle
+            pid = remap_xcd(pid, tl.load(table) * columns, C.XCDS)
         expert, first_row, count, column, _ = locate(table, pid, columns, C.BLOCK_M)
         coords = expert, first_row, count, column * COLUMNS
         if short_x is None:
@@ -321,7 +326,7 @@ def _launch(
         target.has_dependent_launch, tiles.block_m, gemm.block_n, gemm.block_k, SWAP=tiles.swap,
         IS_PERSISTENT=gemm.is_persistent, EVEN_K=w.shape[2] % gemm.block_k == 0,
         INT64_OFFSETS=Operand(w.dtype, w.shape[1:], w.strides[1:]).span >= 2**31,
-        SCALING=_scaling(layer, gemm, gated), W_TMA=gemm.tma, **extra,
+        SCALING=_scaling(layer, gemm, gated), W_TMA=gemm.tma, XCDS=xcd_count(target), **extra,
     )  # fmt: skip
     programs = chunk.max_tiles * cdiv(own["n"], gemm.block_n // (2 if gated else 1))
     if gemm.is_persistent:
