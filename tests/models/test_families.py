@@ -56,6 +56,7 @@ def test_linear_attention_is_named_and_enlarges_the_pages(model):
     assert sizes(plan, "in_proj_qkvz") == {(12288, 4096)}
     assert sizes(plan, "qkv_proj") == {((2 * 16 + 4) * 256, 4096)}
     assert sizes(plan, "attention", "page") == {(544,)}
+    assert sizes(plan_model(model(**HYBRID), draft_tokens=2), "attention", "page") == {(560,)}
     assert ["6 linear-attention layers" in sentence for sentence in plan.uncovered] == [True]
 
 

@@ -141,6 +141,7 @@ def test_what_is_not_covered_is_named(model, changes, options, words):
     [
         ({}, {"tp": 3}, r"num_attention_heads \(32\) cannot be split over 3"),
         ({}, {"tp": 0}, "tp must be a whole number"),
+        ({}, {"draft_tokens": -1}, "draft_tokens must be a whole number from 0 to 256"),
         ({}, {"max_model_len": 0}, "max_model_len must be"),
         ({}, {"dtype": "int8"}, "dtype must be one of"),
         ({}, {"kv_cache_dtype": "fp16"}, "kv_cache_dtype must be auto, bf16 or fp8"),
@@ -189,12 +190,49 @@ def test_the_plan_covers_a_burst_however_it_arrives(model, requests, prompt):
             assert attention.bucket(attention.shape(sizes | fixed)) in planned, step
 
 
+def attention_of_step(queries, kv_len):
+    """What a server looks up for sequences with these numbers of queries."""
+    attention, seqs, tokens = registry.find("attention"), len(queries), sum(queries)
+    q_len, kv_len = keyed_lengths(seqs, tokens, max(queries), kv_len, 8192)
+    batch = {"seqs": seqs, "q_len": q_len, "kv_len": kv_len, "q_tokens": tokens}
+    heads = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": "bf16"}
+    return attention, attention.bucket(attention.shape(batch | heads))
+
+
+@pytest.mark.parametrize("drafts", [1, 2, 4, 7, 15, 16])
+def test_a_speculating_server_finds_its_graphs_and_ragged_steps(model, drafts):
+    planned, q_len = plan_model(model(), draft_tokens=drafts).shapes, drafts + 1
+    for size in (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)):
+        assert attention_of_step([q_len] * -(-size // q_len), 8192) in planned
+    draw = random.Random(0)
+    for _ in range(200 if drafts < 16 else 0):
+        seqs = draw.choice([2, 3, 4, draw.randint(1, 1024)])
+        queries = draw.choices([1, q_len], [draw.random(), draw.random()], k=seqs)
+        assert attention_of_step(queries, draw.randint(512, 8192)) in planned, queries
+
+
+def test_drafts_add_to_a_plan_within_the_servers_limits(model):
+    limits = {"max_num_seqs": 24, "max_num_batched_tokens": 128}
+    plain, short, long = (plan_model(model(), draft_tokens=n, **limits) for n in (0, 1, 7))
+    assert all(shape in long.shapes for shape in plain.shapes)
+    assert [max(sizes(plan, "lm_head", "m")) for plan in (plain, short, long)] == [
+        (32,), (64,), (128,),
+    ]  # fmt: skip
+    batches = sizes(long, "attention", "batch q_len seqs")
+    assert {batch[1:] for batch in batches if batch[0] == "decode"} == {
+        *((1, seqs) for seqs in (1, 2, 4, 8, 16, 32)),
+        *((8, seqs) for seqs in (1, 2, 4, 8, 16)),
+    }
+    shorter = attention_of_step([3] * 4, 8192)
+    assert shorter not in long.shapes
+    assert shorter in plan_model(model(), draft_tokens=7, every_batch=True, **limits).shapes
+
+
 @settings(max_examples=30)
-@given(st.integers(1, 50_000), st.integers(1, 2000), st.integers(1, 40_000))
-def test_any_limits_give_batches_that_attention_takes(model, length, seqs, tokens):
-    plan = plan_model(
-        model(), max_model_len=length, max_num_seqs=seqs, max_num_batched_tokens=tokens
-    )
+@given(st.integers(1, 50_000), st.integers(1, 2000), st.integers(1, 40_000), st.integers(0, 40))
+def test_any_limits_give_batches_that_attention_takes(model, length, seqs, tokens, drafts):
+    limits = {"max_model_len": length, "max_num_seqs": seqs, "max_num_batched_tokens": tokens}
+    plan = plan_model(model(), draft_tokens=drafts, **limits)
     assert plan.uncovered == []
     assert_tunable(plan)
 

@@ -14,6 +14,8 @@ from tuner.models.serving import Batch
 
 _ATTENTION_CLASS = re.compile(r"Attention|(Attn|MLA)$")
 _RECURRENT_CLASS = re.compile(r"Lightning|ShortConv$|RecurrentBlock|mLSTMLayer|RwkvSelf")
+# vLLM keeps a convolution input for each draft token of these, to roll back what is rejected.
+_ROLLS_BACK_CLASS = re.compile(r"GatedDeltaNet$|^NemotronH")
 _MASKS = {
     **dict.fromkeys(("full", "attention", "global", "hybrid"), "full"),
     **dict.fromkeys(("sliding", "local", "hybrid_sliding"), "sliding"),
@@ -103,7 +105,10 @@ class Mixers:
         dtype = self._serving.dtype
         usual = "fp32" if "forget_gate" in module.children else dtype
         stated = self._text.word("mamba_ssm_dtype", "auto").replace("auto", usual)
-        history = channels * max((shape[-1] - 1 for shape in convolutions), default=0)
+        taps = max((shape[-1] - 1 for shape in convolutions), default=0)
+        if _ROLLS_BACK_CLASS.search(module.kind):
+            taps += self._serving.draft_tokens
+        history = channels * taps
         size = history * nbytes(dtype) + state * nbytes(
             dtype_field("mamba_ssm_dtype").parse(stated)
         )

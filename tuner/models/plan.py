@@ -23,7 +23,8 @@ from tuner.models.walk import add_model
 
 _UNSTATED_CONTEXT = 2048
 _FLOPS_PER_BYTE = 200  # about where a data-centre GPU stops waiting for memory
-_BUSY_STEP = 256  # tokens; larger steps hold prompts, and are rarer in proportion
+_BUSY_SEQS = 256  # larger steps than their decode hold prompts, and are rarer in proportion
+_MAX_DRAFT_TOKENS = 256
 _STEPS_PER_IMAGE = 16
 _MIN_BF16_CAPABILITY = 80
 
@@ -82,6 +83,7 @@ def plan_model(
     max_num_seqs: int = MAX_NUM_SEQS,
     max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
     block_size: int = BLOCK_SIZE,
+    draft_tokens: int = 0,
     dtype: str = "auto",
     kv_cache_dtype: str = "auto",
     quantization: str | None = None,
@@ -90,6 +92,7 @@ def plan_model(
 ) -> ModelPlan:
     """`model` is a config.json, a folder or a Hugging Face name. Most options are vLLM's.
 
+    `draft_tokens` is its `num_speculative_tokens`.
     With an `engine`, the plan is for those of its own kernels that take a config.
     """
     sizes = {
@@ -99,6 +102,7 @@ def plan_model(
         "block_size": block_size,
     }
     sizes = {name: Size(name, least=1).parse(size) for name, size in sizes.items()}
+    sizes["draft_tokens"] = Size("draft_tokens", most=_MAX_DRAFT_TOKENS).parse(draft_tokens)
     context = 0 if max_model_len is None else Size("max_model_len", least=1).parse(max_model_len)
     if quantization not in (None, "fp8"):
         raise BadInput(f"quantization must be fp8, not {quoted(quantization)}")
@@ -120,7 +124,7 @@ def plan_model(
     except BadInput as error:
         raise BadInput(f"{model}: {error}") from None
     uncovered = architecture.uncovered + calls.uncovered()
-    launches = _rank(_on_vllms_kernels(calls) if engine else calls, uncovered)
+    launches = _rank(_on_vllms_kernels(calls) if engine else calls, serving, uncovered)
     return ModelPlan(launches, list(dict.fromkeys(uncovered)))
 
 
@@ -164,7 +168,7 @@ def _on_vllms_kernels(calls: Iterable[Call]) -> list[Call]:
     return found
 
 
-def _rank(calls: Iterable[Call], uncovered: list[str]) -> list[Launch]:
+def _rank(calls: Iterable[Call], serving: Serving, uncovered: list[str]) -> list[Launch]:
     launches: dict[tuple[object, ...], Launch] = {}
     refused: dict[str, str] = {}
     for call in calls:
@@ -179,16 +183,16 @@ def _rank(calls: Iterable[Call], uncovered: list[str]) -> list[Launch]:
         if call.layer not in launch.layers:
             launches[identity] = launch._replace(
                 layers=(*launch.layers, call.layer),
-                weight=launch.weight + _weight(call, tunable, bucket),
+                weight=launch.weight + _weight(call, tunable, bucket, serving),
                 problem=call.problem and launch.problem,
             )
     uncovered += refused.values()
     return sorted(launches.values(), key=lambda launch: (bool(launch.problem), -launch.weight))
 
 
-def _weight(call: Call, tunable: Tunable, bucket: Shape) -> float:
+def _weight(call: Call, tunable: Tunable, bucket: Shape, serving: Serving) -> float:
     """The least time of a call, times how often a server makes it."""
-    cost, steps = tunable.cost(bucket), min(_BUSY_STEP / call.tokens, 1)
+    cost, steps = tunable.cost(bucket), min(_BUSY_SEQS * serving.decode_len / call.tokens, 1)
     if call.layer.startswith("vision "):
         steps /= _STEPS_PER_IMAGE
     return max(cost.bytes, cost.flops / _FLOPS_PER_BYTE) * call.repeats * steps

@@ -145,7 +145,7 @@ def add_projections(
 def add_head(calls: Calls, head: Module) -> None:
     padded = cdiv(head.n, _VOCABULARY_PADDING) * _VOCABULARY_PADDING
     rows = calls.shard(padded, "the padded vocabulary")
-    _add_linear(calls, "lm_head", [head], rows, head.k, Scope(calls.serving.sequence_counts()))
+    _add_linear(calls, "lm_head", [head], rows, head.k, Scope(calls.serving.logit_counts()))
 
 
 def _group(linears: Mapping[str, Module], fusions: Sequence[Fusion]) -> list[Fusion]:

@@ -33,25 +33,38 @@ class Serving:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
+    draft_tokens: int  # num_speculative_tokens
     dtype: str
     kv_dtype: str
     every_batch: bool  # of attention; else the common ones, from which the others borrow
+
+    @property
+    def decode_len(self) -> int:
+        """The queries of a decoding sequence: its last token, and the drafts to verify."""
+        return min(self.draft_tokens + 1, self.max_num_batched_tokens)
 
     def token_counts(self) -> list[int]:
         """One for each bucket. Every size that a graph is captured at falls in one of them."""
         return doublings(1, self.max_num_batched_tokens)
 
-    def sequence_counts(self) -> list[int]:
-        return doublings(1, self._max_seqs)
+    def logit_counts(self) -> list[int]:
+        """The rows of `lm_head`: one for each sequence, and one for each of its draft tokens."""
+        return doublings(1, min(self._max_seqs * self.decode_len, self.max_num_batched_tokens))
 
     def patch_counts(self) -> list[int]:
         return doublings(_MIN_PATCHES, MAX_NUM_BATCHED_TOKENS)
 
     def decodes(self, context: int) -> Iterator[Batch]:
-        """Graphs are captured with the longest context that is allowed, whatever they replay."""
+        """Graphs are captured with the longest context that is allowed, whatever they replay.
+
+        A speculating server has steps of one query too: the drafter's, and those without a draft.
+        """
+        budget, longest = self.max_num_batched_tokens, min(self.decode_len, context)
         lengths = doublings(_MIN_PROMPT, context) if self.every_batch else [context]
-        for seqs, length in product(self.sequence_counts(), lengths):
-            yield Batch(seqs, 1, length, seqs)
+        for q_len in doublings(1, longest) if self.every_batch else sorted({1, longest}):
+            counts = doublings(1, min(self._max_seqs, cdiv(budget, q_len)))
+            for seqs, length in product(counts, lengths):
+                yield Batch(seqs, q_len, max(length, q_len), min(seqs * q_len, budget))
 
     def prompts(self, context: int) -> Iterator[Batch]:
         """New prompts: one of each length, and several of the common lengths."""
@@ -75,15 +88,26 @@ class Serving:
             yield self._among_decodes(busy, min(_MIN_PROMPT, length), cached)
         for length in self._prompt_lengths(context):  # a busy server
             yield self._among_decodes(busy, length, min(max(_BUSY_CONTEXT, length + 1), context))
+        if self.draft_tokens:
+            yield from self._ragged_drafts(context)
         if self.every_batch:
             yield from self._every_continuation(context)
+
+    def _ragged_drafts(self, context: int) -> Iterator[Batch]:
+        """Decodes where only some sequences have a draft, as with n-gram lookup. No graph fits."""
+        q_len = min(self.decode_len, context)
+        for seqs, length in product((_FEW_SEQS, _BUSY_SEQS), self._common(context)):
+            seqs, cached = min(seqs, self._max_seqs), min(length + q_len, context)
+            steps = range(q_len + seqs - 1, min(seqs * q_len, self.max_num_batched_tokens) + 1)
+            if tokens := max((n for n in steps if not is_even(seqs, q_len, n)), default=0):
+                yield Batch(seqs, *keyed_lengths(seqs, tokens, q_len, cached, context), tokens)
 
     def _every_continuation(self, context: int) -> Iterator[Batch]:
         for length in self._prompt_lengths(context):
             for cached in doublings(length, context):
                 for prompts in self._prompt_counts(length):
                     yield Batch(prompts, length, cached, prompts * length)
-                for seqs in self.sequence_counts():
+                for seqs in doublings(1, self._max_seqs):
                     yield self._among_decodes(seqs, length, cached)
 
     @property
