@@ -182,3 +182,27 @@ def test_the_search_skips_tiles_whose_waves_would_repeat_each_other_s_work():
     config = Config(tiles(block_m=32, matrix_instr_nonkdim=16))
     assert space.keep(config)
     assert not space.keep(config.but(matrix_instr_nonkdim=32))
+
+
+_SIGNATURES_BY_CACHE_SIZE = """
+from tuner import Target
+from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.binaries import specializations
+
+target, sizes = Target("gfx942", 304), {"seqs": 8, "q_len": 1, "kv_len": 512, "head_dim": 128}
+shape = TUNABLE.shape({**sizes, "heads": 32, "kv_heads": 8, "dtype": "bf16"})
+call = TUNABLE.with_outputs(TUNABLE.example(shape, target))
+for pages in (2**8, 2**20):
+    cache = call.operands["k"]._replace(shape=(pages, 16, 8, 128))
+    call.operands.update(k=cache, v=cache)
+    plan = TUNABLE.plan(call, TUNABLE.default(shape, target), target)
+    print(specializations(plan, call, target)[0].signature)
+"""
+
+
+def test_a_cache_over_2_gib_runs_the_binary_that_was_tuned_on_a_small_one():
+    small, large = subprocess.check_output(
+        [sys.executable, "-c", _SIGNATURES_BY_CACHE_SIZE],
+        env={**os.environ, "TRITON_INTERPRET": "0"}, cwd=ROOT, text=True,
+    ).split()  # fmt: skip
+    assert small == large

@@ -34,7 +34,7 @@ class Placeholder:
     def of(cls, pointer: Pointer, buffers: Mapping[str, Operand], target: Target) -> "Placeholder":
         operand = buffers[pointer.name]
         aligned = operand.aligned and nbytes(operand.dtype, pointer.offset) % 16 == 0
-        huge = target.vendor == "amd" and operand.nbytes >= _INT32_END
+        huge = target.vendor == "amd" and (pointer.unbounded or operand.nbytes >= _INT32_END)
         return cls(getattr(tl, DTYPES[operand.dtype].triton), aligned, huge)
 
     def data_ptr(self) -> int:

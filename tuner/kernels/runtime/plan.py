@@ -100,6 +100,7 @@ class Pointer(NamedTuple):
 
     name: str
     offset: int = 0
+    unbounded: bool = False  # its size is no part of the shape, so one binary must serve any
 
 
 class Descriptor(NamedTuple):

@@ -16,7 +16,7 @@ UNSPECIALIZED = [
 ]  # fmt: skip
 
 _TENSORS = {
-    **{name: name for name in ("q", "k", "v", "out", "lse", *DESCALES)},
+    **{name: name for name in ("q", "out", "lse", *DESCALES)},
     "cu_q": "cu_seqlens_q",
     "cu_k": "cu_seqlens_k",
     "used_k": "seqused_k",
@@ -102,6 +102,7 @@ def common_arguments(call: Call, shape: Shape) -> dict[str, Any]:
     table_strides = given["block_table"].strides if "block_table" in given else (None, None)
     arguments = {
         **{name: Pointer(of) if of in given else None for name, of in _TENSORS.items()},
+        **{name: Pointer(name, unbounded=True) for name in "kv"},
         **_strides_in_units(call)[1],
         "seqs": shape["seqs"],
         "kv_heads": shape["kv_heads"],
