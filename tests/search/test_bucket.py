@@ -71,3 +71,10 @@ def test_no_size_is_served_slower_than_by_the_library(steps, power):
 def test_one_config_for_a_bucket_never_loses_to_the_default(wide, narrow, expected):
     samples = [Sample({DEFAULT: 10, WIDE: a, NARROW: b}) for a, b in zip(wide, narrow, strict=True)]
     assert Judge([DEFAULT], 1.02).choose(samples, WIDE) == expected
+
+
+@pytest.mark.parametrize(("at_corner", "expected"), [(10.6, WIDE), (11, DEFAULT)])
+def test_a_small_loss_is_allowed_only_in_the_least_corner(at_corner, expected):
+    samples = [Sample({DEFAULT: 10, WIDE: time}) for time in (at_corner, 8.5, 9, 8)]
+    assert Judge([DEFAULT], 1.02).choose(samples, WIDE) == expected
+    assert Judge([DEFAULT], 1.02).choose(samples[::-1], WIDE) == DEFAULT

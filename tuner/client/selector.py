@@ -13,7 +13,7 @@ from tuner.client import session
 from tuner.client.session import RECHECK_SECONDS, Choice, Site
 from tuner.core.errors import TunerError, summary
 from tuner.core.key import Key
-from tuner.core.space import Config
+from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
@@ -49,6 +49,10 @@ class Selector:
         """False during a graph capture, say."""
         return True
 
+    def may_load(self, config: Config) -> bool:
+        """False passes it over for now, without rejecting it."""
+        return True
+
     def fallbacks(self, site: Site) -> Iterator[Config]:
         """What to try, in order, if the chosen config cannot be loaded."""
         yield Config(self.tunable.default(site.bucket, self.target))
@@ -80,7 +84,7 @@ class Selector:
     def load_first(self, site: Site) -> None:
         """Load the first candidate that works, even if that takes a compile."""
         if not any(map(self._try, self._candidates(site))):
-            last = next(reversed(self.rejected.values()))
+            last = next(reversed(self.rejected.values()), "none can be loaded now")
             raise TunerError(f"no config of {self.tunable.name} launches here: {last}")
 
     def _follow(self, site: Site) -> Config | None:
@@ -88,7 +92,7 @@ class Selector:
         if self.config is None or site.is_banned(self.config):
             self.load_first(site)
         winner, source = self.choice
-        is_due = source == "tuned" and winner != self.config
+        is_due = winner != self.config and (source == "tuned" or winner.backend != TRITON)
         is_awaited = is_due and not self._try(winner, only_if_ready=True)
         site.running = self.config
         return winner if is_awaited and winner not in self.rejected else None
@@ -103,7 +107,7 @@ class Selector:
         yield from sorted(self.fallbacks(site), key=site.is_banned)  # a banned one beats none
 
     def _try(self, config: Config, only_if_ready: bool = False) -> bool:
-        if config in self.rejected:
+        if config in self.rejected or not self.may_load(config):
             return False
         try:
             if only_if_ready and not self.is_ready(config):

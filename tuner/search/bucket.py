@@ -15,6 +15,9 @@ from tuner.core.space import TRITON, Config, Override, Overrides
 _CAPTURE_STEP, _MAX_CAPTURED = 8, 512
 _HOT_WEIGHT = 4
 _WORST_CASE_WEIGHT = 0.25
+# A bucket with several sizes is sampled first where all are least. Hardly any call is that small in
+# every way, so a config that gains everywhere else may lose a little more there.
+_MAX_SAMPLES_ON_A_LINE, _CORNER_SLACK = 3, 1.05
 _MAX_STEP_LOSS = 1.03  # between two samples, under the bound in `_holds_between`
 
 
@@ -94,7 +97,10 @@ class Judge(NamedTuple):
 
 
 def _worst_loss(config: Config, baseline: Config, samples: Sequence[Sample]) -> float:
-    return max(sample.times[config] / sample.times[baseline] for sample in samples)
+    losses = [sample.times[config] / sample.times[baseline] for sample in samples]
+    if samples[0].size is None and len(samples) > _MAX_SAMPLES_ON_A_LINE:
+        losses[0] /= _CORNER_SLACK
+    return max(losses)
 
 
 def _score(config: Config, samples: Sequence[Sample]) -> float:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -239,8 +241,13 @@ def test_graphs_replayed_side_by_side_keep_their_own_counters():
 def test_first_call_during_capture():
     x, w = rand(11, 2056), rand(136, 2056)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = kernels.linear(x, w)
+
+    def capture():
+        with torch.cuda.graph(graph):
+            return kernels.linear(x, w)
+
+    with ThreadPoolExecutor(1) as new_thread:  # which has no handle of BLAS
+        out = new_thread.submit(capture).result()
     x.copy_(rand(11, 2056))
     graph.replay()
     assert_right(out, x, w)

@@ -1,5 +1,6 @@
 """One layout of a kernel's arguments, bound to the config that it runs on for now."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ Backend = Callable[[Tensors, tuple[Any, ...]], Any]
 """Takes what an operator takes, fills the outputs that were passed, and returns all outputs."""
 
 REFERENCE = "reference"  # the backend that serves CPU tensors, unless TRITON_INTERPRET=1
+
+_warm_libraries = threading.local()
 
 
 class Binding(Selector):
@@ -65,6 +68,7 @@ class Binding(Selector):
     def load(self, config: Config) -> None:
         if (launcher := self._launcher_of(config)) is None:
             self._serve_with(self._backends[config.backend])
+            setattr(_warm_libraries, f"{config.backend} {self._device}", True)
         else:
             launcher.load()
             self._launcher = launcher
@@ -72,6 +76,11 @@ class Binding(Selector):
 
     def may_switch(self) -> bool:
         return self._device.type != "cuda" or not compat.is_capturing()
+
+    def may_load(self, config: Config) -> bool:
+        """A library makes its handle in a thread's first call, which a graph capture forbids."""
+        is_warm = hasattr(_warm_libraries, f"{config.backend} {self._device}")
+        return config.backend == TRITON or is_warm or self.may_switch()
 
     def reject(self, config: Config, error: Exception) -> None:
         super().reject(config, error)
