@@ -85,6 +85,7 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
         (b"trials = 2.5", "whole number"),
         (b"job_seconds = nan", "job_seconds must be"),
         (b'hours = ["night"]', "hours must be"),
+        (b'metrics_address = "0.0.0.0:9100"', "metrics_address must be an IP address"),
         (b"trials = ", "unreadable"),
         (b"#" * 70_000, "too large: the limit is 65536 bytes"),
     ],

@@ -96,7 +96,7 @@ def test_hours_may_span_midnight():
 
 
 @pytest.mark.slow
-def test_metrics_are_served_on_loopback_only_and_only_if_asked_for(site):
+def test_metrics_are_served_on_loopback_by_default_and_only_if_asked_for(site):
     site.run("daemon start")
     assert not site.daemon().net_connections()
     site.run("daemon stop")
@@ -113,3 +113,9 @@ def test_metrics_are_served_on_loopback_only_and_only_if_asked_for(site):
     assert values['tuner_jobs{state="done"}'] == values["tuner_misses_total"] == "1.0"
     assert values['tuner_trials_total{outcome="unfit"}'] == "1.0"
     assert float(values['tuner_gain_ratio{kernel="toy"}']) > 1
+    counts = (values[f'tuner_{name}{{kernel="toy"}}'] for name in ("winners", "outdated_winners"))
+    assert list(counts) == ["1.0", "0.0"]
+    site.run("daemon stop")
+    site.configure(metrics_port=port, metrics_address="127.0.0.2")
+    site.run("daemon start")
+    assert [each.laddr for each in site.daemon().net_connections()] == [("127.0.0.2", port)]

@@ -86,6 +86,7 @@ def test_searches_follow_once_for_the_most_used(site):
     assert done.stderr.index("all 3 outdated shapes are current") < done.stderr.index("searching")
     assert current(site) == {1: (STOCK, [], True), 2: (FAST, [], False), 3: (FAST, [], False)}
     assert site.json("tune --outdated") == []
+    assert sum(row["superseded"] for row in site.json("list")) == 3
     assert site.run("list").stdout.count("(superseded)") == 3
 
 

@@ -16,6 +16,10 @@ def test_the_daemonset_runs_a_real_command_on_folders_that_outlive_it():
     _, group, name, *options = container["command"]
     command = root.get_command(None, group).get_command(None, name)
     assert command.make_context(name, options).params["foreground"]
+    for probe in (container["startupProbe"], container["livenessProbe"]):
+        _, name, *options = probe["exec"]["command"]
+        listens = root.get_command(None, name).make_context(name, options).params["timeout"]
+        assert float(listens) < probe["timeoutSeconds"]
 
     variables = {each["name"]: each.get("value") for each in container["env"]}
     on_host = {each["name"] for each in pod["volumes"] if "hostPath" in each}

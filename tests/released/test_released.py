@@ -111,6 +111,7 @@ def test_its_other_files_are_read(home):
 @pytest.mark.slow
 def test_a_daemon_takes_the_home_over(site, home, assert_served):
     before = rows(home)
+    site.run("daemon pause")  # or it would make the winners current
     site.run("daemon start")
     until(lambda: not list(home.spool.glob("*.json")))
     assert_served()

@@ -16,7 +16,7 @@ from tuner.core.target import Device, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db import Store
 from tuner.db.queue import Abilities
-from tuner.report import chart
+from tuner.report import chart, findings
 from tuner.report.findings import Point
 from tuner.report.limits import peaks_of
 
@@ -95,6 +95,25 @@ def test_a_models_report_counts_what_is_missing(site, filled, tmp_path):
     assert "tuner report: wide " in text
     assert "sm_90:132 o_proj 1 0 1 1 1 " in text
     assert "sm_90:132 qkv_proj 0 0 0 0 4 " in text
+
+
+def test_outdated_winners_are_counted_apart_until_they_are_superseded(site, filled):
+    old = [winner(key(m)._replace(build="triton-3.0.0"), 1.0, 100.0) for m in (1, 2, 64)]
+    with filled.database.write() as connection:
+        filled.results.put(connection, [(each, ["m"]) for each in old])
+    text = Page(site.run("report - --target h200").stdout).text
+    assert "2 winners in 1 layer 2 outdated winners" in text and "2.00× the default's speed" in text
+    assert "sm_90:132 linear 2 2 0 1" in text, "the job of m=2 is that of an outdated shape"
+
+
+def test_layers_that_are_not_drawn_still_count(filled, monkeypatch):
+    with filled.database.write() as connection:
+        filled.results.put(connection, [(winner(key(1, n=64), 1.0, 16.0), ["m"])])
+    monkeypatch.setattr(findings, "MAX_LAYERS", 1)
+    found = findings.gather(filled, None, None, lambda _: None)
+    assert [len(layer.points) for layer in found.layers] == [2] and found.layers_left_out == 1
+    assert (found.winners, found.layer_count) == ({"tuned": 3}, 2)
+    assert found.mean_gain == pytest.approx(4)
 
 
 def test_an_empty_home_gives_a_page_and_stays_empty(site, tmp_path):

@@ -1,5 +1,6 @@
 """The `tuner` command. A subcommand's module is imported only when it is asked for."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -10,6 +11,7 @@ import click
 import tuner
 from tuner.core.errors import BadInput, TunerError, summary
 
+_OBJECTS_PER_COLLECTION = 100_000
 _COMMANDS = {
     "bench": "bench:bench",
     "check": "machine:check",
@@ -54,6 +56,8 @@ def root() -> None:
 
 def main() -> NoReturn:
     """Exit with 0 if done, 1 if it failed or timed out, and 2 for bad input."""
+    # By default, the collector takes a third of the time of reading 100,000 winners.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         status = root.main(prog_name="tuner", standalone_mode=False)
         sys.stdout.flush()

@@ -160,14 +160,16 @@ def read_seconds(name: str, text: str | None) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
-def write_output(path: Path, text: str) -> None:
-    """To the file that a command was told to write; `-` is stdout."""
+def write_output(path: Path, pieces: Iterable[str]) -> None:
+    """To the file that a command was told to write; `-` is stdout, which gets them as they come."""
     if str(path) == "-":
-        click.echo(text, nl=False)
+        for piece in pieces:
+            click.echo(piece, nl=False)
     elif path.is_dir():
         raise BadInput(f"{path} is a folder; give the name of a file")
     elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_text(text, encoding="utf-8")
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path.resolve(), text)
+        write_atomically(path.resolve(), "".join(pieces))

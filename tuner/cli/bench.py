@@ -166,7 +166,7 @@ def _measure(
         results.seconds = monotonic() - began
         say(f"[{count}/{len(cases)}] {tables.progress_line(row)}", aside=True)
         if output is not None:
-            write_output(output, json.dumps(results.to_json(), indent=2) + "\n")
+            write_output(output, [json.dumps(results.to_json(), indent=2), "\n"])
 
 
 def _print(results: Results, markdown: bool) -> None:

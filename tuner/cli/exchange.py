@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,11 @@ def export(
         raise BadInput(f"--triton-version must be such as 3.6.0, not {quoted(triton_version)}")
     store = Store.existing(home)
     target = target and str(read_target(target, home, store))
-    winners = _of_model(store.results.winners(target=target) if store else [], model, model_options)
+    kernels = [None] if form == "json" else exporting.MOE_KERNELS
+    stored = (store.results.stream(target=target, kernel=each) for each in kernels if store)
+    winners = _of_model(chain.from_iterable(stored), model, model_options)
     if form == "json":
-        write_output(path, winners_file.dump(winners, store))
-        say(f"exported {len(winners)} winners", aside=True)
+        _export_json(path, winners, store)
         return
     engine: exporting.Engine = "vllm" if form == "vllm" else "sglang"
     if not store or not (layers := exporting.moe_layers(winners)):
@@ -98,7 +100,23 @@ def export(
     say(f"Serve with {_VARIABLES[engine]}={path.absolute()}")
 
 
-def _of_model(winners: list[Winner], model: str | None, options: dict[str, Any]) -> list[Winner]:
+def _export_json(path: Path, winners: Iterable[Winner], store: Store | None) -> None:
+    count = 0
+
+    def counted() -> Iterator[Winner]:
+        nonlocal count
+        for count, winner in enumerate(winners, 1):
+            if count == winners_file.MAX_SORTED + 1 and str(path) != "-":
+                say(f"exporting over {winners_file.MAX_SORTED} winners to {path}", aside=True)
+            yield winner
+
+    write_output(path, winners_file.pieces(counted(), store))
+    say(f"exported {count} winners", aside=True)
+
+
+def _of_model(
+    winners: Iterable[Winner], model: str | None, options: dict[str, Any]
+) -> Iterable[Winner]:
     """Every batch size of the model's layers, and not only those in its plan."""
     if model is None:
         refuse_model_options(options)
@@ -107,12 +125,12 @@ def _of_model(winners: list[Winner], model: str | None, options: dict[str, Any])
     tunables = {tunable.name: tunable for tunable, _ in shapes}
     tunables |= {f"vllm-{name}": tunable for name, tunable in tunables.items()}  # the same fields
     layers = {(tunable.name, layer_text(tunable, shape)) for tunable, shape in shapes}
-    return [
+    return (
         winner
         for winner in winners
         if (tunable := tunables.get(winner.key.kernel))
         and (tunable.name, layer_text(tunable, winner.key.bucket)) in layers
-    ]
+    )
 
 
 @click.command("import")

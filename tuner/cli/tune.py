@@ -225,6 +225,7 @@ def _tune_outdated(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with store:
+        say("looking for outdated winners", aside=True)
         found = outdated.survey(store, capabilities, settings.outdated_searches)
         keys, searched = found.outdated, list[Key]()
         _name_problems(found.problems, "cannot be made current")

@@ -1,21 +1,31 @@
 """`tuner list`, `tuner show` and `tuner revoke`."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import click
 
 from tuner.cli.arguments import read_shape, read_target, shape_arguments, target_option
-from tuner.cli.output import MAJORITY_NOTE, gain, json_option, print_json, print_table, say
+from tuner.cli.output import (
+    MAJORITY_NOTE,
+    gain,
+    json_option,
+    print_json,
+    print_json_rows,
+    print_table,
+    say,
+)
 from tuner.core import registry
-from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
-from tuner.core.key import Key, source_digest
+from tuner.core.key import Key
 from tuner.core.space import Config, config_at
 from tuner.core.trial import Phase, Trial, Winner
 from tuner.daemon.status import judged_by, wrong_configs
 from tuner.db import Store
+from tuner.exchange.keys import Standing, Versions
 
 
 @click.command("list")
@@ -27,7 +37,8 @@ def list_winners(kernel: str | None, target: str | None, as_json: bool) -> None:
     kernel = kernel and registry.find(kernel).name
     store = Store.existing(home := Home.from_environment())
     target = target and str(read_target(target, home, store))
-    print_winners(store.results.winners(kernel=kernel, target=target) if store else [], as_json)
+    winners = store.results.stream(kernel=kernel, target=target) if store else ()
+    print_winners(winners, as_json, Versions(store.results if store else None))
 
 
 @click.command()
@@ -46,7 +57,7 @@ def show(kernel: str, fields: tuple[str, ...], target: str | None, as_json: bool
         print_json(
             {
                 **_place(key),
-                "winner": winner and {**_row(winner), "error": winner.error},
+                "winner": winner and {**_row(winner, Standing.TUNED), "error": winner.error},
                 "reason": winner.reason if winner else job and job.reason,
                 "state": job and job.state,
                 "trials": [vars(trial) for trial in trials if not _is_sample(trial)],
@@ -114,11 +125,12 @@ def _lift_bans(key: Key, store: Store, every: bool) -> None:
     say(f"{key} is queued again")
 
 
-def _row(winner: Winner) -> dict[str, Any]:
+def _row(winner: Winner, standing: Standing) -> dict[str, Any]:
     return {
         **_place(winner.key),
         "config": winner.config,
-        "source": "tuned" if _is_current(winner.key) else "nearest",
+        "source": "tuned" if standing is Standing.TUNED else "nearest",
+        "superseded": standing is Standing.SUPERSEDED,
         "time_us": winner.time_us,
         "default_us": winner.default_us,
         "stock_us": winner.stock_us,
@@ -126,20 +138,24 @@ def _row(winner: Winner) -> dict[str, Any]:
     }
 
 
-def print_winners(winners: list[Winner], as_json: bool) -> None:
+def print_winners(
+    winners: Iterable[Winner], as_json: bool, versions: Versions | None = None
+) -> None:
+    standing = (versions or Versions()).standing
+    pairs = ((winner, standing(winner.key)) for winner in winners)
     if as_json:
-        print_json([_row(winner) for winner in winners])
-    elif not winners:
+        print_json_rows(_row(*pair) for pair in pairs)
+    elif (first := next(pairs, None)) is None:
         say("no winners yet")
     else:
         headers = ("target", "shape", "default us", "us", "gain", "over stock", "config")
-        print_table(headers, map(_cells, winners))
+        print_table(headers, (_cells(*pair) for pair in chain([first], pairs)))
 
 
-def _cells(winner: Winner) -> tuple[Any, ...]:
-    shape = f"{winner.key}{'' if _is_current(winner.key) else ' (outdated)'}"
+def _cells(winner: Winner, standing: Standing) -> tuple[Any, ...]:
+    shape = str(winner.key) if standing is Standing.TUNED else f"{winner.key} ({standing})"
     times = winner.default_us, winner.time_us, gain(winner.time_us, winner.default_us)
-    others = f" (and {len(winner.configs) - 1} more in the bucket)" * bool(winner.overrides)
+    others = f" (and {len(winner.configs) - 1} more in the bucket)" if winner.overrides else ""
     over_stock = gain(winner.time_us, winner.stock_us)
     return winner.key.target, shape, *times, over_stock, shape_text(winner.config) + others
 
@@ -186,11 +202,3 @@ def _find(kernel: str, fields: tuple[str, ...], target: str | None) -> tuple[Key
 
 def _place(key: Key) -> dict[str, Any]:
     return {"kernel": key.kernel, "target": key.target, "shape": key.bucket}
-
-
-def _is_current(key: Key) -> bool:
-    """Whether it was measured on the kernel and the Triton that are installed."""
-    try:
-        return (key.source, key.build) == (source_digest(registry.find(key.kernel)), triton_build())
-    except TunerError:
-        return False

@@ -29,13 +29,13 @@ from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, 
 RECHECKED = "rechecked: "  # starts the reason of a winner that no search has found under its key
 
 _REVOKED = "revoked"
+_ROWS_PER_READ = 1000
 _DETAILS = ("config", "time_us", "default_us", "error", "reason", "stock_us", "overrides")
 _WINNER_COLUMNS = [winners.c[name] for name in (*Key._fields, *_DETAILS)]
 
 
 class Summary(NamedTuple):
     key: Key
-    layer: int  # of its Place
     time_us: float
     default_us: float | None
     tuned_at: float
@@ -140,21 +140,26 @@ class Results:
     def winners(self, **key_parts: str | None) -> list[Winner]:
         return list(self.stream(**key_parts))
 
-    def stream(self, layers: Collection[int] = (), **key_parts: str | None) -> Iterator[Winner]:
+    def stream(self, **key_parts: str | None) -> Iterator[Winner]:
         """Those whose keys have the given parts; layer by layer, small batches first.
 
-        Rows are parsed as they are taken. No transaction stays open for a slow reader.
+        They are read as they are taken, and no transaction stays open for a slow reader.
         """
-        rules = _having(key_parts) + ([winners.c.layer.in_(layers)] if layers else [])
         order = (winners.c[name] for name in ("target", "kernel", "layer", "size", "id"))
-        query = select(*_WINNER_COLUMNS).where(*rules).order_by(*order)
+        query = select(winners.c.id).where(*_having(key_parts)).order_by(*order)
         with self._database.read() as connection:
-            rows = connection.execute(query).all()
-        return map(_parsed_winner, rows)
+            ids = connection.scalars(query).all()
+        for start in range(0, len(ids), _ROWS_PER_READ):
+            some = ids[start : start + _ROWS_PER_READ]
+            wanted = self._database.among(winners.c.id, some)
+            with self._database.read() as connection:
+                rows = connection.execute(select(winners.c.id, *_WINNER_COLUMNS).where(wanted))
+                found = {row[0]: row[1:] for row in rows.all()}
+            yield from (_parsed_winner(found[each]) for each in some if each in found)
 
     def summaries(self, target: str | None = None) -> list[Summary]:
         """Of every winner, in no order. They cost a fraction of the winners themselves."""
-        names = (*Key._fields, "layer", "time_us", "default_us", "tuned_at")
+        names = (*Key._fields, "time_us", "default_us", "tuned_at")
         query = select(*(winners.c[name] for name in names), winners.c.reason.like(f"{RECHECKED}%"))
         with self._database.read() as connection:
             rows = connection.execute(query.where(*_having({"target": target})))

@@ -31,6 +31,7 @@ from tuner.kernels.quant.scheme import scheme_of
 from tuner.models.layers import layer_text
 from tuner.text import read_text
 
+MOE_KERNELS = ("moe", "vllm-moe")
 _NOT_MEASURED = "and not measured on this engine's"
 BORROWED = f"borrowed from another kernel, {_NOT_MEASURED}"
 MEASURED = "measured by tuner on vLLM's kernel"
@@ -73,7 +74,7 @@ class EngineFile:
 def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
     """Those with the most winners first. A current winner goes before an outdated one."""
     layers: dict[tuple[str, str], Layer] = {}
-    of_moe = (winner for winner in winners if winner.key.kernel in ("moe", "vllm-moe"))
+    of_moe = (winner for winner in winners if winner.key.kernel in MOE_KERNELS)
     is_current = Versions().is_current
     for winner in sorted(of_moe, key=lambda winner: is_current(winner.key)):
         tunable, target = registry.find(winner.key.kernel), Target.parse(winner.key.target)

@@ -42,6 +42,10 @@ class Versions:
     def is_current(self, key: Key) -> bool:
         return key.build == self._build and key.source == self._source(key.kernel)
 
+    def has_current(self, key: Key) -> bool:
+        """Whether any shape of its kernel and target has a current winner."""
+        return bool(self._current_shapes(key.target, key.kernel))
+
     def standing(self, key: Key) -> Standing:
         if self.is_current(key):
             return Standing.TUNED

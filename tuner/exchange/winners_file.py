@@ -2,12 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, lru_cache
-from itertools import chain, combinations, islice
+from itertools import chain, combinations, islice, starmap
 from typing import Any
-
-from sqlalchemy import select
 
 from tuner.core import registry
 from tuner.core.errors import BadInput, quoted
@@ -24,61 +22,73 @@ from tuner.exchange.keys import installed
 
 FORMAT, VERSION = "tuner-winners", 1
 MAX_JSON_VALUES = 10_000_000  # a winner has about 50
+MAX_SORTED = 10_000
 
 _MAX_WINNERS = 200_000
 _MAX_TEXT_LENGTH, _MAX_FIELDS, _MAX_INTEGER = 1024, 128, MAX_SIZE**2
 _MAX_GUESSES = 4096
+_LINES_PER_PIECE = 500
 
 _parse_target = lru_cache(maxsize=64)(Target.parse)
 
 
-def dump(winners: Sequence[Winner], store: Store | None) -> str:
-    batches = _batches(store) if store else {}
-    bucketed: dict[int | None, list[str]] = {None: []}  # by batch, which hashes their names too
-    lines = []
-    for winner in winners:
-        key, shape, batch = winner.key, winner.key.bucket, batches.get(winner.key)
-        if batch not in bucketed:
-            bucketed[batch] = _bucketed_fields(key, batch, next(reversed(bucketed.values())))
-        entry = {
-            **key._asdict(),
-            "shape": shape,
-            "bucketed": bucketed[batch],
-            "config": dict(sorted(winner.config.items())),
-            "time_us": winner.time_us,
-            "default_us": winner.default_us,
-            "error": winner.error,
-            "reason": winner.reason,
-        }
-        if winner.stock_us:
-            entry["stock_us"] = winner.stock_us
-        if winner.overrides:
-            entry["overrides"] = [(a, b, dict(sorted(c.items()))) for a, b, c in winner.overrides]
-        lines.append((_order(key, shape), json.dumps(entry)))
-    body = ",\n".join(line for _, line in sorted(lines))
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n{body}\n]}}\n'
+def dump(winners: Iterable[Winner], store: Store | None) -> str:
+    return "".join(pieces(winners, store))
 
 
-def _batches(store: Store) -> dict[Key, int]:
-    columns = (tables.winners.c[name] for name in (*Key._fields, "batch"))
-    with store.database.read() as connection:
-        return {Key(*parts): batch for *parts, batch in connection.execute(select(*columns))}
+def pieces(winners: Iterable[Winner], store: Store | None) -> Iterator[str]:
+    """The file's text. Over `MAX_SORTED` winners keep their order, and are taken one by one."""
+    yield f'{{"format": "{FORMAT}", "version": {VERSION}, "winners": [\n'
+    bucketed: dict[tuple[str, ...], list[str]] = {}  # by a kernel's version and its sizes' names
+
+    def line(winner: Winner, shape: Shape) -> str:
+        key, sizes = winner.key, [name for name, value in shape.items() if type(value) is int]
+        if (kind := (key.kernel, key.source, *sizes)) not in bucketed:
+            bucketed[kind] = _bucketed_fields(key, sizes, store) if store else []
+        return json.dumps(_entry(winner, shape, bucketed[kind]))
+
+    pairs, separator = ((winner, winner.key.bucket) for winner in winners), ""
+    first = list(islice(pairs, MAX_SORTED + 1))
+    lines = starmap(line, chain(first, pairs) if first[MAX_SORTED:] else sorted(first, key=_order))
+    while some := list(islice(lines, _LINES_PER_PIECE)):
+        yield separator + ",\n".join(some)
+        separator = ",\n"
+    yield "\n]}\n"
 
 
-def _bucketed_fields(key: Key, batch: int | None, likely: Sequence[str]) -> list[str]:
+def _entry(winner: Winner, shape: Shape, bucketed: list[str]) -> dict[str, Any]:
+    entry = {
+        **winner.key._asdict(),
+        "shape": shape,
+        "bucketed": bucketed,
+        "config": dict(sorted(winner.config.items())),
+        "time_us": winner.time_us,
+        "default_us": winner.default_us,
+        "error": winner.error,
+        "reason": winner.reason,
+    }
+    if winner.stock_us:
+        entry["stock_us"] = winner.stock_us
+    if winner.overrides:
+        entry["overrides"] = [(a, b, dict(sorted(c.items()))) for a, b, c in winner.overrides]
+    return entry
+
+
+def _bucketed_fields(key: Key, sizes: list[str], store: Store) -> list[str]:
     """Recovered from the stored hash of those fields, since the kernel need not be installed."""
-    sizes = [name for name, value in key.bucket.items() if type(value) is int]
+    with store.database.read() as connection:
+        batches = [row.batch for row in tables.rows_of(connection, tables.winners, [key])]
     subsets = (each for count in range(len(sizes) + 1) for each in combinations(sizes, count))
-    guesses = chain([likely], islice(subsets, _MAX_GUESSES))
-    names = next((each for each in guesses if Place.of(key, each).batch == batch), ())
-    return [name for name in sizes if name in names]
+    guesses = islice(subsets, _MAX_GUESSES if batches else 0)
+    return list(next((each for each in guesses if Place.of(key, each).batch in batches), ()))
 
 
-def _order(key: Key, shape: Shape) -> tuple[Any, ...]:
+def _order(pair: tuple[Winner, Shape]) -> tuple[Any, ...]:
     """Layer by layer, small batches first. Kernels list their batch sizes first."""
-    values = reversed(list(shape.values()))
-    fields = [(value, "") if isinstance(value, int) else (0, str(value)) for value in values]
-    return key.target, key.kernel, tuple(chain.from_iterable(fields)), key
+    key, fields = pair[0].key, list[Any]()
+    for value in reversed(pair[1].values()):
+        fields += (value, "") if isinstance(value, int) else (0, str(value))
+    return key.target, key.kernel, fields, key
 
 
 def recognises(document: Any) -> bool:

@@ -1,6 +1,6 @@
 """Renders the page. It has no script and loads nothing, and every stored text is escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,12 +9,16 @@ import tuner
 from tuner.core.fields import shape_text
 from tuner.core.trial import Outcome
 from tuner.report import chart
-from tuner.report.findings import MAX_LAYERS, MAX_REJECTIONS, Findings, mean_of
+from tuner.report.findings import MAX_REJECTIONS, Findings, mean_of
 
 _ABSENT = "–"
+_PARTS_PER_PIECE = 500
 
 
-def render(findings: Findings, model: str | None = None, uncovered: Sequence[str] = ()) -> str:
+def render(
+    findings: Findings, model: str | None = None, uncovered: Sequence[str] = ()
+) -> Iterator[str]:
+    """The page, piece by piece."""
     environment = Environment(
         loader=PackageLoader("tuner.report", "templates"),
         autoescape=True,
@@ -30,16 +34,17 @@ def render(findings: Findings, model: str | None = None, uncovered: Sequence[str
         percent=lambda share: f"{share:.0%}" if share else _ABSENT,
     )
     outcomes = findings.outcomes
-    page = environment.get_template("report.html").render(
+    page = environment.get_template("report.html").stream(
         found=findings,
         model=model,
         uncovered=uncovered,
         rejected={name: count for name, count in outcomes.most_common() if name != Outcome.OK},
         trials=outcomes.total() - outcomes["revoked"],
         chart=chart,
-        max_layers=MAX_LAYERS,
         max_rows=MAX_REJECTIONS,
         version=tuner.__version__,
         now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
-    return page.encode(errors="replace").decode() + "\n"
+    page.enable_buffering(_PARTS_PER_PIECE)
+    yield from (piece.encode(errors="replace").decode() for piece in page)
+    yield "\n"
