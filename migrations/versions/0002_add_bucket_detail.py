@@ -1,4 +1,4 @@
-"""Add the sizes that applications report, a winner's overrides, and the time of stock."""
+"""Add the sizes that applications report, overrides, the time of stock, and neighbours' indexes."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,3 +11,5 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("sizes", sa.Text))
     op.add_column("winners", sa.Column("stock_us", sa.Double))
     op.add_column("winners", sa.Column("overrides", sa.Text))
+    for group in ("layer", "batch", "kind"):
+        op.create_index(f"winners_by_{group}", "winners", [group, "size"])

@@ -19,7 +19,7 @@ def ask(n):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(reporter, "write_atomically"), (session, "newest_snapshot"), (snapshot.Snapshot, "_connect")],
+    [(reporter, "write_atomically"), (session, "served_snapshot"), (snapshot.Snapshot, "_connect")],
 )
 def test_a_lookup_does_not_wait_for_another_thread_s_io(site, monkeypatch, owner, name):
     monkeypatch.setenv("TUNER_HOME", str(site.home))

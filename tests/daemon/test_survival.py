@@ -174,7 +174,7 @@ def test_a_spoiled_report_is_refused_or_read_whole(field, value, cut):
 
 
 @pytest.mark.slow
-def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_set_aside(site):
+def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_rebuilt(site):
     site.run("tune toy m=1 n=1")
     for snapshot in site.home.glob("snapshots/*.sqlite"):
         snapshot.write_bytes(b"junk")
@@ -186,10 +186,9 @@ def test_a_damaged_snapshot_is_written_anew_and_a_damaged_database_set_aside(sit
     for log in site.home.glob("tuner.db-*"):
         log.unlink()
     (site.home / "tuner.db").write_bytes(b"junk" * 4096)
-    assert "damaged" in site.refusal("list", status=1)
-    site.run("daemon start")
+    assert "tuner.db is damaged" in site.run("daemon start").stderr
     assert b"junk" * 4096 in [path.read_bytes() for path in site.home.glob("tuner.db.damaged-*")]
-    assert site.json("list") == []
+    assert len(site.json("list")) == 1
 
 
 @pytest.mark.slow

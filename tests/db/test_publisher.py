@@ -96,5 +96,7 @@ def test_a_damaged_snapshot_is_written_anew(store):
     with published(store).path.open("r+b") as file:
         file.seek(2 * 4096)  # past the schema and the origin
         file.write(b"\xff" * 4096)
-    store.publisher.publish(verify=True)
     assert contents(store) == stored(store)
+    path = published(store).path
+    path.write_bytes(path.read_bytes().replace(A.text.encode(), B.text.encode()))
+    assert published(store).winner(key()) == A

@@ -11,8 +11,8 @@ from sqlalchemy import inspect
 
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
-from tuner.db import Store
-from tuner.db.engine import Damaged, DatabaseError
+from tuner.db import Store, schema
+from tuner.db.engine import Damaged, Database, DatabaseError, sqlite_url
 from tuner.db.tables import metadata
 
 
@@ -57,7 +57,7 @@ def test_a_database_from_a_newer_release_is_refused_and_left_alone(store, open_s
     tuned(store, key())
     sql(store, f"UPDATE alembic_version SET version_num = '{revision}'")
     with pytest.raises(TunerError, match=f"schema '{revision}', from a newer release"):
-        open_store(repair=True)
+        open_store(verify=True)
     assert sql(store, "SELECT * FROM alembic_version") == [(revision,)]
     assert store.results.winner(key())
 
@@ -73,7 +73,7 @@ def test_another_programs_table_is_named_and_nothing_is_created(store, open_stor
 
 def test_repair_leaves_a_sound_database_alone(store, open_store):
     tuned(store, key())
-    assert open_store(repair=True).results.winner(key())
+    assert open_store(verify=True).results.winner(key())
 
 
 @pytest.mark.parametrize("offset", [0, 3 * 4096])
@@ -85,10 +85,10 @@ def test_a_damaged_file_is_set_aside_whole(tmp_path, open_store, offset):
         file.seek(offset)
         file.write(b"\xff" * 8 * 4096)
     damaged = home.database.read_bytes()
-    with pytest.raises(Damaged, match="`tuner daemon start` sets it aside"), Store(home) as store:
-        store.queue.find([key()])
-    tuned(open_store(repair=True), key(2))
-    assert [each.key for each in open_store().results.winners()] == [key(2)]
+    with pytest.raises(Damaged, match="`tuner daemon start` rebuilds it"):
+        schema.verify(Database(sqlite_url(home.database), read_only=True))
+    tuned(open_store(verify=True), key(2))
+    assert open_store().results.winner(key(2))
     (aside,) = home.root.glob("tuner.db.damaged-*[0-9]")
     assert aside.read_bytes() == damaged
 

@@ -1,19 +1,24 @@
 """`tuner daemon ...` and `tuner wait`. Only those that read the database import it."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tuner.cli.arguments import read_seconds
 from tuner.cli.output import MAJORITY_NOTE, json_option, print_json, say
+from tuner.core import incidents
 from tuner.core.errors import TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.daemon import control
 
+if TYPE_CHECKING:
+    from tuner.db import Store
+
 _POLL_SECONDS = 0.1
 _LISTED = 10
+_PROBLEM_SECONDS = 5.0  # for one that the daemon gets over by itself
 
 
 @click.group()
@@ -30,8 +35,11 @@ def start(foreground: bool) -> None:
         from tuner.daemon import service
 
         service.run(home, lambda: _announce(home, "started"), echo=True)
+    elif control.start(home):
+        _announce(home, "started")
     else:
-        _announce(home, "started" if control.start(home) else "already running")
+        _repair_beside_daemon(home)
+        _announce(home, "already running")
 
 
 @daemon.command()
@@ -44,7 +52,7 @@ def stop() -> None:
 def pause() -> None:
     """Keep the daemon off the GPUs until `resume`. Misses are still queued."""
     home = Home.from_environment()
-    home.root.mkdir(parents=True, exist_ok=True)
+    home.create()
     home.paused.touch()
     say("tuning paused")
 
@@ -65,12 +73,12 @@ def status(as_json: bool) -> None:
     from tuner.db.engine import DatabaseError
 
     home = Home.from_environment()
-    facts = daemon_status(home)
     try:
-        facts |= queue_status(home, Store.existing(home))
+        queue = queue_status(home, Store.existing(home))
     except DatabaseError:
-        (print_json if as_json else _print_daemon)(facts)
+        (print_json if as_json else _print_daemon)(daemon_status(home))
         raise
+    facts = daemon_status(home) | queue
     if as_json:
         print_json(facts)
         return
@@ -91,21 +99,13 @@ def status(as_json: bool) -> None:
 @click.option("--timeout", metavar="S", help="Give up after this many seconds.")
 def wait(timeout: str | None) -> None:
     """Wait until every reported miss has been dealt with."""
-    from tuner.daemon.status import outstanding
-    from tuner.db import Store
     from tuner.db.queue import State
 
     began, deadline = time.time(), time.monotonic() + read_seconds("--timeout", timeout)
-    home, store = Home.from_environment(), None
-    while True:
-        store = store or Store.existing(home)
-        if (left := outstanding(home, store)) is None:
-            break
-        if not control.is_running(home):
-            raise TunerError(f"{left}, and no daemon is running; `tuner daemon start` starts one")
-        if time.monotonic() > deadline:
-            raise TunerError(f"timed out: {left}; `tuner daemon status` says more")
-        time.sleep(_POLL_SECONDS)
+    home = Home.from_environment()
+    store = _await_outstanding(home, deadline)
+    if losses := incidents.take_losses(home):
+        raise TunerError(f"reported misses may not have been tuned: {'; '.join(losses)}")
     if store is None:
         return
     ours = {device["target"] for device in control.last_report(home).get("devices", [])}
@@ -119,6 +119,43 @@ def wait(timeout: str | None) -> None:
         raise TunerError(f"{count} failed; the last is {failed[0].key}: {failed[0].reason}")
 
 
+def _await_outstanding(home: Home, deadline: float) -> "Store | None":
+    from tuner.daemon.status import outstanding, problems
+    from tuner.db import Store
+    from tuner.db.engine import Damaged
+
+    store, untroubled_at = None, time.monotonic()
+    while True:
+        store, found = store or Store.existing(home), problems(home)
+        try:
+            left = outstanding(home, store)
+        except Damaged:
+            assert store is not None
+            store.repair()
+            left = outstanding(home, store)
+        if (left := next(iter(found), left)) is None:
+            return store
+        if not control.is_running(home):
+            raise TunerError(f"{left}, and no daemon is running; `tuner daemon start` starts one")
+        if not found:
+            untroubled_at = time.monotonic()
+        elif time.monotonic() > untroubled_at + _PROBLEM_SECONDS:
+            raise TunerError(f"{left}; `tuner doctor` says more")
+        if time.monotonic() > deadline:
+            raise TunerError(f"timed out: {left}; `tuner daemon status` says more")
+        time.sleep(_POLL_SECONDS)
+
+
+def _repair_beside_daemon(home: Home) -> None:
+    """A running daemon may not have met the damage yet. It follows a file that is replaced."""
+    from tuner.db import Store
+    from tuner.db.engine import Database, database_url
+
+    if not Database(database_url(home)).is_shared:
+        with Store(home, verify=True) as store:
+            store.publisher.publish(verify=True)
+
+
 def _print_daemon(facts: dict[str, Any]) -> None:
     state = (
         f"running (pid {facts['pid']}, {facts['triton']})" if facts["running"] else "not running"
@@ -127,6 +164,10 @@ def _print_daemon(facts: dict[str, Any]) -> None:
     say(f"daemon {state}; home {facts['home']}")
     for device in facts["devices"]:
         _print_device(device)
+    for problem in facts["problems"]:
+        say(f"problem: {problem}")
+    for incident in facts["incidents"]:
+        say(f"repaired on {incident}")
 
 
 def _print_wrong(keys: list[dict[str, Any]]) -> None:
@@ -187,3 +228,5 @@ def _announce(home: Home, what: str) -> None:
     say(f"daemon {what} (pid {facts.get('pid')}) on {', '.join(targets)}; log: {home.log}")
     if targets == ["cpu"]:
         say("no GPU was found, so small shapes are tuned on Triton's interpreter")
+    for text in (*incidents.take_losses(home), *facts.get("errors", [])):
+        say(text, aside=True)

@@ -7,35 +7,37 @@ import time
 from contextlib import suppress
 
 from tuner.client.log import warn_once
+from tuner.client.snapshot import served_snapshot
 from tuner.core.errors import summary
+from tuner.core.files import try_lock
 from tuner.core.home import Home
-from tuner.core.snapshot import newest_snapshot
+from tuner.core.snapshot import matches_checksum
 
 _KEPT_SECONDS = 7 * 86_400  # for commands that leave children behind, and so lose their lock
 
 
 def pin_snapshot(home: Home) -> str:
     """The value for TUNER_SNAPSHOT. This process, and what it execs, holds a lock on the file."""
-    try:
-        name = newest_snapshot(home).name
-    except (OSError, ValueError):
+    if (served := served_snapshot(home)) is None:
         return os.devnull
     try:
-        pinned = home.folder("pinned") / name
-        if not pinned.exists():
+        pinned = home.folder("pinned") / served.name
+        if matches_checksum(pinned) is False:
             partial = pinned.with_name(f".{os.getpid()}")
-            shutil.copyfile(home.snapshots / name, partial)
+            shutil.copyfile(served, partial)
             partial.replace(pinned)
         pinned.touch()
         descriptor = os.open(pinned, os.O_RDONLY)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        try_lock(descriptor, fcntl.LOCK_SH)
         os.set_inheritable(descriptor, True)
+        others = list(pinned.parent.iterdir())
     except OSError as error:
         warn_once(f"the snapshot is pinned only until it is pruned: {summary(error)}", "home")
-        return str(home.snapshots / name)
-    for other in pinned.parent.iterdir():
-        with suppress(OSError), other.open("rb") as file:
-            if other.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                other.unlink()
+        return str(served)
+    for other in others:
+        with suppress(OSError):
+            if other.is_file() and other.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                with other.open("rb") as file:
+                    if try_lock(file.fileno(), fcntl.LOCK_EX):
+                        other.unlink()
     return str(pinned)

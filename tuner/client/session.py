@@ -15,13 +15,12 @@ from typing import Any, Literal, NamedTuple
 from tuner.client.log import warn_once
 from tuner.client.reporter import SpoolWriter
 from tuner.client.shipped import candidates, stock_config
-from tuner.client.snapshot import Snapshot
+from tuner.client.snapshot import Snapshot, served_snapshot
 from tuner.core.errors import BadInput, TunerError, quoted, summary
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
 from tuner.core.miss import MAX_REPORTED_SIZES, Miss
-from tuner.core.snapshot import newest_snapshot
 from tuner.core.space import Config, Overrides, config_at
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
@@ -204,14 +203,13 @@ class Session:
 
     def _open_newest(self) -> None:
         """On any failure, the snapshot in hand stays."""
+        path = self._pinned or served_snapshot(self.home)
+        if path in (None, self._snapshot.path) or str(path) == os.devnull:  # pins the empty one
+            return
         try:
-            path = self._pinned or newest_snapshot(self.home)
-            if path != self._snapshot.path and str(path) != os.devnull:  # which pins the empty one
-                self._snapshot = Snapshot(path)
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, sqlite3.Error, TunerError) as error:
-            warn_once(f"the snapshot in {self.home.root} is unreadable: {summary(error)}", "home")
+            self._snapshot = Snapshot(path)
+        except (OSError, ValueError, MemoryError, sqlite3.Error, TunerError) as error:
+            warn_once(f"the snapshot {path} is unreadable: {summary(error)}", "home")
 
 
 _sessions: dict[tuple[str | None, ...], Session] = {}  # the current one, by its variables

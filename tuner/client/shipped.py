@@ -13,7 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from tuner.client.log import warn_once
-from tuner.client.snapshot import Candidate, Snapshot, distance, sizes_of
+from tuner.client.neighbours import Candidate, WinnerIndex, distance, sizes_of
 from tuner.core.errors import summary
 from tuner.core.fields import Shape
 from tuner.core.key import Key
@@ -38,7 +38,7 @@ def stock_config(tunable: Tunable, shape: Shape, target: Target) -> Config | Non
 
 
 def candidates(
-    snapshot: Snapshot, tunable: Tunable, key: Key, only_trusted: bool = False
+    winners: WinnerIndex, tunable: Tunable, key: Key, only_trusted: bool = False
 ) -> Iterator[Candidate]:
     """Local and shipped winners, nearest first. `Tunable.problem` may still forbid them.
 
@@ -48,7 +48,7 @@ def candidates(
     seen: set[Config] = set()
     space, bucket = None, key.bucket
     # The merge is stable, so a local winner goes before a shipped one that is as near.
-    local, shipped = snapshot.by_distance(tunable, key), _near_shipped(tunable, key)
+    local, shipped = winners.by_distance(tunable, key), _near_shipped(tunable, key)
     for each in heapq.merge(local, shipped, key=itemgetter(0)):
         if each.config in seen:
             continue

@@ -64,12 +64,12 @@ def version_of(build: str) -> tuple[int, ...]:
 def _package_folder() -> Path | None:
     """Of the `triton` that would be imported."""
     for folder in sys.path:
-        with suppress(OSError):
+        with suppress(OSError, TypeError):  # imports skip such entries too
             if Path(folder, "triton", "__init__.py").is_file():
                 return Path(folder, "triton")
     from importlib.util import find_spec  # an editable install may have an import hook
 
-    with suppress(ImportError, ValueError):
+    with suppress(ImportError, OSError, ValueError):
         if (spec := find_spec("triton")) and spec.origin:
             return Path(spec.origin).parent
     return None
@@ -97,7 +97,7 @@ def _name_from_metadata() -> str | None:
     from importlib import metadata
 
     for name in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
+        with suppress(metadata.PackageNotFoundError, OSError, TypeError, ValueError):
             return f"{name}-{metadata.version(name)}"
     return None
 

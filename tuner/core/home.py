@@ -5,6 +5,10 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+# Stands in where the environment names no folder. Nothing can be made under it, even by root.
+_NOWHERE = Path(os.devnull, "tuner")
+_NO_HOME = "this user has no home folder, or the working folder is gone; set TUNER_HOME"
+
 
 @dataclass(frozen=True)
 class Home:
@@ -12,14 +16,26 @@ class Home:
 
     @classmethod
     def from_environment(cls) -> "Home":
+        """Never raises: without a usable path, the home reads as empty and cannot be written."""
         state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        root = os.environ.get("TUNER_HOME") or f"{state}/tuner"
-        # Unlike Path.expanduser, this does not raise for a user who has no home folder.
-        return cls(Path(os.path.expanduser(root)).absolute())
+        root = os.path.expanduser(os.environ.get("TUNER_HOME") or f"{state}/tuner")
+        try:
+            return cls(_NOWHERE if root.startswith("~") else Path(root).absolute())
+        except OSError:
+            return cls(_NOWHERE)
+
+    @property
+    def problem(self) -> str | None:
+        return _NO_HOME if self.root == _NOWHERE else None
+
+    def create(self) -> None:
+        if self.problem:
+            raise OSError(self.problem)
+        self.root.mkdir(parents=True, exist_ok=True)
 
     def folder(self, name: str) -> Path:
         """A private subfolder, made if need be."""
-        self.root.mkdir(parents=True, exist_ok=True)
+        self.create()
         (self.root / name).mkdir(mode=0o700, exist_ok=True)
         return self.root / name
 

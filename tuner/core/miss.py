@@ -1,12 +1,14 @@
 """A miss, and the file in the spool that reports it."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput
+from tuner.core.files import read_regular
 from tuner.core.home import Home
 from tuner.core.key import Key, digest
 
@@ -32,6 +34,11 @@ class Miss(NamedTuple):
 
     def encode(self) -> str:
         return json.dumps({"format": SPOOL_FORMAT, **self._asdict(), "key": self.key._asdict()})
+
+    @classmethod
+    def read(cls, path: Path) -> "Miss":
+        """A link is not followed, since it could lead anywhere."""
+        return cls.decode(read_regular(path, MAX_SPOOL_FILE_BYTES, os.O_NOFOLLOW))
 
     @classmethod
     def decode(cls, content: bytes) -> "Miss":
@@ -72,8 +79,7 @@ def recordings_in(home: Home) -> dict[Path, Key | None]:
     found: dict[Path, Key | None] = dict.fromkeys((home.root / "recordings").glob("*"))
     for folder in found:
         with suppress(OSError, BadInput):
-            if (folder / RECORDED_MISS).is_file():
-                found[folder] = Miss.decode((folder / RECORDED_MISS).read_bytes()).key
+            found[folder] = Miss.read(folder / RECORDED_MISS).key
     return found
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.core import lockfiles
-from tuner.core.files import read_at_most
+from tuner.core.files import read_regular
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.space import Config
@@ -48,7 +48,7 @@ def servers_in(home: Home) -> list[Server]:
     servers: dict[str, Server] = {}
     for running, paths in zip((True, False), _records(home), strict=True):
         ranks = defaultdict(list)
-        for name, configs in filter(None, map(_read, paths)):
+        for name, configs in filter(None, map(read_record, paths)):
             ranks[name].append(configs)
         for name in ranks.keys() - servers.keys():
             merged = defaultdict(set)
@@ -72,7 +72,7 @@ def prune(home: Home, restarted: str | None = None) -> None:
     for place, path in enumerate(stopped):
         with suppress(OSError):
             old = place >= _MAX_STOPPED or path.stat().st_mtime < time.time() - _KEPT_SECONDS
-            if old or (restarted is not None and (_read(path) or [None])[0] == restarted):
+            if old or (restarted is not None and (read_record(path) or [None])[0] == restarted):
                 path.unlink()
 
 
@@ -85,10 +85,10 @@ def _records(home: Home) -> tuple[list[Path], list[Path]]:
     return [path for path in paths if path in live], [path for path in paths if path not in live]
 
 
-def _read(path: Path) -> tuple[str, dict[Key, Config]] | None:
+def read_record(path: Path) -> tuple[str, dict[Key, Config]] | None:
     """None if it is damaged, or from a later release."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        record = json.loads(read_at_most(path, _MAX_RECORD_BYTES))
+        record = json.loads(read_regular(path, _MAX_RECORD_BYTES))
         if record["format"] == RECORD_FORMAT:
             configs = {Key(*map(str, key)): Config(config) for *key, config in record["configs"]}
             return str(record["name"]), configs

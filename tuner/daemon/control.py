@@ -6,6 +6,7 @@ The lock tells whether one is running, so a killed daemon leaves nothing stale.
 import fcntl
 import json
 import os
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -15,15 +16,18 @@ from typing import Any
 import psutil
 
 from tuner.core.errors import BadInput, TunerError
-from tuner.core.files import try_lock
+from tuner.core.files import read_regular, try_lock
 from tuner.core.home import Home, write_atomically
 from tuner.daemon.process import python_command
 from tuner.settings import Settings
 
 READY = "ready"  # a detached daemon's last line to the process that started it
 
-_REPORT = "daemon.json"
+_SERVICE = "tuner.daemon.service"
+_DAEMON_COMMAND = re.compile(f"{_SERVICE}|daemon start .*--foreground")
+_MAX_REPORT_BYTES = 2**24
 _START_SECONDS, _STOP_SECONDS = 300.0, 20.0
+_SILENT_SECONDS = 10.0  # a daemon writes its report as soon as it has the lock
 _LOOK_SECONDS = 0.5  # `is_running` holds the lock for a moment too
 
 
@@ -31,7 +35,7 @@ class DaemonLock:
     """Held by the daemon for as long as its process lives."""
 
     def __init__(self, home: Home) -> None:
-        home.root.mkdir(parents=True, exist_ok=True)
+        home.create()
         self._home = home
         self._lock = os.open(lock_file(home), os.O_RDWR | os.O_CREAT, 0o644)
         deadline = time.monotonic() + _LOOK_SECONDS
@@ -39,42 +43,66 @@ class DaemonLock:
             if time.monotonic() > deadline:
                 raise TunerError(f"a daemon is already running in {home.root}")
             time.sleep(0.02)
-        self._last: dict[str, Any] | None = None
         self.report({})
 
     @property
     def is_intact(self) -> bool:
-        """False once the home has been deleted, after which another daemon could start in it."""
+        """False once the file has been deleted, after which another daemon could start."""
         try:
             return os.path.samestat(os.fstat(self._lock), lock_file(self._home).stat())
         except OSError:
             return False
 
     def report(self, facts: dict[str, Any]) -> None:
-        if facts != self._last:
-            write_atomically(self._home.root / _REPORT, json.dumps({"pid": os.getpid(), **facts}))
-            self._last = facts
+        """Written again if it has been damaged or removed, as by a cleaner of old files."""
+        text, path = json.dumps({"pid": os.getpid(), **facts}), report_file(self._home)
+        with suppress(OSError, BadInput):
+            if read_regular(path, _MAX_REPORT_BYTES) == text.encode():
+                return
+        write_atomically(path, text)
 
 
 def lock_file(home: Home) -> Path:
     return home.root / "daemon.lock"
 
 
+def report_file(home: Home) -> Path:
+    return home.root / "daemon.json"
+
+
 def is_running(home: Home) -> bool:
     try:
-        with lock_file(home).open("rb") as lock:
-            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
+        lock = os.open(lock_file(home), os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
         return False
+    try:
+        return not try_lock(lock, fcntl.LOCK_SH)
+    finally:
+        os.close(lock)
 
 
 def last_report(home: Home) -> dict[str, Any]:
     """What the running daemon says of itself. Empty if there is none."""
     try:
-        facts = json.loads((home.root / _REPORT).read_bytes()) if is_running(home) else {}
-    except (OSError, ValueError):
+        if not is_running(home):
+            return {}
+        facts = json.loads(read_regular(report_file(home), _MAX_REPORT_BYTES))
+    except (OSError, ValueError, RecursionError):
         return {}
     return facts if isinstance(facts, dict) else {}
+
+
+def find_process(home: Home) -> psutil.Process | None:
+    """The daemon, if it can be seen from here. In another container, its id means nothing."""
+    lock, reported = str(lock_file(home).resolve()), last_report(home).get("pid")
+    for pid in [reported] * (type(reported) is int) + psutil.pids():
+        with suppress(psutil.Error, OSError, ValueError, OverflowError):
+            process = psutil.Process(pid)
+            is_likely = pid == reported or _DAEMON_COMMAND.search(" ".join(process.cmdline()))
+            # Those that only look at the lock open it for reading.
+            if is_likely and any(f.path == lock and f.mode != "r" for f in process.open_files()):
+                return process
+    return None
 
 
 def start(home: Home) -> bool:
@@ -83,7 +111,7 @@ def start(home: Home) -> bool:
     if _await_ready(home):
         return False
     child = subprocess.Popen(
-        python_command("tuner.daemon.service"),
+        python_command(_SERVICE),
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         start_new_session=True,
     )  # fmt: skip
@@ -100,27 +128,29 @@ def start(home: Home) -> bool:
 
 def stop(home: Home) -> bool:
     """Return once the daemon and its workers are gone. False if none was running."""
-    if not _await_ready(home):
+    if not is_running(home):
         return False
-    facts = last_report(home)
-    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, KeyError):
-        daemon = psutil.Process(facts["pid"])
-        # In another container, that id is some other process's.
-        if any(file.path == str(lock_file(home).resolve()) for file in daemon.open_files()):
+    if (daemon := find_process(home)) is not None:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             for end in (daemon.terminate, daemon.kill):
                 end()
                 if _await_end(daemon):
                     return True
     if is_running(home):
-        raise TunerError(f"the daemon in {home.root} cannot be stopped from here")
+        raise TunerError(f"the holder of {lock_file(home)} cannot be stopped from here")
     return True
 
 
 def _await_ready(home: Home) -> bool:
-    deadline = time.monotonic() + _START_SECONDS
+    began = time.monotonic()
     while is_running(home):
-        if "devices" in last_report(home) or time.monotonic() > deadline:
+        facts, waited = last_report(home), time.monotonic() - began
+        if "devices" in facts or waited > _START_SECONDS:
             return True
+        if not facts and waited > _SILENT_SECONDS:
+            if find_process(home):
+                return True
+            raise TunerError(f"{lock_file(home)} is locked, and no daemon answers")
         time.sleep(0.05)
     return False
 

@@ -14,12 +14,13 @@ from time import monotonic
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
+from tuner.core import incidents
 from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
 from tuner.daemon import cleanup
 from tuner.daemon.capabilities import chosen_devices
-from tuner.daemon.control import READY, DaemonLock
+from tuner.daemon.control import READY, DaemonLock, lock_file
 from tuner.daemon.health import Heartbeat
 from tuner.daemon.intake import Intake
 from tuner.daemon.jobstore import LocalJobStore
@@ -29,7 +30,7 @@ from tuner.daemon.precompile import Precompiler
 from tuner.daemon.process import Postponed
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
-from tuner.db.engine import Damaged
+from tuner.db.engine import Damaged, DatabaseError
 from tuner.db.queue import RENEW_SECONDS, State
 from tuner.devices import detect
 from tuner.settings import Settings
@@ -38,6 +39,7 @@ log = logging.getLogger("tuner.daemon")
 
 _LOG_BYTES, _OLD_LOGS = 4 * 2**20, 3
 _REPEAT_ERROR_SECONDS = 60.0
+_VERIFY_SECONDS = 3600.0
 
 
 def run(home: Home, on_ready: Callable[[], None], *, echo: bool) -> None:
@@ -47,7 +49,7 @@ def run(home: Home, on_ready: Callable[[], None], *, echo: bool) -> None:
     lock = DaemonLock(home)
     _start_logging(home, echo)
     with (
-        Store(home, repair=True) as store,
+        Store(home, verify=True) as store,
         Scheduler(LocalJobStore(store), home, settings, devices) as scheduler,
     ):
         service = Service(store, scheduler, lock)
@@ -70,6 +72,8 @@ class Service:
         self._stopping = threading.Event()
         self._fatal: TunerError | None = None
         self._complained_at: dict[str, float] = {}
+        self._errors: dict[str, str] = {}  # by task, for as long as it fails
+        self._repairing = threading.Lock()
 
     def serve(self, on_ready: Callable[[], None]) -> None:
         if port := self._settings.metrics_port:
@@ -95,6 +99,7 @@ class Service:
             timers.add_job(
                 self._guarded, "interval", [task], seconds=seconds, next_run_time=datetime.now(UTC)
             )
+        timers.add_job(self._guarded, "interval", [self._store.verify], seconds=_VERIFY_SECONDS)
         timers.start()
         try:
             on_ready()
@@ -156,26 +161,45 @@ class Service:
                 "backends": self._settings.backends,
                 "devices": self._scheduler.describe(),
                 "abilities": self._scheduler.abilities(),
+                "errors": list(filter(None, [self._intake.problem, *self._errors.copy().values()])),
             }
         )
+
+    def _repair(self, damage: Damaged) -> None:
+        """Jobs that were running lose their leases. Tasks that meet it meanwhile skip a turn."""
+        if self._store.database.is_shared or not self._lock.is_intact:
+            self.stop(damage)
+        elif self._repairing.acquire(blocking=False):
+            try:
+                if not self._store.repair():
+                    text = f"{damage.name} was opened again: {damage.cause}"
+                    incidents.record(self._store.home, text, is_loss=False)
+            finally:
+                self._repairing.release()
 
     def _guarded(self, task: Callable[[], object]) -> None:
         """A full disk or a database that is away must not end the daemon, nor flood its log."""
         if not self._lock.is_intact:
-            self.stop(TunerError(f"{self._store.home.root} has been deleted"))
+            self.stop(TunerError(f"{lock_file(self._store.home)} has been deleted"))
         if self._stopping.is_set():
             return
         # These take as long as their backlog. Each compile has a time limit of its own.
-        is_bounded = task not in (self._precompiler.run, self._outdated.run, self._prune)
+        unbounded = (self._precompiler.run, self._outdated.run, self._prune, self._store.verify)
         name = task.__qualname__
         try:
-            with self._heartbeat.watching(name) if is_bounded else nullcontext():
-                task()
+            try:
+                with nullcontext() if task in unbounded else self._heartbeat.watching(name):
+                    task()
+            except Damaged as damage:
+                self._repair(damage)
+            self._errors.pop(name, None)
         except Postponed:
             return
-        except Damaged as error:
-            self.stop(error)
         except Exception as error:
+            # `wait` would otherwise wait for ever for what these do.
+            awaited = (self._take_in, self._precompiler.run, self._store.publisher.publish)
+            if task in awaited and isinstance(error, OSError | DatabaseError):
+                self._errors[name] = summary(error)
             if monotonic() > self._complained_at.get(name, 0):
                 self._complained_at[name] = monotonic() + _REPEAT_ERROR_SECONDS
                 log.error(

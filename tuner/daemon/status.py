@@ -4,7 +4,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from tuner.client.hold import is_held
-from tuner.core import registry
+from tuner.core import incidents, registry
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key
@@ -12,7 +12,7 @@ from tuner.core.server_records import Server, servers_in
 from tuner.core.space import INCUMBENT, Config
 from tuner.core.trial import Winner
 from tuner.daemon import control
-from tuner.daemon.intake import unread
+from tuner.daemon.intake import spool_problem, unread
 from tuner.daemon.precompile import pending_count
 from tuner.db import Store
 from tuner.db.queue import Abilities, Job, State
@@ -38,6 +38,12 @@ def outstanding(home: Home, store: Store | None) -> str | None:
     return None if store.publisher.is_current() else "winners are still to be published"
 
 
+def problems(home: Home) -> list[str]:
+    """What keeps misses from being taken in, or winners from being served, at this moment."""
+    found = [spool_problem(home), *control.last_report(home).get("errors", [])]
+    return list(filter(None, dict.fromkeys(found)))
+
+
 def daemon_status(home: Home) -> dict[str, Any]:
     """What is known without the database."""
     facts = control.last_report(home)
@@ -50,6 +56,8 @@ def daemon_status(home: Home) -> dict[str, Any]:
         "triton": facts.get("triton"),
         "devices": facts.get("devices", []),
         "spooled": sum(1 for _ in home.spool.glob("[!.]*.json")),
+        "problems": problems(home),
+        "incidents": incidents.recent(home),
     }
 
 

@@ -3,16 +3,18 @@
 import json
 import os
 import re
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, Double, Engine, Table, Text, engine, event, exc, func, sql
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.pool import NullPool, QueuePool
 
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
@@ -20,7 +22,8 @@ from tuner.core.home import Home
 _BUSY_SECONDS = 30
 _OUTAGE_SECONDS, _RECONNECT_SECONDS = 60.0, 0.25
 _CONNECTIONS = 3  # for each process; every node's count toward the server's max_connections
-_SIGNS_OF_DAMAGE = re.compile("malformed|not a database")
+_SIGNS_OF_DAMAGE = re.compile("malformed|not a database|unsupported file format|decode to UTF-8")
+_SHORT_READ = "SQLITE_IOERR_SHORT_READ"  # a truncated log; other I/O errors may be a full disk's
 _BAD_URL = (
     "TUNER_DATABASE_URL must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME,"
     " with special characters percent-encoded"
@@ -41,7 +44,19 @@ class DatabaseError(TunerError):
 
 
 class Damaged(DatabaseError):
-    """The SQLite file is corrupt."""
+    """The SQLite file is corrupt, or is no longer the one that was opened."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"{self.name} is damaged ({self.cause}); `tuner daemon start` rebuilds it"
+
+
+def parts_of(file: Path) -> list[Path]:
+    """A SQLite database, its write-ahead log and the log's index."""
+    return [Path(f"{file}{suffix}") for suffix in ("", "-wal", "-shm")]
 
 
 def sqlite_url(file: Path) -> URL:
@@ -71,11 +86,16 @@ class _OutagePolicy(threading.local):
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
+    """It creates no SQLite file. `read_only` writes nothing, not even beside the file."""
+
+    def __init__(self, url: URL, *, read_only: bool = False) -> None:
         self._url, self._outage_policy = url, _OutagePolicy()
+        self._idle, self._transactions = threading.Condition(), 0
+        self._opened: dict[Path, os.stat_result] = {}
+        self._read_only = read_only
         self.file = Path(url.database or "") if url.drivername == "sqlite" else None
         if self.file is not None:
-            self.name, self._engine = str(self.file), _sqlite_engine(url)
+            self.name, self._engine = str(self.file), _sqlite_engine(self.file, read_only)
         else:
             self.name = url.set("postgresql", query={}).render_as_string(hide_password=True)
             self._engine = _postgres_engine(url)
@@ -130,10 +150,40 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        self._opened = {}
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Closes every connection, and keeps other threads from opening one meanwhile."""
+        with self._idle:
+            self._idle.wait_for(lambda: not self._transactions)
+            self.close()
+            yield
+
+    def check_files(self) -> None:
+        """SQLite goes on writing to a file that has been deleted, and reports success."""
+        for path, opened in self._opened.items():
+            try:
+                now = path.stat()
+            except FileNotFoundError:
+                raise Damaged(self.name, f"{path.name} has been deleted") from None
+            if not os.path.samestat(now, opened):
+                raise Damaged(self.name, f"{path.name} has been replaced")
+            if now.st_size < opened.st_size and not path.name.endswith("-wal"):
+                raise Damaged(self.name, f"{path.name} has been truncated")
+
+    def _note_files(self) -> None:
+        """The pool keeps a connection open from now on, so SQLite deletes none of them."""
+        if self.file is not None and not self._read_only and not self._opened:
+            with suppress(OSError):
+                self._opened = {path: path.stat() for path in parts_of(self.file)}
 
     @contextmanager
     def _transaction(self, sqlite_opening: str, isolation: str = "") -> Iterator[Connection]:
+        with self._idle:
+            self._transactions += 1
         try:
+            self.check_files()
             with self._connect() as connection:
                 if self.is_shared and isolation:
                     connection.execution_options(isolation_level=isolation)
@@ -141,16 +191,24 @@ class Database:
                     if not self.is_shared:
                         connection.exec_driver_sql(sqlite_opening)
                     yield connection
+                self._note_files()
         except exc.TimeoutError:
             raise DatabaseError(f"database {self.name}: it does not answer") from None
         except (exc.DBAPIError, self._engine.dialect.loaded_dbapi.Error) as error:
-            told = self._without_password(str(getattr(error, "orig", error)))
-            cause = " ".join(told.split())[:300]
-            if self.file is not None and _SIGNS_OF_DAMAGE.search(cause):
-                raise Damaged(
-                    f"{self.name} is damaged ({cause}); `tuner daemon start` sets it aside"
-                ) from None
+            original = getattr(error, "orig", error)
+            cause = " ".join(self._without_password(str(original)).split())[:300]
+            is_cut_short = getattr(original, "sqlite_errorname", None) == _SHORT_READ
+            if self.file is not None and (is_cut_short or _SIGNS_OF_DAMAGE.search(cause)):
+                raise Damaged(self.name, cause) from None
             raise DatabaseError(f"database {self.name}: {cause}") from None
+        except UnicodeDecodeError:  # SQLite's message quotes a schema that is junk
+            if self.file is None:
+                raise
+            raise Damaged(self.name, "its schema cannot be read") from None
+        finally:
+            with self._idle:
+                self._transactions -= 1
+                self._idle.notify_all()
 
     def _connect(self) -> Connection:
         deadline = time.monotonic() + _OUTAGE_SECONDS
@@ -175,15 +233,36 @@ class Database:
         return text
 
 
-def _sqlite_engine(url: URL) -> Engine:
-    made = engine.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1)
-    event.listen(made, "connect", _configure_sqlite)
-    return made
+def connect_read_only(file: Path) -> sqlite3.Connection:
+    """Even a reader needs the log's index, which it cannot make in a read-only folder."""
+    _, has_log, has_index = (part.exists() for part in parts_of(file))
+    how = "immutable=1" if not has_log else "readonly_shm=1" if has_index else "vfs=unix-none"
+    connection = _connect_sqlite(file, f"mode=ro&{how}")
+    if has_log and not has_index:  # it is then built in memory; without a lock, in that VFS
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return connection
 
 
-def _configure_sqlite(connection: Any, _record: Any) -> None:
-    connection.isolation_level = None  # transactions are begun by hand
-    connection.execute("PRAGMA synchronous = NORMAL")
+def _sqlite_engine(file: Path, read_only: bool) -> Engine:
+    def connect() -> sqlite3.Connection:
+        connection = _connect_sqlite(file, "mode=rw")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        return connection
+
+    url = sqlite_url(file)
+    if read_only:  # no pool, since an immutable connection never sees a later change
+        return engine.create_engine(
+            url, creator=lambda: connect_read_only(file), poolclass=NullPool
+        )
+    return engine.create_engine(url, creator=connect, poolclass=QueuePool, max_overflow=-1)
+
+
+def _connect_sqlite(file: Path, options: str) -> sqlite3.Connection:
+    """Transactions are begun by hand."""
+    uri = f"{file.absolute().as_uri()}?{options}"
+    return sqlite3.connect(
+        uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
 
 
 def _postgres_engine(url: URL) -> Engine:

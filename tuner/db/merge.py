@@ -11,9 +11,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection, Table, func, select, text
 
 from tuner.core.errors import BadInput
+from tuner.db import schema
 from tuner.db.engine import Database, sqlite_url
+from tuner.db.locks import locked
 from tuner.db.results import next_revision
-from tuner.db.store import Store, ensure_current, require_sound
+from tuner.db.store import Store, lock_of
 from tuner.db.tables import key_of, metadata, origin
 
 _TABLES = [table for table in metadata.tables.values() if table is not origin]
@@ -41,8 +43,9 @@ def _opened(file: Path) -> Database:
     if not file.is_file():
         raise BadInput(f"there is no database at {file}")
     source = Database(sqlite_url(file))
-    require_sound(source)
-    ensure_current(source)
+    schema.require_sound(source)
+    with locked(lock_of(file)):
+        schema.upgrade(source)
     return source
 
 

@@ -10,33 +10,36 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
 from sqlalchemy import Connection, select, union_all
 
+from tuner.core import incidents
 from tuner.core.home import Home, write_atomically
 from tuner.core.snapshot import (
     ADDED_COLUMNS,
     POINTER,
     SCHEMA,
-    SNAPSHOT_FORMAT,
     Place,
+    checksum,
+    matches_checksum,
     newest_snapshot,
+    snapshots_in,
 )
-from tuner.db.engine import Database
+from tuner.db.engine import Damaged, Database
+from tuner.db.locks import locked
+from tuner.db.salvage import Stamp, readable_rows, stamp_of
 from tuner.db.tables import bans, origin, winners
 
 _KEPT = 3  # a reader may have read the pointer just before it moved
 _COLUMNS = ("id", "target", "shape", "config", *Place._fields, *ADDED_COLUMNS)
-
-
-Stamp = tuple[str, int]  # a database, and its revision
+_DETAILS = ("id", "kernel", "time_us", "default_us", "stock_us", "error", "reason")
+_SETTLED_SECONDS = 0.1  # a write within one tick of the file system's clock changes no time
 
 
 class Changes(NamedTuple):
     stamp: Stamp
     is_whole: bool  # if so, they build on no earlier snapshot
     bans: list[tuple[Any, ...]]
-    winners: list[tuple[Any, ...]]
+    winners: list[tuple[Any, ...]]  # _COLUMNS, then the rest of _DETAILS
 
 
 class Feed:
@@ -47,13 +50,13 @@ class Feed:
 
     def stamp(self) -> Stamp:
         with self._database.read() as connection:
-            return _stamp(connection)
+            return self._stamp(connection)
 
     def changes(self, after: Stamp | None) -> Changes:
         with self._database.read() as connection:
-            stamp = _stamp(connection)
-            banned = select(bans.c.id, bans.c.config)
-            changed: Any = select(*(winners.c[name] for name in _COLUMNS))
+            stamp = self._stamp(connection)
+            banned = select(bans.c.id, bans.c.config, bans.c.reason)
+            changed: Any = select(*(winners.c[name] for name in (*_COLUMNS, *_DETAILS[1:])))
             is_whole = after is None or after[0] != stamp[0] or after[1] > stamp[1]
             if after is not None and not is_whole:
                 banned = banned.where(bans.c.revision > after[1])
@@ -63,11 +66,18 @@ class Feed:
             rows = (list(map(tuple, connection.execute(query))) for query in (banned, changed))
             return Changes(stamp, is_whole, *rows)
 
+    def _stamp(self, connection: Connection) -> Stamp:
+        rows = connection.execute(select(origin)).all()
+        if len(rows) != 1 or type(rows[0].revision) is not int:
+            raise Damaged(self._database.name, "its revision cannot be read")
+        return rows[0].database, rows[0].revision
+
 
 class Publisher:
     def __init__(self, feed: Feed, home: Home) -> None:
         self._feed, self._home = feed, home
         self._lock = threading.Lock()
+        self._verified: tuple[object, Stamp | None] = None, None  # a file's identity, and its stamp
 
     def current(self) -> Path | None:
         try:
@@ -76,73 +86,112 @@ class Publisher:
             return None
 
     def is_current(self) -> bool:
-        return _stamp_of(self.current()) == self._feed.stamp()
+        return self._stamp_if_intact(self.current()) == self._feed.stamp()
 
     def publish(self, *, verify: bool = False) -> None:
-        """Bring the snapshot up to date. With `verify`, also if it is damaged deep inside."""
+        """Bring the snapshot up to date, or write it again if it is damaged.
+
+        A file that has not been written to since it was checked is read again only with `verify`.
+        """
         if not verify and self.is_current():
             return
-        self._home.snapshots.mkdir(parents=True, exist_ok=True)
-        file_lock = FileLock(self._home.folder("locks") / "publish")
-        with self._lock, file_lock:
+        folder, lock = self._home.snapshots, self._home.folder("locks") / "publish"
+        folder.mkdir(exist_ok=True)
+        with self._lock, locked(lock):
+            self._verified = None, None
             base = self.current()
-            changes = self._feed.changes(published := _stamp_of(base, verify))
+            changes = self._feed.changes(published := self._stamp_if_intact(base))
             if changes.stamp == published:
                 return
-            # Readers tell snapshots apart by name, and a restored database reuses numbers.
-            path = self._home.snapshots / f"{changes.stamp[1]:08}-{secrets.token_hex(3)}.sqlite"
-            try:
-                _write(path, None if changes.is_whole else base, changes)
-                write_atomically(self._home.snapshots / POINTER, path.name)
-            except BaseException:
-                path.unlink(missing_ok=True)
-                raise
-            self._prune(path)
+            served = base or next(iter(snapshots_in(folder)), None)
+            if served and changes.is_whole:
+                self._keep_if_dropped(served, changes)
+            is_damaged = base is not None and not published and matches_checksum(base) is False
+            path = _write(folder, None if changes.is_whole else base, changes)
+            write_atomically(folder / POINTER, path.name)
+            if is_damaged or (served and not base):
+                text = f"{base or folder / POINTER} was damaged or missing, and is written again"
+                incidents.record(self._home, text, is_loss=False)
+            _prune(folder, path, base if is_damaged else None)
 
-    def _prune(self, current: Path) -> None:
-        others = [path for path in self._home.snapshots.glob("*.sqlite") if path != current]
-        for path in sorted(others, key=lambda path: -path.stat().st_mtime_ns)[_KEPT - 1 :]:
-            path.unlink(missing_ok=True)
-        for leftover in self._home.snapshots.glob(".*.tmp"):
-            if leftover.stat().st_mtime < time.time() - 60:
-                leftover.unlink(missing_ok=True)
+    def _stamp_if_intact(self, path: Path | None) -> Stamp | None:
+        """None if there is no snapshot that could be built on."""
+        if path is None:
+            return None
+        try:
+            facts = path.stat()
+        except OSError:
+            return None
+        verified, identity = self._verified, (path, facts.st_ino, facts.st_size, facts.st_ctime_ns)
+        if verified[0] != identity:
+            is_settled = facts.st_ctime < time.time() - _SETTLED_SECONDS
+            verified = identity, stamp_of(path) if matches_checksum(path) else None
+            if is_settled and verified[1]:
+                self._verified = verified
+        return verified[1]
+
+    def _keep_if_dropped(self, served: Path, changes: Changes) -> None:
+        """Another database, or an older state of this one, may lack winners that are served."""
+        if matches_checksum(served) is False:
+            return
+        known = {row[0] for row in (*changes.winners, *changes.bans)}
+        if dropped := sum(row["id"] not in known for row in readable_rows(served, "winners")):
+            aside = Home(self._home.folder("replaced"))
+            kept = Path(shutil.copyfile(served, aside.folder("snapshots") / served.name))
+            _prune(aside.snapshots, kept, None)
+            text = (
+                f"the database lacks {dropped} of the winners in {served}, which are no longer"
+                f" served; `TUNER_HOME={aside.root} TUNER_DATABASE_URL= tuner export FILE` saves"
+                " them for `tuner import`"
+            )
+            incidents.record(self._home, text, is_loss=True)
 
 
-def _write(path: Path, base: Path | None, changes: Changes) -> None:
-    if base is not None:
-        shutil.copyfile(base, path)
+def _write(folder: Path, base: Path | None, changes: Changes) -> Path:
+    # Readers tell snapshots apart by name, and a restored database reuses numbers.
+    stem = f"{changes.stamp[1]:08}-{secrets.token_hex(3)}"
+    partial = folder / f".{stem}.tmp"
+    try:
+        if base is not None:
+            shutil.copyfile(base, partial)
+        _apply(partial, changes)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        return partial.rename(folder / f"{stem}-{checksum(partial)}.sqlite")
+    except sqlite3.Error as error:
+        raise OSError(f"no snapshot can be written in {folder}: {error}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _apply(path: Path, changes: Changes) -> None:
+    tables = {
+        "winners": (_COLUMNS, (row[: len(_COLUMNS)] for row in changes.winners)),
+        "details": (_DETAILS, ((row[0], *row[len(_COLUMNS) :]) for row in changes.winners)),
+    }
     with closing(sqlite3.connect(path)) as snapshot:
         # No journal: nothing points to the file until it is whole.
         snapshot.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;")
-        if base is None:
+        if changes.is_whole:
             snapshot.executescript(SCHEMA)
         with snapshot:
-            snapshot.executemany("INSERT OR IGNORE INTO bans VALUES (?, ?)", changes.bans)
-            cleared = (ban[:1] for ban in changes.bans)
-            snapshot.executemany("DELETE FROM winners WHERE id = ?", cleared)
-            snapshot.executemany(
-                f"INSERT OR REPLACE INTO winners VALUES ({', '.join('?' * len(_COLUMNS))})",
-                changes.winners,
-            )
+            snapshot.executemany("INSERT OR IGNORE INTO bans VALUES (?, ?, ?)", changes.bans)
+            for table, (columns, rows) in tables.items():
+                cleared = (ban[:1] for ban in changes.bans)
+                snapshot.executemany(f"DELETE FROM {table} WHERE id = ?", cleared)
+                marks = ", ".join("?" * len(columns))
+                snapshot.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
             snapshot.execute("DELETE FROM stamp")
             snapshot.execute("INSERT INTO stamp VALUES (?, ?)", changes.stamp)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
-def _stamp(connection: Connection) -> Stamp:
-    row = connection.execute(select(origin)).one()
-    return row.database, row.revision
-
-
-def _stamp_of(path: Path | None, verify: bool = False) -> Stamp | None:
-    """None if there is no snapshot that could be built on."""
-    if path is None:
-        return None
-    uri = f"{path.as_uri()}?immutable=1&mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as snapshot:
-        sound = not verify or snapshot.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
-        if sound and snapshot.execute("PRAGMA user_version").fetchone() == (SNAPSHOT_FORMAT,):
-            found: Stamp | None = snapshot.execute("SELECT * FROM stamp").fetchone()
-            return found
-    return None
+def _prune(folder: Path, current: Path, damaged: Path | None) -> None:
+    others = [path for path in snapshots_in(folder) if path not in (current, damaged)]
+    for path in filter(None, (*others[_KEPT - 1 :], damaged)):
+        with suppress(OSError):
+            path.unlink()
+    for leftover in folder.glob(".*.tmp"):
+        with suppress(OSError):
+            if leftover.stat().st_mtime < time.time() - 60:
+                leftover.unlink()

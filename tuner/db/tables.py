@@ -103,6 +103,9 @@ winners = _keyed(
     Column("stock_us", Double),
     Column("overrides", Text),  # a JSON list of [first, last, config]
     Index("winners_by_revision", "revision"),
+    Index("winners_by_layer", "layer", "size"),
+    Index("winners_by_batch", "batch", "size"),
+    Index("winners_by_kind", "kind", "size"),
 )
 
 trials = Table(

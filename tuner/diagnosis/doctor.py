@@ -2,26 +2,25 @@
 
 import os
 import platform
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tuner
 from tuner.core.build import triton_build
-from tuner.core.errors import TunerError, summary
+from tuner.core.errors import TunerError
 from tuner.core.home import Home
 from tuner.core.target import CPU, Device
-from tuner.daemon import control
 from tuner.daemon.process import Postponed, Worker, WorkerLost
-from tuner.db import Store
 from tuner.devices.detection import survey
-from tuner.diagnosis import software
+from tuner.diagnosis import software, state
 from tuner.diagnosis.software import Finding
-from tuner.settings import Settings
 
 MOUNTS = Path("/proc/self/mounts")
 
 _NETWORK_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "fuse.sshfs")
+_MIN_FREE_BYTES = 2**20
 _LAUNCH_SECONDS = 120.0
 _SIGNS_OF_A_MISSING_ARCH = ("invalid device function", "no kernel image", "NoBinaryForGpu")
 # By name, since other variables with these prefixes may hold passwords and tokens.
@@ -43,7 +42,6 @@ def examine(home: Home) -> dict[str, Any]:
         *software.check_overrides(),
         *(finding for device in one_of_each.values() for finding in check_launch(device)),
         *check_home(home),
-        *check_daemon(home),
     ]
     return {
         "ok": all(finding.level != "problem" for finding in findings),
@@ -104,31 +102,20 @@ def _diagnose(device: Device, where: str, step: str, failure: str, built_for: li
 def check_home(home: Home) -> Iterator[Finding]:
     existing = next(path for path in (home.root, *home.root.parents) if os.path.exists(path))  # noqa: PTH110
     elsewhere = "set TUNER_HOME to a folder of your own on a local disk"
+    if home.problem:
+        yield Finding("home", "problem", home.problem, elsewhere)
+        return
     if (system := _file_system(existing.resolve())).startswith(_NETWORK_SYSTEMS):
         found = f"{home.root} is on {system}, where SQLite's write-ahead log is unsafe"
         yield Finding("home", "problem", found, elsewhere)
     elif not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         found = f"{home.root} cannot be written, so misses are not tuned"
         yield Finding("home", "warning", found, elsewhere)
+    elif (disk := shutil.disk_usage(existing)).total > 0 and disk.free < _MIN_FREE_BYTES:
+        yield Finding("home", "problem", f"the disk of {home.root} is full", "free some of it")
     else:
         yield Finding("home", "ok", str(home.root))
-    for check, read in (("settings", Settings.load), ("database", Store.existing)):
-        try:
-            read(home)
-        except (TunerError, OSError) as error:
-            yield Finding(check, "problem", summary(error), f"mend the {check} as that says")
-
-
-def check_daemon(home: Home) -> Iterator[Finding]:
-    theirs = control.last_report(home).get("triton")
-    if theirs is None:
-        yield Finding("daemon", "warning", "none is running, so misses wait", "tuner daemon start")
-    elif theirs != triton_build():
-        found = f"the daemon runs on {theirs}, and this environment on {triton_build()}"
-        remedy = "tuner daemon stop, then start it from the server's environment"
-        yield Finding("daemon", "problem", found, remedy)
-    else:
-        yield Finding("daemon", "ok", f"it runs on {theirs}")
+    yield from state.check(home)
 
 
 def _file_system(path: Path) -> str:
