@@ -10,6 +10,7 @@ def test_a_default_fits_and_uses_the_matrix_unit(site):
     (row,) = site.json(f"check --target gfx1201 {GEMM}")
     assert (row["fits"], row["matrix_unit"], row["spills"]) == (True, True, 0)
     assert 0 < row["shared_bytes"] <= 65536
+    assert 0 < row["registers"] * row["waves_per_simd"] <= 1536
 
 
 @pytest.mark.slow

@@ -95,11 +95,15 @@ def check(
         print_json([fit._asdict() for fit in fits])
     else:
         print_table(
-            ("shape", "fits", "shared bytes", "spills", "matrix unit", "config"),
+            (
+                "shape", "fits", "shared bytes", "registers", "spills", "waves/SIMD",
+                "matrix unit", "config",
+            ),
             (
                 (
                     f"{fit.kernel} {shape_text(fit.shape)}", _yes(fit.fits), fit.shared_bytes,
-                    fit.spills, _yes(fit.matrix_unit), fit.config,
+                    fit.registers, fit.spills, fit.waves_per_simd, _yes(fit.matrix_unit),
+                    fit.config,
                 )
                 for fit in fits
             ),

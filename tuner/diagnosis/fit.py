@@ -20,6 +20,8 @@ class Fit(NamedTuple):
     shared_bytes: int | None  # the most that one of its launches needs
     fits: bool
     spills: int | None
+    registers: int | None
+    waves_per_simd: int | None  # the fewest
     matrix_unit: bool
     problem: str | None
 
@@ -63,6 +65,8 @@ def _fit(key: Key, config: Config, compiled: Compiled) -> Fit:
         shared_bytes=max((binary.shared_bytes for binary in binaries), default=None),
         fits=compiled.problem is None,
         spills=max((b.spills for b in binaries if b.spills is not None), default=None),
+        registers=max((b.registers for b in binaries if b.registers), default=None),
+        waves_per_simd=min((b.waves_per_simd for b in binaries if b.waves_per_simd), default=None),
         matrix_unit=any(binary.matrix_unit for binary in binaries),
         problem=compiled.problem,
     )
