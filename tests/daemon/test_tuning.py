@@ -73,3 +73,11 @@ def test_a_kernel_with_a_reference_takes_nothing_on_trust(site, tmp_path):
     (key,) = site.json("daemon status")["wrong"]
     assert key["judged_by"] == "reference"
     assert "on trust" not in site.run(f"show {key['job']}").stdout
+
+
+def test_a_config_that_spills_badly_is_not_timed(gpu_site):
+    gpu_site.configure(wait_for_idle=False, compile_workers=1)
+    gpu_site.run("tune fragile n=300")
+    assert gpu_site.sql("SELECT config, detail FROM trials WHERE outcome = 'unfit'") == [
+        ('{"step":1}', "it spills 300 registers")
+    ]

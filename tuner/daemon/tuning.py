@@ -33,6 +33,7 @@ _NOISE, _INTERPRETER_NOISE = 1.02, 1.5  # ratios within which two short timings 
 _HOPELESS = 2.0  # a library that is this far behind at the top is raced no further
 _GRACE_SECONDS = 60.0
 _MAX_FAULTS_PER_CONFIG = 3  # then the job goes on without it: it may be what exhausts the host
+_MAX_EXTRA_SPILLS = 64  # registers, beyond the timed config that spills least
 _CALLS_PER_REQUEST = 16  # about as many as a race or an audit makes of a slow config
 
 
@@ -62,6 +63,7 @@ class Tuning:
         self._default = Config(self._tunable.default(self._shape, self._target))
         self._excluded: set[Config] = set()
         self._times: dict[Config, float] = {}
+        self._spills: dict[Config, int] = {}
         self._unconfirmed: list[Trial] = []  # failures that may be the machine's
         self._last_failure = "none is allowed"
         self.trials = 0
@@ -253,10 +255,13 @@ class Tuning:
         if config in self._excluded:
             return None
         try:
-            if (compiled := compiling.result()).problem is None:
+            compiled = compiling.result()
+            if (
+                problem := compiled.problem or self._spill_problem(config, phase, compiled)
+            ) is None:
                 trial, is_certain = self._measure(config, phase), True
             else:
-                trial = Trial(config, phase, compiled.outcome, detail=compiled.problem)
+                trial = Trial(config, phase, compiled.outcome, detail=problem)
                 is_certain = not compiled.timed_out
         except MachineFault as fault:
             self._faults[config] += fault.outcome is not None
@@ -270,6 +275,15 @@ class Tuning:
             self._unconfirmed.append(trial)
             self._count(trial)
         return None if config in self._excluded else trial
+
+    def _spill_problem(self, config: Config, phase: Phase, compiled: Compiled) -> str | None:
+        """AMD only: an NVIDIA binary tells its stack's size, which is not all spills."""
+        if self._target.vendor != "amd" or phase is not Phase.SEARCH or not compiled.binaries:
+            return None
+        spills = self._spills[config] = max(binary.spills or 0 for binary in compiled.binaries)
+        least = min((self._spills[c] for c in self._times if c in self._spills), default=spills)
+        is_hopeless = spills > least + _MAX_EXTRA_SPILLS and config not in self._in_use
+        return f"it spills {spills} registers" if is_hopeless else None
 
     def _measure(self, config: Config, phase: Phase) -> Trial:
         run = self._timer.audit if phase is Phase.AUDIT else self._timer.trial

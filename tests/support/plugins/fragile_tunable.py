@@ -13,8 +13,10 @@ import time
 from pathlib import Path
 
 from tuner import Config, Cost, Size, Space, Tunable
+from tuner.core.tunable import Binary
 
 LIBRARY = Config(backend="blas")
+SPILLING = 300  # the n at which step 1 spills
 
 
 def _provoke(fault):
@@ -66,7 +68,7 @@ class Fragile(Tunable):
     def compile(self, shape, config, target, call):
         _meet_fault(config, "compile")
         (Path(os.environ["TRITON_CACHE_DIR"]) / f"step-{config['step']}").mkdir(exist_ok=True)
-        return []
+        return [Binary("step", 0, False, 300 * config["step"] * (shape["n"] == SPILLING))]
 
     def inputs(self, shape, device):
         import torch
