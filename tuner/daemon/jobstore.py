@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tuner.core import registry
 from tuner.core.errors import TunerError
+from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.server_records import servers_in
 from tuner.core.snapshot import bucketed_fields
@@ -20,7 +21,7 @@ from tuner.db.queue import Abilities, Job
 from tuner.exchange.keys import Versions
 from tuner.exchange.warm_start import warm_starts_for
 
-_MAX_NEIGHBOURS = 8
+_MAX_NEIGHBOURS, _MAX_OTHER_SHAPES = 8, 16
 
 
 class History(NamedTuple):
@@ -33,6 +34,7 @@ class History(NamedTuple):
     bans: frozenset[Config]
     trials: list[Trial]  # of interrupted runs of this job; no time is from another card
     sizes: Sequence[int]  # within the bucket, as applications report them
+    other_shapes: list[tuple[Shape, dict[Config, float]]]  # of the kernel, with their times
 
 
 class Predecessor(NamedTuple):
@@ -86,6 +88,7 @@ class LocalJobStore:
             frozenset(results.bans(key)),
             results.resumable_trials(job),
             self._queue.find([key]).get(key, job).sizes,  # which may have come since the claim
+            results.other_shapes(job, _MAX_OTHER_SHAPES),
         )
 
     def predecessor(self, job: Job) -> Predecessor:

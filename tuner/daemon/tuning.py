@@ -21,7 +21,7 @@ from tuner.daemon.compilers import Compiled, Compilers
 from tuner.daemon.jobstore import History
 from tuner.daemon.process import MachineFault
 from tuner.daemon.timing import TimingClient
-from tuner.search import Explorer, bucket, finalists, judge
+from tuner.search import Explorer, bucket, finalists, judge, nearest_first
 from tuner.search.promotion import contenders
 from tuner.settings import Settings
 
@@ -84,7 +84,7 @@ class Tuning:
             incumbent = incumbent if incumbent == history.winner else self._default
         self._in_use = incumbent, self._default
         seeds = [incumbent, self._default, *borrowed, *history.hints[:_HINTS]]
-        self._search(seeds, history.trials, compiles_at_once)
+        self._search(seeds, history, compiles_at_once)
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
         while True:
             while self._times:
@@ -107,13 +107,18 @@ class Tuning:
         return self._timer.incumbent(self.key, self._settings.trial_seconds)
 
     def _search(
-        self, seeds: Sequence[Config], resumed: Sequence[Trial], at_once: Callable[[], int]
+        self, seeds: Sequence[Config], history: History, at_once: Callable[[], int]
     ) -> None:
         space = self._tunable.space(self._shape, self._target)
         explorer = Explorer(
-            space, seeds, self._is_allowed, trials_for(self._target, self._settings)
+            space,
+            seeds,
+            self._is_allowed,
+            trials_for(self._target, self._settings),
+            self._tunable.cost_model(self._shape, self._target),
+            nearest_first(self._tunable, self._shape, self._target, history.other_shapes),
         )
-        for trial in resumed:
+        for trial in history.trials:
             self._count(trial)
             explorer.tell(trial.config, self._times.get(trial.config))
         start, allowed = monotonic(), self._settings.job_seconds
@@ -133,7 +138,8 @@ class Tuning:
                 for future in filter(done.__contains__, awaited):
                     config = compiling.pop(future)
                     self._try(config, Phase.SEARCH, future)
-                    explorer.tell(config, self._times.get(config))
+                    binaries = () if future.exception() else future.result().binaries
+                    explorer.tell(config, self._times.get(config), binaries)
         finally:
             for future in compiling:
                 future.cancel()

@@ -16,6 +16,7 @@ from sqlalchemy import Connection, delete, func, insert, select, text, update
 from tuner.client.shipped import candidates
 from tuner.client.snapshot import _HISTORY, Snapshot
 from tuner.core.build import version_of
+from tuner.core.fields import Shape
 from tuner.core.key import Key, digest
 from tuner.core.snapshot import ADDED_COLUMNS, Place, key_id
 from tuner.core.space import Config, config_at, read_overrides
@@ -234,6 +235,21 @@ class Results:
         with self._database.read() as connection:
             rows = connection.execute(query.where((trials.c.card == job.card) | of_any_card))
             return [_trial(row) for row in rows]
+
+    def other_shapes(self, job: Job, limit: int) -> list[tuple[Shape, dict[Config, float]]]:
+        """The search's times on the job's card, for the kernel's latest tuned shapes."""
+        alike = {name: value for name, value in job.key._asdict().items() if name != "shape"}
+        latest = select(winners.c.id, winners.c.shape).filter_by(**alike)
+        latest = latest.where(winners.c.id != job.id).order_by(winners.c.revision.desc())
+        timed = select(trials.c.id, trials.c.config, trials.c.time_us).order_by(trials.c.number)
+        timed = timed.filter_by(card=job.card, phase=Phase.SEARCH, outcome=Outcome.OK)
+        times: dict[str, dict[Config, float]] = defaultdict(dict)
+        with self._database.read() as connection:
+            shapes = {row.id: row.shape for row in connection.execute(latest.limit(limit))}
+            timed = timed.where(trials.c.id.in_(shapes), trials.c.time_us > 0)
+            for row in connection.execute(timed):
+                times[row.id][Config(json.loads(row.config))] = row.time_us
+        return [(json.loads(shapes[id]), its_times) for id, its_times in times.items()]
 
     def bans(self, key: Key) -> dict[Config, str]:
         with self._database.read() as connection:

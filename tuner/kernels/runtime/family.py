@@ -4,6 +4,7 @@ tunable.py    the subclass of `Family`, and `TUNABLE`. Lookups import it, so it 
 arguments.py  `Tensors`, `Options`, and the checks that they fit together
 config.py     a config's fields, and the rules that it must obey
 space.py      the default config, the fallbacks and the search space
+cost.py       a config as tile loops, for the search's cost model; only the daemon loads it
 kernel.py     the Triton code, and `plan(call, config, target)`; a package if it is large
 reference.py  in plain torch: `reference(**arguments)`, `inputs(shape, device)` and perhaps
               `backward(saved, needed, *gradients)`
