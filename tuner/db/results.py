@@ -164,7 +164,7 @@ class Results:
         query = select(*(winners.c[name] for name in names), winners.c.reason.like(f"{RECHECKED}%"))
         with self._database.read() as connection:
             rows = connection.execute(query.where(*_having({"target": target})))
-            return [Summary(Key._make(row[:5]), *row[5:]) for row in rows.all()]
+            return [Summary._make((Key._make(row[:5]), *row[5:])) for row in rows.all()]
 
     def shapes(self, **key_parts: str | None) -> set[str]:
         with self._database.read() as connection:

@@ -86,7 +86,7 @@ def _bucketed_fields(key: Key, sizes: list[str], store: Store) -> list[str]:
 def _order(pair: tuple[Winner, Shape]) -> tuple[Any, ...]:
     """Layer by layer, small batches first. Kernels list their batch sizes first."""
     key, fields = pair[0].key, list[Any]()
-    for value in reversed(pair[1].values()):
+    for value in reversed([*pair[1].values()]):
         fields += (value, "") if isinstance(value, int) else (0, str(value))
     return key.target, key.kernel, fields, key
 

@@ -159,7 +159,7 @@ def _stored(store: Store, target: str | None) -> list[tuple[Key, _Gains]]:
         rows = connection.execute(query.where(winners.c.target == target) if target else query)
         for row in chain.from_iterable(rows.partitions(1000)):
             layers[row[:5]][row[5]] = row[6]
-    return [(Key(*each[:2], "", *each[3:]), layers[each]) for each in sorted(layers)]
+    return [(Key._make((*each[:2], "", *each[3:])), layers[each]) for each in sorted(layers)]
 
 
 def _groups(

@@ -92,7 +92,7 @@ class TimingWorker:
         known = Key(*key)
 
         def attempt(harness: Harness) -> Reply:
-            tunable, errors, times = tunable_of(known), dict[Config, float](), []
+            tunable, errors, times = tunable_of(known), dict[Config, float](), list[list[float]]()
             for shape, audited, raced in probes:
                 if times:
                     del harness  # so that only the top's inputs and one more set are ever held
