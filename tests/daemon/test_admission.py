@@ -2,14 +2,25 @@
 
 import socket
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import time
+from functools import partial
 
 import psutil
 import pytest
 from support import kfd
 from support.installation import Installation, until
 
+from tuner.client.hold import Hold
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.core.space import Config
+from tuner.core.target import Device, Target
+from tuner.core.tunable import Cost
+from tuner.daemon import admission, timing
+from tuner.daemon.process import Postponed
+from tuner.devices import kfd as driver
+from tuner.devices.activity import Activity, Monitor
 from tuner.settings import Settings
 
 MASKS = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "0,1")
@@ -87,6 +98,152 @@ def test_only_the_chosen_devices_are_used(host):
     host.miss("toy", m=1, n=1, device=0)
     host.run("daemon start")
     assert "the devices here are gfx1201:64" in host.run("wait --timeout 60").stderr
+
+
+class Card:
+    """One card's Admission, on a clock that only sleeping moves. `changes` are activity by time."""
+
+    def __init__(self, gpu, folder, monkeypatch, **settings):
+        self.now, self.changes, self.sysfs = 100.0, {}, kfd.build(folder / "sys", [gpu])
+        monkeypatch.setenv("TUNER_SYSFS", str(self.sysfs))
+        monkeypatch.setattr(admission, "monotonic", lambda: self.now)
+        monkeypatch.setattr(admission, "sleep", self.sleep)
+        target, (card,) = Target.parse(f"{gpu.arch}:{gpu.units}"), driver.cards(self.sysfs)
+        self.device = Device(0, target, gpu.name, card.identity, {})
+        self.admission = admission.Admission(self.device, Home(folder), Settings(**settings), True)
+
+    def set(self, **activity):
+        kfd.set_activity(self.sysfs, 0, **activity)
+
+    def sleep(self, seconds):
+        self.now += seconds
+        for moment in sorted(moment for moment in self.changes if moment <= self.now):
+            self.set(**self.changes.pop(moment))
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    return lambda gpu=kfd.GFX942, **settings: Card(gpu, tmp_path, monkeypatch, **settings)
+
+
+KEY = Key(*"abcde")
+SHARED = {1: 170 * kfd.GIB, 2: kfd.GIB}
+
+
+@pytest.mark.parametrize(("gpu", "is_busy"), [(kfd.GFX942, True), (kfd.GFX1201, False)])
+def test_only_gfx12_is_doubted_for_staying_at_100(card, gpu, is_busy):
+    card = card(gpu)
+    card.set(busy=100, processes={1: 20 * kfd.GIB})
+    assert "another process" in card.admission.problem()
+    card.sleep(31)
+    assert bool(card.admission.problem()) == is_busy
+
+
+def test_work_beside_a_timing_shows_as_utilization_that_does_not_fall(card):
+    card = card()
+    card.set(busy=100, processes=SHARED)
+    assert card.admission.is_contended()
+    card.changes[card.now + 1] = {"busy": 0, "processes": SHARED}  # it was our own trial
+    assert not card.admission.is_contended()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "processes", "settings"),
+    [
+        (kfd.GFX942, {2: kfd.GIB}, {}),
+        (kfd.GFX942, SHARED, {"wait_for_idle": False}),
+        (kfd.GFX1201, {1: kfd.GIB, 2: kfd.GIB}, {}),
+    ],
+)
+def test_no_time_is_spent_on_a_reading_that_decides_nothing(card, gpu, processes, settings):
+    card = card(gpu, **settings)
+    card.set(busy=100, processes=processes)
+    assert not card.admission.is_contended() and card.now == 100
+
+
+@pytest.mark.parametrize("left", [{1.7: 0}, {0.5: 120, 3: 60, 4: 30, 5: 0}])
+def test_lazily_freed_memory_is_not_taken_for_another_processes(card, left):
+    card = card()
+    card.set(processes={2: 170 * kfd.GIB})
+    card.changes = {100 + t: {"processes": {2: size * kfd.GIB}} for t, size in left.items()}
+    card.admission.postpone_if_crowded(KEY, of_candidate=False)
+    assert not card.changes
+
+
+def test_the_wait_for_freed_memory_ends(card):
+    card = card()
+    card.set(processes={2: 100 * kfd.GIB})
+    card.changes = {100 + t: {"processes": {2: (100 - t) * kfd.GIB}} for t in range(1, 60)}
+    card.admission.await_freed_memory()
+    assert card.now == pytest.approx(115)
+
+
+def test_a_foreground_job_does_not_fail_for_memory_that_is_being_freed(card, tmp_path):
+    card = card()
+    card.set(processes={2: 190 * kfd.GIB})
+    card.changes[card.now + 2] = {}
+    foreground = admission.Admission(card.device, Home(tmp_path), Settings(), False)
+    foreground.require_memory(KEY, Cost(1, 8 * kfd.GIB), None)
+    assert not card.changes
+
+
+class StandinWorker:
+    """Its probe finds no stalls, as on AMD, and it ends when it is stopped."""
+
+    def __init__(self, *_, **__):
+        self.is_alive, self.has_ended = True, False
+
+    def call(self, method, seconds, **arguments):
+        times = {"trial": {"time_us": 1.0}, "race": {"rounds": [[1.0]]}}.get(method, {})
+        return {"outcome": "ok", "held_bytes": 0, **times}
+
+    def stop(self):
+        self.is_alive, self.has_ended = False, True
+
+
+@pytest.fixture
+def timed(card, tmp_path, monkeypatch):
+    """A card, and the daemon's client of a worker on it."""
+    card = card()
+    monkeypatch.setattr(timing, "Worker", StandinWorker)
+    client = timing.TimingClient(card.device, Home(tmp_path), Settings(), card.admission, tmp_path)
+    with closing(client), client.holding(KEY, print):
+        yield card, client
+
+
+@pytest.mark.parametrize("request_", ["trial", "race"])
+def test_a_timing_beside_another_process_is_thrown_away(timed, request_):
+    card, client = timed
+    ask = partial(
+        getattr(client, request_), KEY, Config() if request_ == "trial" else [Config()], 1
+    )
+    ask()
+    card.set(busy=100, processes=SHARED)
+    assert client.audit(KEY, Config(), 1).ok
+    with pytest.raises(Postponed):
+        ask()
+    assert "another process" in card.admission.problem()
+
+
+def test_a_hold_is_granted_only_once_the_workers_memory_is_back(timed, tmp_path):
+    card, _ = timed
+    card.set(processes={2: 170 * kfd.GIB})
+    card.changes[card.now + 1.7] = {}
+    hold = Hold(Home(tmp_path))
+    try:
+        assert hold.acquire() and not card.changes
+    finally:
+        hold.release()
+
+
+def test_nvidia_takes_turns_frees_at_once_and_may_stick(card, tmp_path, monkeypatch):
+    clock, device = card(), Device(0, Target.parse("sm_90:132"), "H100", "GPU-0", {})
+    monkeypatch.setattr(Monitor, "read", lambda _: Activity(1.0, 0, 171 * kfd.GIB, SHARED))
+    nvidia = admission.Admission(device, Home(tmp_path), Settings(), True)
+    nvidia.await_freed_memory()
+    assert nvidia.problem() and not nvidia.is_contended() and clock.now == 100
+    clock.sleep(31)
+    assert not nvidia.problem()
 
 
 def test_hours_may_span_midnight():

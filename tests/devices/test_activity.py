@@ -1,5 +1,9 @@
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
+import pytest
 from support import kfd
 from support.kfd import GFX942_CPX, GFX1100, GFX1151, GFX1201, GIB
 
@@ -30,9 +34,17 @@ def test_a_stuck_gfx1201_is_unknown_and_a_busy_one_is_busy(amd_host):
     assert monitors[1].read().utilization == 1.0
 
 
-def test_an_integrated_gpu_counts_system_memory(amd_host):
-    kfd.set_activity(amd_host(GFX1151), 0, busy=None)
-    assert Monitor(detect()[0]).read() == Activity(None, 64 * GIB, 64 * GIB, {})
+@pytest.mark.parametrize(
+    ("carved_out", "available", "free", "total"),
+    [(1, 100, 64, 64), (1, 3, 3, 64), (96, 3, 96, 96)],
+)
+def test_an_integrated_gpu_counts_the_system_memory_that_the_cpu_leaves(
+    amd_host, monkeypatch, carved_out, available, free, total
+):
+    memory = SimpleNamespace(available=available * GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    kfd.set_activity(amd_host(replace(GFX1151, memory=carved_out * GIB)), 0, busy=None)
+    assert Monitor(detect()[0]).read() == Activity(None, free * GIB, total * GIB, {})
 
 
 def test_a_partition_is_not_charged_for_its_siblings(amd_host):

@@ -30,6 +30,7 @@ _LINGER_SECONDS, _LOCK_SECONDS = 2.0, 10.0
 _PREPARE_SECONDS = 120.0
 _WATCH_SECONDS = 0.05
 _ATTEMPTS = 3  # one disturbed timing may be a hiccup of the host; three are another process
+_TIMINGS = frozenset({"time_us", "rounds", "times"})  # the fields of a reply that hold any
 
 
 class Probe(NamedTuple):
@@ -139,7 +140,7 @@ class TimingClient:
             try:
                 for _ in range(_ATTEMPTS):
                     reply = self._attempt_within_memory(method, key, seconds, arguments)
-                    if not reply.get("disturbed"):
+                    if not self._was_disturbed(reply):
                         self._admission.note_steady_timing()
                         return reply
                 if self._admission.waits_for_idle:
@@ -147,6 +148,10 @@ class TimingClient:
                 return reply
             finally:
                 self._admission.note_own_work()
+
+    def _was_disturbed(self, reply: Reply) -> bool:
+        is_timing = not _TIMINGS.isdisjoint(reply)
+        return bool(reply.get("disturbed")) or (is_timing and self._admission.is_contended())
 
     @contextmanager
     def _device_locked(self) -> Iterator[None]:
@@ -252,7 +257,10 @@ class TimingClient:
                 self._wanted.clear()  # so every job goes back, and is admitted anew
                 worker.stop()
             sleep(_WATCH_SECONDS)
-        os.close(lock)
+        try:
+            self._admission.await_freed_memory()  # a holder measures it as soon as the lock is free
+        finally:
+            os.close(lock)
 
     def _stop_worker(self) -> None:
         if (worker := self._worker) is not None:

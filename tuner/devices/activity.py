@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
+
 from tuner.core.target import Device
 from tuner.devices import environment, files, kfd
 
 T = TypeVar("T")
 
+STICKS_AT_100 = "gfx12"  # the AMD chips whose utilization can read 100% for good while idle
 _INTEGRATED = ("gfx902", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx115")
 
 
@@ -108,15 +111,19 @@ class _SysfsReader:
             used = None if processes is None else sum(processes.values())
             return Activity(None, _free(total, used), total, processes)
         total, used = self._memory("vram")
+        free = _free(total, used)
         if self._arch.startswith(_INTEGRATED):
             # The driver allocates from system memory if that pool is the larger one.
-            total, used = max((total, used), self._memory("gtt"), key=lambda pool: pool[0] or 0)
-        return Activity(self._utilization(), _free(total, used), total, processes)
+            gtt_total, gtt_used = self._memory("gtt")
+            if (gtt_total or 0) > (total or 0):
+                total, free = gtt_total, _free(gtt_total, gtt_used)
+                # GTT is a limit and no reservation: the CPU may hold what the GPU does not.
+                free = free and min(free, psutil.virtual_memory().available)
+        return Activity(self._utilization(), free, total, processes)
 
     def _utilization(self) -> float | None:
         busy = files.number(self._pci / "gpu_busy_percent")
-        # An idle gfx12 can read 100% for good. Real work moves memory too.
-        suspect = busy == 100 and self._arch.startswith("gfx12")
+        suspect = busy == 100 and self._arch.startswith(STICKS_AT_100)  # real work moves memory
         if busy is None or (suspect and not files.number(self._pci / "mem_busy_percent")):
             return None
         return _share(busy)
