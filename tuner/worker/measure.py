@@ -33,6 +33,9 @@ class GraphTimer:
         self._calls = len(input_sets)
         self._replay_seconds = 0.0
         self._run, self._input_sets = run, input_sets  # a graph does not keep what it reads alive
+        # Tiny shapes would need thousands of sets to overflow the Infinity Cache.
+        fits_cache = torch.version.hip and len(input_sets) >= _MAX_INPUT_SETS
+        self._evict = _cache_evictor() if fits_cache else None
 
         def run_all() -> Any:
             first = run(input_sets[0])
@@ -55,14 +58,25 @@ class GraphTimer:
         return 1e6 * self._time(replays) / self._calls
 
     def _time(self, replays: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._graph.replay()  # the GPU is busy when the clock starts, and the host is ahead of it
+        if self._evict is None:
+            spans = [self._replay(replays)]
+        else:
+            spans = []
+            for _ in range(replays):
+                self._evict()
+                spans.append(self._replay(1))
+        spans[-1][1].synchronize()
+        milliseconds = sum(float(start.elapsed_time(end)) for start, end in spans)
+        return max(milliseconds / 1e3 / replays, 1e-7)
+
+    def _replay(self, count: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        for _ in range(replays):
+        for _ in range(count):
             self._graph.replay()
         end.record()
-        end.synchronize()
-        return max(float(start.elapsed_time(end)) / 1e3 / replays, 1e-7)
+        return start, end
 
 
 class WallTimer:
@@ -185,6 +199,12 @@ def capture(
             return graph, work()
         finally:
             graph.capture_end()
+
+
+@cache
+def _cache_evictor() -> Callable[[], Any]:
+    """It only reads, so that it leaves no dirty lines to be written back while the clock runs."""
+    return torch.zeros(2 * _AMD_INFINITY_CACHE_BYTES // 4, dtype=torch.float32, device="cuda").sum
 
 
 @cache
