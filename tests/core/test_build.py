@@ -20,12 +20,13 @@ def install(tmp_path, monkeypatch):
     for name in (*build._OFF_BY_DEFAULT, *build._ON_BY_DEFAULT, *build._UNSET_BY_DEFAULT):
         monkeypatch.delenv(name, raising=False)
 
-    def install(folder, record, newline="\n", code=""):
-        for name in ("triton", "triton-3.6.0.dist-info"):
+    def install(folder, record, newline="\n", code="", distribution="triton"):
+        info = f"{distribution}-3.6.0.dist-info"
+        for name in ("triton", info):
             (tmp_path / folder / name).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / "triton/__init__.py").write_text(code)
         os.utime(tmp_path / folder / "triton/__init__.py", (1, 1))
-        (tmp_path / folder / "triton-3.6.0.dist-info/RECORD").write_text(newline.join(record))
+        (tmp_path / folder / info / "RECORD").write_text(newline.join(record))
         monkeypatch.setattr(sys, "path", [str(tmp_path / folder), *sys.path])
         return triton_build()
 
@@ -42,6 +43,15 @@ def test_one_wheel_is_one_build_whatever_installed_it(install):
     assert install("pip", of_pip, "\r\n") == install("uv", WHEEL)
     assert triton_build().startswith("triton-3.6.0 (")
     assert install("uv", WHEEL) != install("fork", [WHEEL[0], WHEEL[1].replace("=b", "=c")])
+
+
+@pytest.mark.parametrize(
+    ("distribution", "record"),
+    [("amd_triton", WHEEL), ("amd_triton", ["__editable__.pth,,"]), ("rocm_triton_nightly", WHEEL)],
+)
+def test_the_distribution_that_installs_the_package_names_the_build(install, distribution, record):
+    install("site", ["triton_kernels/__init__.py,sha256=a,1"], distribution="triton_kernels")
+    assert install("site", record, distribution=distribution).startswith(f"{distribution}-3.6.0 (")
 
 
 def test_an_editable_install_follows_its_files(install):

@@ -82,6 +82,11 @@ def test_two_tritons_a_daemon_on_another_and_no_password(site, tmp_path):
     assert "s3cret" not in printed
 
 
+def test_amd_s_triton_over_torch_s(monkeypatch):
+    monkeypatch.setattr(software, "triton_build", lambda: "amd_triton-3.7.0+git1+triton-3.6.0 (1)")
+    assert next(software.check_triton()).remedy.startswith("pip uninstall amd_triton triton,")
+
+
 def test_no_access_to_kfd(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNER_SYSFS", str(kfd.build(tmp_path / "sys", [kfd.GFX942])))
     monkeypatch.setattr(amd, "DEV", tmp_path / "dev")

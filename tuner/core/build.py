@@ -14,8 +14,9 @@ from pathlib import Path
 
 NO_TRITON = "none"
 
-# Every distribution that installs the package `triton`, as a folder name spells it.
-_DISTRIBUTIONS = ("triton", "triton_rocm", "pytorch_triton", "pytorch_triton_rocm")
+# Distributions that install the package `triton`, as a folder name spells them. Others are known
+# by their RECORD, which an editable install lacks.
+_DISTRIBUTIONS = ("triton", "triton_rocm", "pytorch_triton", "pytorch_triton_rocm", "amd_triton")
 _VERSION = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})(?:\.([0-9]{1,9}))?(a|b|rc|\.dev)?")
 _MAX_SWITCHES_TEXT = 120
 
@@ -85,10 +86,15 @@ def _from_wheel(site: Path) -> tuple[list[str], list[bytes]]:
     with suppress(OSError):
         for entry in os.scandir(site):
             stem, _, suffix = entry.name.lower().rpartition(".")
-            if suffix == "dist-info" and stem.partition("-")[0] in _DISTRIBUTIONS:
+            if suffix != "dist-info" or "triton" not in stem:
+                continue
+            record = b""
+            with suppress(OSError):
+                record = Path(entry, "RECORD").read_bytes()
+            has_package = b"\ntriton/__init__.py," in b"\n" + record
+            if has_package or stem.partition("-")[0] in _DISTRIBUTIONS:
                 names.append(stem)
-                with suppress(OSError):
-                    lines += Path(entry, "RECORD").read_bytes().splitlines()
+                lines += record.splitlines()
     files = (line for line in lines if line.startswith(b"triton/") and b".pyc," not in line)
     return sorted(names), sorted(files)
 

@@ -110,4 +110,4 @@ def check_overrides() -> Iterator[Finding]:
 
 def _providers(build: str) -> list[str]:
     """A local version has a plus too, as in triton_rocm-3.6.0+git1a2b."""
-    return [part for part in build.split("+") if part.startswith(("triton", "pytorch"))]
+    return [part for part in build.split("+") if "triton" in part.partition("-")[0]]
