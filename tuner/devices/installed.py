@@ -11,7 +11,7 @@ from tuner.devices import files
 
 def torch_vendor() -> Vendor:
     """Whose GPUs the installed torch was built for; "cpu" also if there is no torch."""
-    folder = _package_folder("torch")
+    folder = package_folder("torch")
     version = files.text(folder / "version.py") if folder else ""
     if re.search(r"""^hip\b[^=\n]*=\s*['"]""", version, re.MULTILINE):
         return "amd"
@@ -19,7 +19,7 @@ def torch_vendor() -> Vendor:
 
 
 def has_amdsmi() -> bool:
-    return bool(rocm_amdsmi_folder() or _package_folder("amdsmi"))
+    return bool(rocm_amdsmi_folder() or package_folder("amdsmi"))
 
 
 def rocm_amdsmi_folder() -> Path | None:
@@ -29,7 +29,7 @@ def rocm_amdsmi_folder() -> Path | None:
     return folder if "__init__.py" in files.names(folder / "amdsmi") else None
 
 
-def _package_folder(name: str) -> Path | None:
+def package_folder(name: str) -> Path | None:
     try:
         spec = find_spec(name)
     except (ImportError, ValueError):

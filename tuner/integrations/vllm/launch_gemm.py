@@ -14,6 +14,7 @@ from tuner.integrations.vllm.offline import import_quietly, placeholder
 from tuner.kernels.quant.reference import random_weights
 from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, native_fp8
 from tuner.kernels.runtime.plan import Operand
+from tuner.kernels.runtime.row_padding import FP8_PROJECTIONS
 from tuner.kernels.runtime.tensors import torch_dtype
 
 _vllm = import_quietly("vllm.model_executor.layers.quantization.utils.fp8_utils")
@@ -34,6 +35,7 @@ def own_choice(shape: Shape) -> dict[str, Any]:
 def inputs(shape: Shape, device: str) -> dict[str, Any]:
     m, n, k = shape["m"], shape["n"], shape["k"]
     w, w_scale = random_weights(FP8_BLOCK, n, k, device=device)
+    w = FP8_PROJECTIONS.tensor(w)
     x = (48 * torch.randn(m, k, device=device)).clamp(-240, 240).to(w.dtype)
     x_scale = (0.5 + torch.rand(m, cdiv(k, BLOCK), device=device)) / 48
     return {"x": x, "w": w, "x_scale": x_scale, "w_scale": w_scale, "dtype": shape["dtype"]}
@@ -43,7 +45,7 @@ def placeholders(shape: Shape, target: Target) -> dict[str, Any]:
     m, n, k, fp8 = shape["m"], shape["n"], shape["k"], native_fp8(target)
     operands = {
         "x": Operand.dense(fp8, m, k),
-        "w": Operand.dense(fp8, n, k),
+        "w": FP8_PROJECTIONS.operand(Operand.dense(fp8, n, k), target),
         "x_scale": Operand.dense("fp32", m, cdiv(k, BLOCK)),
         "w_scale": Operand.dense("fp32", *FP8_BLOCK.scale_shape(n, k)),
     }

@@ -32,7 +32,8 @@ def import_quietly(name: str) -> Any:
 
 
 def placeholder(operand: Operand) -> torch.Tensor:
-    return torch.empty(operand.shape, dtype=torch_dtype(operand.dtype), device="meta")
+    dtype = torch_dtype(operand.dtype)
+    return torch.empty_strided(operand.shape, operand.strides, dtype=dtype, device="meta")
 
 
 class _WithoutCustomOperators(TorchDispatchMode):

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from tuner.core.fields import Count, OneOf, Shape, Size, dtype_field, next_power
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Cost, Tunable
+from tuner.devices.installed import package_folder
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
 from tuner.kernels.moe.tunable import TUNABLE as MOE
 from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, QUANT, scheme_of, weight_bytes
@@ -24,9 +24,7 @@ _STARTS = (  # block_n, block_k in bytes, warps, stages
 
 
 def vllm_folder() -> Path | None:
-    """Found without importing it."""
-    spec = find_spec("vllm")
-    return Path(spec.origin).parent if spec and spec.origin else None
+    return package_folder("vllm")
 
 
 class VllmKernel(Tunable):

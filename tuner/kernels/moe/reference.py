@@ -11,6 +11,7 @@ from tuner.kernels.moe.activations import ACTIVATIONS, Activation
 from tuner.kernels.moe.arguments import Options, activation_of
 from tuner.kernels.quant.reference import dequantize, quant_of, random_weights, round_trip
 from tuner.kernels.quant.scheme import scheme_of
+from tuner.kernels.runtime.row_padding import UNQUANTIZED_EXPERTS
 from tuner.kernels.runtime.tensors import random_tensor
 
 _SKEW = 0.5  # of the experts' popularity, against the tokens' own scores
@@ -108,6 +109,7 @@ def _weights(shape: Shape, device: str) -> dict[str, Tensor]:
             weights[name], weights[f"{name}_scale"] = random_weights(scheme, *size, device=device)
         else:
             weights[name] = random_tensor(shape["dtype"], *size, device=device, scale=columns**-0.5)
+            weights[name] = UNQUANTIZED_EXPERTS.tensor(weights[name])
     return weights
 
 

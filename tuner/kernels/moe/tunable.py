@@ -19,6 +19,7 @@ from tuner.kernels.quant.scheme import (
 )
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.row_padding import UNQUANTIZED_EXPERTS
 
 _MAX_SIZE = 2**20
 _MAX_EXPERTS = 4096
@@ -82,6 +83,8 @@ class Moe(Family):
             **scheme.operands("w1", dtype, target, experts, ACTIVATIONS[activation].parts * n, k),
             **scheme.operands("w2", dtype, target, experts, k, n),
         }
+        for name in () if scheme.is_quantized else ("w1", "w2"):
+            operands[name] = UNQUANTIZED_EXPERTS.operand(operands[name], target)
         return Call(operands, self.Options(activation)._asdict())
 
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
