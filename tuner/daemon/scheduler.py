@@ -13,6 +13,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Self
 
+from threadpoolctl import threadpool_limits
+
 from tuner.core import registry
 from tuner.core.errors import TunerError, summary
 from tuner.core.home import Home
@@ -71,6 +73,8 @@ class Scheduler:
         cache: Path | None = None,
         only_rechecks: bool = False,
     ) -> None:
+        # The search's matrices are small, and BLAS threads would spin on the compilers' cores.
+        threadpool_limits(1, "blas")
         self.store, self.home, self.settings = store, home, settings
         self._only, self.is_background = only, only is None
         self.only_rechecks = only_rechecks

@@ -1,29 +1,27 @@
 """What tuning has found: trials, winners, and configs that are banned for a key."""
 
 import json
-import re
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, text, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from tuner.client.shipped import candidates
-from tuner.client.snapshot import _HISTORY, Snapshot
 from tuner.core.build import version_of
 from tuner.core.fields import Shape
 from tuner.core.key import Key, digest
-from tuner.core.snapshot import ADDED_COLUMNS, Place, key_id
+from tuner.core.snapshot import Place, key_id
 from tuner.core.space import Config, config_at, read_overrides
 from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
 from tuner.db.engine import Database
+from tuner.db.neighbours import StoredWinners
 from tuner.db.queue import RECHECKS, Job, Queue
 from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
 
@@ -41,21 +39,6 @@ class Summary(NamedTuple):
     default_us: float | None
     tuned_at: float
     is_rechecked: bool
-
-
-class _StoredWinners(Snapshot):
-    """The client's queries and ranking, on the database's own table, which has the same columns."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__()
-        self.path, self._history_query = Path(), _HISTORY.format(", ".join(ADDED_COLUMNS))
-        self._transaction = connection
-
-    def _rows(self, query: str, parameters: Any) -> list[Any]:
-        query = re.sub(r"LIMIT \d+\)", r"\g<0> AS near", query)  # PostgreSQL 15 wants an alias
-        query = re.sub(r"\?(\d)", r":p\1", query)  # SQLite's numbered parameters, as named ones
-        values = {f"p{number}": value for number, value in enumerate(parameters, 1)}
-        return list(map(tuple, self._transaction.execute(text(query), values)))
 
 
 class Results:
@@ -199,7 +182,7 @@ class Results:
         shape, target = key.bucket, Target.parse(key.target)
         with self._database.read() as connection:
             banned = self._bans(connection, key)
-            found = candidates(_StoredWinners(connection), tunable, key, only_trusted)
+            found = candidates(StoredWinners(connection), tunable, key, only_trusted)
             ranked = (each.config for each in found)
             allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
             return list(islice(allowed, limit))
