@@ -10,6 +10,7 @@ from tuner.benchmark.suite import Case
 from tuner.client.session import mode_from_environment
 from tuner.core.dtypes import nbytes
 from tuner.core.errors import TunerError
+from tuner.core.space import Config
 from tuner.core.target import CPU, Device
 from tuner.daemon.process import Killed, Worker, WorkerLost
 
@@ -50,16 +51,17 @@ class Runner:
     def has_time(self) -> bool:
         return monotonic() < self._deadline
 
-    def measure(self, case: Case) -> Row:
+    def measure(self, case: Case, config: Config | None = None) -> Row:
+        """Given the shape's default as `config`, tuner runs on that and looks nothing up."""
         if not self._worker.is_alive:
             self._worker = self._new_worker()
         row = Row(case.group, case.name, case.size, case.kernel, case.shape)
         try:
             row.floor_us = self._floor_us(case, self._step("prepare", case=case))
-            ours = self._step("add_tuner")
+            ours = self._step("add_tuner", config=config)
             errors = self._add_peers(case, row)
             if not self._worker.is_alive and self.has_time:
-                return self.measure(case)  # without the peer that broke it
+                return self.measure(case, config)  # without the peer that broke it
             times = self._step("race")["times"]
         except _Failed as failed:
             row.failure = str(failed)

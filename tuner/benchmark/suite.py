@@ -60,6 +60,17 @@ def full_suite() -> list[Case]:
     return [*_linear_cases(), *_attention_cases(), *_moe_cases()]
 
 
+def short_suite() -> list[Case]:
+    """One case of each group, which any card has the memory for."""
+    projection, experts = "Qwen3-8B qkv", "Qwen3-30B-A3B"
+    return [
+        *(_linear(projection, m, *_LINEAR_LAYERS[projection]) for m in (16, 4096)),
+        _attention("Qwen3-8B", _QWEN3, (16, 1, 2048)),
+        _attention("Qwen3-8B", _QWEN3, (1, 4096, 4096)),
+        *(_moe(experts, m, *_MOE_LAYERS[experts]) for m in (16, 1024)),
+    ]
+
+
 def tiny_suite() -> list[Case]:
     """One case of each group, for Triton's interpreter."""
     return [

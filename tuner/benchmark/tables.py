@@ -29,12 +29,14 @@ class Table(NamedTuple):
 
 def tables(results: Results) -> list[Table]:
     """One for each kernel, and then the groups."""
-    kernels = dict.fromkeys(row.kernel for row in results.rows)
-    return [*(_cases(results, kernel) for kernel in kernels), _groups(results)]
+    return [*case_tables(results), _groups(results)]
 
 
-def notes(results: Results) -> Iterator[str]:
-    """What the tables leave out, and where their figures are from."""
+def case_tables(results: Results) -> list[Table]:
+    return [_cases(results, kernel) for kernel in dict.fromkeys(row.kernel for row in results.rows)]
+
+
+def omissions(results: Results) -> Iterator[str]:
     for peer, reason in results.absent.items():
         yield f"Left out: {_label(results, peer)}: {reason}."
     for row in results.rows:
@@ -42,6 +44,11 @@ def notes(results: Results) -> Iterator[str]:
             yield f"Left out of {row.name}, {row.size}: {_label(results, peer)}: {reason}."
         if row.failure:
             yield f"Failed: {row.name}, {row.size}: {row.failure}."
+
+
+def notes(results: Results) -> Iterator[str]:
+    """What the tables leave out, and where their figures are from."""
+    yield from omissions(results)
     yield "Times are microseconds. A ratio is the peer's time over tuner's."
     if results.tuning:
         yield "Tuned {tuned} of {shapes} untuned shapes in {seconds:.0f} s.".format(

@@ -20,6 +20,7 @@ from tuner.benchmark.peers import PEERS, Bind, Call
 from tuner.benchmark.suite import Case
 from tuner.core import registry
 from tuner.core.errors import TunerError, summary
+from tuner.core.space import Config
 from tuner.core.target import CPU, Target
 from tuner.worker import measure
 from tuner.worker.serve import Reply, serve
@@ -75,9 +76,15 @@ class BenchmarkWorker:
         self._gate = Gate(self._tunable.reference(self._sets[0]), tolerance, _MIN_TOLERANCE)
         return workloads.cost(self._case, self._sets)._asdict()
 
-    def add_tuner(self) -> Reply:
+    def add_tuner(self, config: dict[str, Any] | None = None) -> Reply:
         call = _PUBLIC_CALLS[self._case.kernel]
-        reply = self._add("tuner", [partial(call, **inputs) for inputs in self._sets])
+        reply = self._add("tuner", [partial(call, **each, config=config) for each in self._sets])
+        if config is not None:
+            return reply | {
+                "source": "default",
+                "backend": Config(config).backend,
+                "config": config,
+            }
         site = client.current().site(self._tunable, self._case.shape, self._target)
         choice, running = site.choice(), site.running
         if running is None:

@@ -33,9 +33,21 @@ def devices(as_json: bool) -> None:
 
 
 @click.command()
+@click.option(
+    "--self-test", is_flag=True,
+    help="Check every kernel and scheme on the GPU, race the peers, and print a report to send.",
+)  # fmt: skip
+@click.option("--only", multiple=True, metavar="KERNEL", help="Self-test only this kernel.")
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(self_test: bool, only: tuple[str, ...], as_json: bool) -> None:
     """Find what would keep kernels from launching or being tuned, and say how to mend it."""
+    if self_test:
+        from tuner.cli.self_test import run
+
+        run(only, as_json)
+        return
+    if only:
+        raise BadInput("--only goes with --self-test")
     from tuner.diagnosis.doctor import examine
 
     result = examine(Home.from_environment())

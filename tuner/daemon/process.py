@@ -39,6 +39,10 @@ class WorkerLost(Exception):
         self.outcome = outcome
 
 
+class DidNotStart(TunerError):
+    """No request is at fault: the worker was lost before its first."""
+
+
 class Postponed(Exception):
     """The job must stop for now, through no fault of its own."""
 
@@ -119,7 +123,7 @@ class Worker:
             try:
                 self._reply(_START_SECONDS)
             except WorkerLost as lost:
-                raise TunerError(f"{self._module} did not start: {lost}") from None
+                raise DidNotStart(f"{self._module} did not start: {lost}") from None
             self._ready = True
         self.calls += 1
         with suppress(BrokenPipeError):  # reading the reply tells how it ended

@@ -75,15 +75,19 @@ class TimingClient:
         """Keep the key's inputs on the device. The worker starts while configs compile."""
         self._wanted[key] = on_disagreement
         try:
-            if self._request_lock.acquire(blocking=False):
-                try:
-                    self._ensure_worker()
-                finally:
-                    self._request_lock.release()
+            self.warm_up()
             yield
         finally:
             self._wanted.pop(key, None)
             self._last_use = monotonic()
+
+    def warm_up(self) -> None:
+        """Start the worker without waiting for it."""
+        if self._request_lock.acquire(blocking=False):
+            try:
+                self._ensure_worker()
+            finally:
+                self._request_lock.release()
 
     def incumbent(self, key: Key, seconds: float) -> Config:
         if "config" not in (reply := self._ask("incumbent", key, seconds)):

@@ -35,29 +35,33 @@ def examine(home: Home) -> dict[str, Any]:
     found = survey()
     one_of_each = {device.target: device for device in reversed(found.devices)}
     findings = [
-        *software.check_devices(found),
-        *software.check_torch(found),
-        *software.check_triton(),
-        *software.check_amdsmi(),
-        *software.check_overrides(),
+        *software.check_all(found),
         *(finding for device in one_of_each.values() for finding in check_launch(device)),
         *check_home(home),
     ]
     return {
         "ok": all(finding.level != "problem" for finding in findings),
-        "versions": {
-            "tuner": tuner.__version__,
-            "python": platform.python_version(),
-            "system": platform.platform(),
-            "torch": software.version_of("torch"),
-            "triton": triton_build(),
-        },
+        "versions": versions(),
         "devices": [device.to_json() for device in found.devices],
-        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "environment": variables(),
         "findings": [
             finding._replace(found=_anonymous(finding.found))._asdict() for finding in findings
         ],
     }
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "tuner": tuner.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "torch": software.version_of("torch"),
+        "triton": triton_build(),
+    }
+
+
+def variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
 def _anonymous(text: str) -> str:

@@ -28,6 +28,14 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
+def check_all(survey: Findings) -> Iterator[Finding]:
+    yield from check_devices(survey)
+    yield from check_torch(survey)
+    yield from check_triton()
+    yield from check_amdsmi()
+    yield from check_overrides()
+
+
 def check_torch(survey: Findings) -> Iterator[Finding]:
     built_for, needed = installed.torch_vendor(), survey.devices[0].target.vendor
     if needed == "cpu" and built_for == "amd" and nvidia.probe().devices:
