@@ -221,6 +221,7 @@ def fp8(*shape):
         (lambda: {"topk_weights": rand(4, 3)}, r"topk_weights must be floats \[4, 2\]"),
         (lambda: {"w1_bias": rand(3, 16)}, r"w1_bias must be floats \[3, 32\]"),
         (lambda: {"global_num_experts": 8}, "there is no expert_map"),
+        (lambda: {"global_num_experts": 0}, "global_num_experts is 0"),
         (lambda: {"expert_map": rand(8)}, "expert_map must be int32 or int64"),
         (lambda: {"gemm1_clamp_limit": -1.0}, "must be a positive number"),
         (lambda: {"activation": "gelu", "gemm1_alpha": 2.0}, "is for silu and swigluoai"),
@@ -234,3 +235,12 @@ def fp8(*shape):
 def test_bad_input_is_named(arguments, cause):
     with pytest.raises(BadInput, match=cause):
         kernels.fused_moe(**{**layer(4, 3, 16, 32, 2), **arguments()})
+
+
+@pytest.mark.parametrize("expert_map", [None, [-1, 0, -1, 1, 2]])
+def test_a_fused_shared_expert_is_applied_though_global_num_experts_leaves_it_out(expert_map):
+    call = layer(4, 3 if expert_map else 5, 16, 32, 2)
+    call["topk_ids"][:] = torch.tensor([1, 4])
+    call["expert_map"] = expert_map and torch.tensor(expert_map, device=DEVICE)
+    output = kernels.fused_moe(**call, global_num_experts=4)
+    assert relative_error(output, reference(**call)) < 1e-2

@@ -160,7 +160,8 @@ def _global_experts(call: Call, experts: int) -> int:
     if expert_map and (len(expert_map.shape) != 1 or expert_map.dtype not in INDICES):
         raise _mismatch("expert_map", "int32 or int64 [global experts]", expert_map)
     found = expert_map.shape[0] if expert_map else experts
-    if said not in (-1, None, found):
+    # vLLM counts only the routed experts, and fused shared ones come after those.
+    if said not in (-1, None) and said not in range(1, found + 1):
         source = "expert_map has" if expert_map else "there is no expert_map, and w1 has"
         raise BadInput(f"global_num_experts is {quoted(said)}, but {source} {found}")
     return found
