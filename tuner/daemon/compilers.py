@@ -50,7 +50,7 @@ class Compilers:
         self.size = settings.compile_workers or _automatic_size()
         self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="compile")
         self._lock = threading.Lock()
-        self._idle: list[Worker] = []
+        self._idle: dict[Worker, str] = {}  # with the architecture that each has compiled for
         self._busy: set[Worker] = set()
         self._followers: dict[Hashable, list[_Task]] = {}
         self._ready: list[_Task] = []  # a heap
@@ -92,7 +92,7 @@ class Compilers:
         with self._lock:
             if not self._busy and monotonic() >= self.last_use + _LINGER_SECONDS:
                 while self._idle:
-                    self._idle.pop().stop()
+                    self._idle.popitem()[0].stop()
 
     def close(self) -> None:
         with self._lock:
@@ -125,7 +125,8 @@ class Compilers:
             run()  # it ends at once, as postponed
 
     def _compile(self, key: Key, request: dict[str, Any], cache: str) -> Compiled:
-        worker = self._take()
+        target = Target.parse(key.target)
+        worker = self._take(target.arch)
         try:
             reply = checked_call(
                 worker, Path(cache), "compile", self._seconds, **request, cache=cache
@@ -135,37 +136,43 @@ class Compilers:
             outcome = Outcome.UNFIT if timed_out else lost.outcome
             return Compiled([], f"in the compiler: {lost}", outcome, timed_out)
         finally:
-            self._give_back(worker)
+            self._give_back(worker, target.arch)
         if "failure" in reply:
             return Compiled([], reply["failure"])
         binaries = [Binary(**binary) for binary in reply["binaries"]]
         needed = max((binary.shared_bytes for binary in binaries), default=0)
-        if needed > (limit := Target.parse(key.target).chip.shared_bytes):
+        if needed > (limit := target.chip.shared_bytes):
             return Compiled(binaries, f"it needs {needed} bytes of shared memory, of {limit}")
         return Compiled(binaries)
 
-    def _take(self) -> Worker:
+    def _take(self, arch: str) -> Worker:
+        """A worker keeps to one architecture.
+
+        Triton 3.6 gives every AMD chip the fp8 conversions of the first that it compiled one for.
+        """
         with self._lock:
             if self._closed:
                 raise Postponed
-            self._idle = [worker for worker in self._idle if worker.is_alive]
-            environment = {**blind_environment(), "TRITON_INTERPRET": "0"}
-            worker = (
-                self._idle.pop()
-                if self._idle
-                else Worker(
+            self._idle = {each: its for each, its in self._idle.items() if each.is_alive}
+            worker = next((each for each, its in reversed(self._idle.items()) if its == arch), None)
+            if worker is not None:
+                del self._idle[worker]
+            else:
+                if len(self._idle) + len(self._busy) >= self.size and self._idle:
+                    self._idle.popitem()[0].stop()
+                environment = {**blind_environment(), "TRITON_INTERPRET": "0"}
+                worker = Worker(
                     "tuner.worker.compiler", environment=environment, min_cpu_share=_MIN_CPU_SHARE
                 )
-            )
             self._busy.add(worker)
             return worker
 
-    def _give_back(self, worker: Worker) -> None:
+    def _give_back(self, worker: Worker, arch: str) -> None:
         with self._lock:
             self._busy.discard(worker)
             self.last_use = monotonic()
             if worker.is_alive and worker.calls < _CALLS_PER_WORKER:
-                self._idle.append(worker)
+                self._idle[worker] = arch
             else:
                 worker.stop()
 
