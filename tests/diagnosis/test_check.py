@@ -48,3 +48,63 @@ def test_fp8_on_a_chip_without_it_is_named(site):
 )
 def test_bad_input(site, words, cause):
     assert cause in site.refusal(f"check {words}")
+
+
+TILES = {"block_m": 16, "block_n": 32, "block_k": 64, "num_stages": 2}
+SKINNY = "--target gfx942:304 linear m=16 n=256 k=128 dtype=bf16"
+UNCOMPILED = """
+    import tuner
+    from tuner.core import registry
+    from tuner.kernels.runtime.binaries import ready_marker, specializations
+
+    linear, target = registry.find("linear"), tuner.Target.parse("gfx942:304")
+    for m in range(9, 17):
+        shape = linear.shape({"m": m, "n": 256, "k": 128, "dtype": "bf16"})
+        config = tuner.lookup("linear", device=str(target), **shape).config
+        config = config if config.backend == "triton" else linear.default(shape, target)
+        call = linear.with_outputs(linear.example(shape, target))
+        for each in specializations(linear.plan(call, config, target), call, target):
+            print(ready_marker(each.signature).exists())
+"""
+
+
+@pytest.fixture
+def upgraded(site, tmp_path):
+    """Has an earlier Triton's winner for SKINNY, whose bucket is split three ways."""
+    overrides = [[9, 10, {"backend": "blas"}], [11, 12, TILES | {"block_n": 64}]]
+    winner = {
+        "target": "gfx942:304", "kernel": "linear", "shape": site.json(f"lookup {SKINNY}")["shape"],
+        "source": "0" * 24, "build": "triton-3.5.1", "bucketed": ["m"], "config": TILES,
+        "time_us": 1.0, "default_us": 1.0, "error": 0.0, "reason": "", "overrides": overrides,
+    }  # fmt: skip
+    file = tmp_path / "winners.json"
+    file.write_text(json.dumps({"format": "tuner-winners", "version": 1, "winners": [winner]}))
+    site.run("import", file)
+    return site
+
+
+@pytest.mark.slow
+def test_check_and_compile_take_every_config_that_lookups_give(upgraded, tmp_path):
+    rows = upgraded.json(f"check {SKINNY}")
+    assert [(row["shape"]["m"], row["config"], row["source"]) for row in rows] == [
+        (16, TILES, "nearest"),
+        (12, TILES | {"block_n": 64}, "nearest"),
+        (10, {"backend": "blas"}, "nearest"),
+    ]
+    cache = {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    assert upgraded.run(f"compile {SKINNY}", **cache).stdout.startswith("3 configs of 1 shapes")
+    assert not list(upgraded.home.glob("spool/*"))
+    assert upgraded.python(UNCOMPILED, TRITON_INTERPRET="0", **cache).stdout == "True\n" * 8
+
+
+@pytest.mark.slow
+def test_an_engine_s_kernel_does_not_fit_just_because_its_launcher_failed(site):
+    words = "check --target gfx942:304 vllm-linear m=16 n=128 k=128 dtype=bf16"
+    assert "launcher does not run here" in site.refusal(words, status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(f"--target cpu {GEMM}", "name a GPU"), ("--target h200", "either KERNEL")]
+)
+def test_bad_input_to_compile(site, words, cause):
+    assert cause in site.run(f"compile {words}", status=2).stderr.splitlines()[-1]

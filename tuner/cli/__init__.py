@@ -14,7 +14,8 @@ from tuner.core.errors import BadInput, TunerError, summary
 _OBJECTS_PER_COLLECTION = 100_000
 _COMMANDS = {
     "bench": "bench:bench",
-    "check": "machine:check",
+    "check": "offline:check",
+    "compile": "offline:compile_ahead",
     "daemon": "daemon:daemon",
     "devices": "machine:devices",
     "disable": "inject:disable",

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
+from tuner import client
 from tuner.core.errors import BadInput, quoted
-from tuner.core.fields import Shape
-from tuner.core.key import Key
-from tuner.core.space import Config
+from tuner.core.fields import Shape, shape_text
+from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 from tuner.daemon.compilers import Compiled, Compilers
@@ -24,6 +25,13 @@ class Fit(NamedTuple):
     waves_per_simd: int | None  # the fewest
     matrix_unit: bool
     problem: str | None
+    source: str | None  # as a lookup's; None for a config that was given
+
+
+class _Wanted(NamedTuple):
+    config: Config
+    source: str | None
+    shapes: list[Shape]  # of the bucket that it serves, the largest first
 
 
 def check_fit(
@@ -31,24 +39,62 @@ def check_fit(
     target: Target,
     compilers: Compilers,
     config: Config | None = None,
+    *,
+    every_binary: bool = False,
 ) -> list[Fit]:
-    """Of each shape's default, or of `config`."""
-    started: list[tuple[Key, Config, Future[Compiled] | Compiled]] = []
+    """Of each config that lookups give within each shape's bucket, or else of `config`.
+
+    A config is compiled for the largest size that it serves. With `every_binary`, also for smaller
+    ones and for an engine's layouts, and beside a library so is the default that stands in for it.
+    """
+    started: list[tuple[Tunable, _Wanted, str | None, list[Future[Compiled]]]] = []
     for tunable, shape in shapes:
         if not tunable.compiles_ahead:
             raise BadInput(f"{tunable.name} cannot be compiled without its GPU")
-        key = Key.of(tunable, shape, target)
-        default = Config(tunable.default(key.bucket, target))
-        chosen = default if config is None else config
-        problem = tunable.problem(chosen, key.bucket, target)
-        if problem and config is not None and _names_unknown_field(problem, config, default):
-            raise BadInput(problem)
-        work = Compiled([], problem) if problem else compilers.submit(key, chosen)
-        started.append((key, chosen, work))
-    return [
-        _fit(key, chosen, work if isinstance(work, Compiled) else work.result())
-        for key, chosen, work in started
-    ]
+        site = client.current().site(tunable, shape, target)
+        default = _Wanted(Config(tunable.default(site.bucket, target)), "default", [site.bucket])
+        if config is None:
+            wanted = _served(tunable, site, default, every_binary)
+        else:
+            wanted = [_Wanted(config, None, [site.bucket])]
+        for each in wanted:
+            problem = tunable.problem(each.config, site.bucket, target)
+            if problem and config and _names_unknown_field(problem, config, default.config):
+                raise BadInput(problem)
+            calls: list[tuple[Shape, Any]] = [(size, None) for size in each.shapes]
+            if every_binary and not problem:
+                calls += [(site.bucket, call) for call in tunable.likely_calls(site.bucket, target)]
+            work = [
+                compilers.submit(site.key, each.config, shape=size, call=call)
+                for size, call in (calls if every_binary else calls[:1])
+                if not problem and each.config.backend == TRITON
+            ]
+            started.append((tunable, each, problem, work))
+    return [_fit(*each) for each in started]
+
+
+def _served(
+    tunable: Tunable, site: client.Site, default: _Wanted, with_stand_in: bool
+) -> list[_Wanted]:
+    top, field = site.bucket, tunable.split_field
+    shapes = [top, *tunable.samples(top)]
+    if field is not None:
+        sizes = range(tunable.low_end(top)[field], top[field] + 1)
+        for _, run in groupby(sizes, site.choice):
+            alike = list(run)
+            shapes += [{**top, field: size} for size in (alike[0], alike[-1])]
+        shapes.sort(key=lambda shape: -shape[field])
+    shapes = list({shape_text(shape): shape for shape in shapes}.values())
+    found: dict[Config, _Wanted] = {}
+    for shape in shapes:
+        config, source = site.choice(tunable.size_of(shape))
+        found.setdefault(config, _Wanted(config, source, [])).shapes.append(shape)
+    libraries = [each for each in found.values() if each.config.backend != TRITON]
+    if libraries and libraries[0].source == "default":  # of an untuned shape, Triton's is asked
+        return [default._replace(shapes=shapes)]
+    if libraries and with_stand_in:
+        found[default.config] = found.get(default.config, default)._replace(shapes=shapes)
+    return list(found.values())
 
 
 def _names_unknown_field(problem: str, config: Config, default: Config) -> bool:
@@ -56,17 +102,24 @@ def _names_unknown_field(problem: str, config: Config, default: Config) -> bool:
     return any(quoted(name) in problem for name in config.keys() - default.keys())
 
 
-def _fit(key: Key, config: Config, compiled: Compiled) -> Fit:
-    binaries = compiled.binaries
+def _fit(
+    tunable: Tunable, wanted: _Wanted, problem: str | None, work: list[Future[Compiled]]
+) -> Fit:
+    compiled, shape = [each.result() for each in work], wanted.shapes[0]
+    binaries = [binary for each in compiled for binary in each.binaries]
+    problem = problem or next((each.problem for each in compiled if each.problem), None)
+    if work and not problem and not binaries and tunable.has_own_incumbent:
+        problem = "nothing was compiled, since the engine's launcher does not run here"
     return Fit(
-        key.kernel,
-        key.bucket,
-        config,
+        tunable.name,
+        shape,
+        wanted.config,
         shared_bytes=max((binary.shared_bytes for binary in binaries), default=None),
-        fits=compiled.problem is None,
+        fits=problem is None,
         spills=max((b.spills for b in binaries if b.spills is not None), default=None),
         registers=max((b.registers for b in binaries if b.registers), default=None),
         waves_per_simd=min((b.waves_per_simd for b in binaries if b.waves_per_simd), default=None),
         matrix_unit=any(binary.matrix_unit for binary in binaries),
-        problem=compiled.problem,
+        problem=problem,
+        source=wanted.source,
     )
