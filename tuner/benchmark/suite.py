@@ -64,22 +64,22 @@ def short_suite() -> list[Case]:
     """One case of each group, which any card has the memory for."""
     projection, experts = "Qwen3-8B qkv", "Qwen3-30B-A3B"
     return [
-        *(_linear(projection, m, *_LINEAR_LAYERS[projection]) for m in (16, 4096)),
-        _attention("Qwen3-8B", _QWEN3, (16, 1, 2048)),
-        _attention("Qwen3-8B", _QWEN3, (1, 4096, 4096)),
-        *(_moe(experts, m, *_MOE_LAYERS[experts]) for m in (16, 1024)),
+        *(linear_case(projection, m, *_LINEAR_LAYERS[projection]) for m in (16, 4096)),
+        attention_case("Qwen3-8B", _QWEN3, (16, 1, 2048)),
+        attention_case("Qwen3-8B", _QWEN3, (1, 4096, 4096)),
+        *(moe_case(experts, m, *_MOE_LAYERS[experts]) for m in (16, 1024)),
     ]
 
 
 def tiny_suite() -> list[Case]:
     """One case of each group, for Triton's interpreter."""
     return [
-        _linear("tiny", 2, 32, 64, "fp16"),
-        _linear("tiny", 130, 32, 64, "fp16"),
-        _attention("tiny", (4, 2, 16), (1, 1, 40), (2, 1, 9), dtype="fp16"),
-        _attention("tiny window", (2, 1, 16), (1, 24, 40), window=20, dtype="fp16"),
-        _moe("tiny", 2, 4, 16, 32, 2, "fp16"),
-        _moe("tiny", 130, 4, 16, 32, 2, "fp16"),
+        linear_case("tiny", 2, 32, 64, "fp16"),
+        linear_case("tiny", 130, 32, 64, "fp16"),
+        attention_case("tiny", (4, 2, 16), (1, 1, 40), (2, 1, 9), dtype="fp16"),
+        attention_case("tiny window", (2, 1, 16), (1, 24, 40), window=20, dtype="fp16"),
+        moe_case("tiny", 2, 4, 16, 32, 2, "fp16"),
+        moe_case("tiny", 130, 4, 16, 32, 2, "fp16"),
     ]
 
 
@@ -104,36 +104,38 @@ def select(cases: Iterable[Case], only: Sequence[str]) -> list[Case]:
 
 def _linear_cases() -> Iterator[Case]:
     for name, sizes in _LINEAR_LAYERS.items():
-        yield from (_linear(name, m, *sizes) for m in _LINEAR_ROWS)
+        yield from (linear_case(name, m, *sizes) for m in _LINEAR_ROWS)
 
 
 def _moe_cases() -> Iterator[Case]:
     for name, sizes in _MOE_LAYERS.items():
-        yield from (_moe(name, m, *sizes) for m in _MOE_TOKENS)
+        yield from (moe_case(name, m, *sizes) for m in _MOE_TOKENS)
 
 
 def _attention_cases() -> Iterator[Case]:
-    yield _attention("Qwen3-8B", _QWEN3, (1, 1, 8192))
-    yield _attention("Qwen3-8B", _QWEN3, (16, 1, 2048))
-    yield _attention("Qwen3-8B", _QWEN3, (128, 1, 1024))
-    yield _attention("Qwen3-8B ragged", _QWEN3, (1, 1, 32768), (31, 1, 500))
-    yield _attention("Qwen2.5-0.5B", _QWEN25, (8, 1, 4096))
-    yield _attention("R1-Distill-1.5B window", _R1, (32, 1, 8192), window=4096)
-    yield _attention("StableLM-3B", _STABLELM, (16, 1, 2048))
-    yield _attention("DFlash draft block", _QWEN3, (8, 16, 4096), causal=False)
-    yield _attention("Qwen3-8B", _QWEN3, (1, 4096, 4096))
-    yield _attention("Qwen3-8B", _QWEN3, (8, 512, 512))
-    yield _attention("Qwen3-8B chunk and decodes", _QWEN3, (1, 1024, 8192), (32, 1, 2048))
-    yield _attention("R1-Distill-1.5B window", _R1, (1, 8192, 8192), window=4096)
-    yield _attention("StableLM-3B", _STABLELM, (2, 2048, 2048))
-    yield _attention("Qwen3-VL vision", (16, 16, 72), (1, 4096, 4096), causal=False)
+    yield attention_case("Qwen3-8B", _QWEN3, (1, 1, 8192))
+    yield attention_case("Qwen3-8B", _QWEN3, (16, 1, 2048))
+    yield attention_case("Qwen3-8B", _QWEN3, (128, 1, 1024))
+    yield attention_case("Qwen3-8B ragged", _QWEN3, (1, 1, 32768), (31, 1, 500))
+    yield attention_case("Qwen2.5-0.5B", _QWEN25, (8, 1, 4096))
+    yield attention_case("R1-Distill-1.5B window", _R1, (32, 1, 8192), window=4096)
+    yield attention_case("StableLM-3B", _STABLELM, (16, 1, 2048))
+    yield attention_case("DFlash draft block", _QWEN3, (8, 16, 4096), causal=False)
+    yield attention_case("Qwen3-8B", _QWEN3, (1, 4096, 4096))
+    yield attention_case("Qwen3-8B", _QWEN3, (8, 512, 512))
+    yield attention_case("Qwen3-8B chunk and decodes", _QWEN3, (1, 1024, 8192), (32, 1, 2048))
+    yield attention_case("R1-Distill-1.5B window", _R1, (1, 8192, 8192), window=4096)
+    yield attention_case("StableLM-3B", _STABLELM, (2, 2048, 2048))
+    yield attention_case("Qwen3-VL vision", (16, 16, 72), (1, 4096, 4096), causal=False)
 
 
-def _linear(name: str, m: int, n: int, k: int, dtype: str = "bf16") -> Case:
+def linear_case(name: str, m: int, n: int, k: int, dtype: str = "bf16") -> Case:
     return _by_tokens("linear", f"{name} ({n} × {k})", m=m, n=n, k=k, dtype=dtype)
 
 
-def _moe(name: str, m: int, experts: int, n: int, k: int, top_k: int, dtype: str = "bf16") -> Case:
+def moe_case(
+    name: str, m: int, experts: int, n: int, k: int, top_k: int, dtype: str = "bf16"
+) -> Case:
     label = f"{name} ({experts}, {n}, {k}, {top_k})"
     return _by_tokens("moe", label, m=m, experts=experts, n=n, k=k, top_k=top_k, dtype=dtype)
 
@@ -144,7 +146,9 @@ def _by_tokens(kernel: str, name: str, **fields: Any) -> Case:
     return Case(f"{kernel}-{phase}", name, str(fields["m"]), kernel, shape)
 
 
-def _attention(name: str, heads: tuple[int, int, int], *batch: Sequences, **others: Any) -> Case:
+def attention_case(
+    name: str, heads: tuple[int, int, int], *batch: Sequences, **others: Any
+) -> Case:
     counts, queries, keys = zip(*batch, strict=True)
     fields = {
         "seqs": sum(counts),

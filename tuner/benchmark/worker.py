@@ -26,7 +26,7 @@ from tuner.worker import measure
 from tuner.worker.serve import Reply, serve
 from tuner.worker.verify import Gate, Wrong
 
-_PUBLIC_CALLS: dict[str, Callable[..., torch.Tensor]] = {
+PUBLIC_CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "linear": kernels.linear,
     "attention": kernels.flash_attn_varlen_func,
     "moe": kernels.fused_moe,
@@ -77,7 +77,7 @@ class BenchmarkWorker:
         return workloads.cost(self._case, self._sets)._asdict()
 
     def add_tuner(self, config: dict[str, Any] | None = None) -> Reply:
-        call = _PUBLIC_CALLS[self._case.kernel]
+        call = PUBLIC_CALLS[self._case.kernel]
         reply = self._add("tuner", [partial(call, **each, config=config) for each in self._sets])
         if config is not None:
             return reply | {
