@@ -25,20 +25,20 @@ from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db import Store
-from tuner.db.queue import Abilities
+from tuner.db.queue import ClaimFilter
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support import postgres
 
 CLAIMERS, SECONDS, TRIALS = 64, 5.0, 40
 TARGETS = ("gfx942:304", "sm_90:132")
-ABLE = Abilities(TARGETS[:1], "triton-3.6.0", ["source"])
+CLAIMABLE = ClaimFilter(TARGETS[:1], "triton-3.6.0", ["source"])
 CONFIG = Config(block_m=128, block_n=128, block_k=64, group_m=8, num_stages=3, num_warps=8)
 
 
 def key(number: int) -> Key:
     shape = json.dumps({"m": 2 ** (number % 11), "n": 16 * (number // 11), "dtype": "bf16"})
-    return Key(TARGETS[number % 2], "linear", shape, "source", ABLE.build)
+    return Key(TARGETS[number % 2], "linear", shape, "source", CLAIMABLE.build)
 
 
 def winner(of: Key) -> Winner:
@@ -62,7 +62,7 @@ def ms(call: Callable[[], object]) -> float:
 
 def latencies(store: Store, folder: Path) -> dict[str, float]:
     def claim() -> Any:
-        return store.queue.claim("bench:0:0", ABLE)
+        return store.queue.claim("bench:0:0", CLAIMABLE)
 
     def first_publish(number: int) -> float:
         with Store(Home(folder / f"node{number}")) as node:
@@ -74,7 +74,7 @@ def latencies(store: Store, folder: Path) -> dict[str, float]:
         return ms(store.publisher.publish)
 
     store.publisher.publish()
-    idle = ABLE._replace(targets=["gfx1100:70"])
+    idle = CLAIMABLE._replace(targets=["gfx1100:70"])
     samples = {
         "claim, ms": [ms(claim) for _ in range(200)],
         "look at an empty queue, ms": [
@@ -90,10 +90,12 @@ def latencies(store: Store, folder: Path) -> dict[str, float]:
 def claimer(home: Home, whole_jobs: bool, gate: Any, results: Any) -> None:
     claimed = []
     with Store(home) as store:
-        store.queue.has_claimable(ABLE)
+        store.queue.has_claimable(CLAIMABLE)
         gate.wait()
         start = time.monotonic()
-        while time.monotonic() < start + SECONDS and (job := store.queue.claim("bench:0:0", ABLE)):
+        while time.monotonic() < start + SECONDS and (
+            job := store.queue.claim("bench:0:0", CLAIMABLE)
+        ):
             claimed.append(job.id)
             for _ in range(TRIALS * whole_jobs):
                 store.results.record(job, Trial(CONFIG, Phase.SEARCH, Outcome.OK, 10.0, 1e-3))

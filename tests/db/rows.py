@@ -9,9 +9,9 @@ from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.core.space import Config
 from tuner.core.trial import Outcome, Phase, Trial, Winner
-from tuner.db.queue import Abilities
+from tuner.db.queue import ClaimFilter
 
-ABLE = Abilities(["gfx942:304"], "triton-3.6.0", ["source"])
+CLAIMABLE = ClaimFilter(["gfx942:304"], "triton-3.6.0", ["source"])
 A, B, C = (Config(step=step) for step in range(3))
 
 
@@ -30,7 +30,7 @@ def trial(config=A, outcome=Outcome.OK, **others):
 
 def claimed(store, of, card="card"):
     store.queue.request([of], anew=True)
-    able = Abilities([of.target], of.build, [of.source], [key_id(of)])
+    able = ClaimFilter([of.target], of.build, [of.source], [key_id(of)])
     return store.queue.claim("host:1:0", able, card)
 
 

@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from db.rows import ABLE, A, B, C, claimed, job_of, key, let_pass, trial, winner
+from db.rows import CLAIMABLE, A, B, C, claimed, job_of, key, let_pass, trial, winner
 
 from tuner.core.trial import Outcome
 from tuner.db import engine, queue
@@ -43,7 +43,7 @@ def test_a_former_holder_changes_nothing(store, clock, successor_has_finished):
     stale = claimed(store, key())
     let_pass(store, store.queue.lease_seconds + 1)
     keep_renewing(store, clock)
-    successor = store.queue.claim("host:1:0", ABLE)
+    successor = store.queue.claim("host:1:0", CLAIMABLE)
     if successor_has_finished:
         assert store.results.promote(successor, winner(key(), B), ["m"])
     before = job_of(store, key())
@@ -71,7 +71,7 @@ def test_times_carry_over_on_one_card_and_faults_on_any(store):
         store.results.record(job, each)
     for card, carried in (("second card", made[1:2]), ("first card", made)):
         store.queue.put_back(job)
-        job = store.queue.claim("host:1:0", ABLE, card)
+        job = store.queue.claim("host:1:0", CLAIMABLE, card)
         assert store.results.resumable_trials(job) == carried
     store.queue.fail(job, "the finalists failed")
     assert store.results.resumable_trials(claimed(store, key(), "first card")) == []

@@ -3,14 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from db.rows import ABLE, claimed, job_of, key, let_pass, tuned
+from db.rows import CLAIMABLE, claimed, job_of, key, let_pass, tuned
 
 from tuner.core.snapshot import key_id
 from tuner.db.queue import State
 
 
-def drain(store, abilities=ABLE):
-    return [job.key for job in iter(lambda: store.queue.claim("host:1:0", abilities), None)]
+def drain(store, claim_filter=CLAIMABLE):
+    return [job.key for job in iter(lambda: store.queue.claim("host:1:0", claim_filter), None)]
 
 
 def test_requests_come_in_their_order_and_then_the_most_used(store):
@@ -30,15 +30,15 @@ def test_a_key_has_one_row_whose_uses_only_grow(store):
 def test_a_claimer_gets_only_its_own_targets_build_and_kernels(store):
     others = [key(target="sm_90:132"), key(build="triton-3.9.0"), key(source="edited")]
     store.queue.report(dict.fromkeys([*others, key(1), key(2)], 1), {})
-    assert store.queue.open_count(ABLE) == 2
-    assert not store.queue.has_claimable(ABLE._replace(only=[]))
-    assert not store.queue.has_claimable(ABLE._replace(sources=[]))
+    assert store.queue.open_count(CLAIMABLE) == 2
+    assert not store.queue.has_claimable(CLAIMABLE._replace(only=[]))
+    assert not store.queue.has_claimable(CLAIMABLE._replace(sources=[]))
     more_than_a_query_has_parameters = [key_id(key(2)), *map(str, range(70_000))]
-    assert drain(store, ABLE._replace(only=more_than_a_query_has_parameters)) == [key(2)]
-    assert drain(store, ABLE._replace(but=[key_id(key(1)), key_id(key(3))])) == []
-    assert drain(store, ABLE._replace(but=[key_id(key(3))])) == [key(1)]
-    assert not store.queue.has_claimable(ABLE)
-    assert drain(store, ABLE._replace(targets=["cpu", "sm_90:132"])) == others[:1]
+    assert drain(store, CLAIMABLE._replace(only=more_than_a_query_has_parameters)) == [key(2)]
+    assert drain(store, CLAIMABLE._replace(but=[key_id(key(1)), key_id(key(3))])) == []
+    assert drain(store, CLAIMABLE._replace(but=[key_id(key(3))])) == [key(1)]
+    assert not store.queue.has_claimable(CLAIMABLE)
+    assert drain(store, CLAIMABLE._replace(targets=["cpu", "sm_90:132"])) == others[:1]
 
 
 def test_a_miss_leaves_running_and_finished_jobs_alone(store):
@@ -68,7 +68,7 @@ def test_a_failing_job_backs_off_gives_up_and_much_later_gets_one_more_attempt(s
     store.queue.report({key(): 1}, {})
     for _ in range(3):
         let_pass(store, 5)
-        store.queue.fail(store.queue.claim("host:1:0", ABLE), "no config works")
+        store.queue.fail(store.queue.claim("host:1:0", CLAIMABLE), "no config works")
     (job,) = store.queue.troubled(10)
     assert (job.state, job.attempts, job.reason) == (State.FAILED, 3, "no config works")
     store.queue.report({key(): 2}, {})
@@ -82,7 +82,7 @@ def test_a_job_that_is_put_back_waits_and_keeps_its_round(store):
     store.queue.put_back(claimed(store, key()), "the GPU is full", 600)
     assert drain(store) == []
     let_pass(store, 600)
-    job = store.queue.claim("host:1:0", ABLE)
+    job = store.queue.claim("host:1:0", CLAIMABLE)
     assert (job.round, job.attempts, job.reason) == (1, 0, None)
 
 
@@ -122,7 +122,7 @@ def test_a_claimer_passes_over_a_row_that_another_has_locked(open_store):
 def test_nodes_that_name_the_same_keys_in_any_order_do_not_deadlock(store, open_store):
     keys = [key(n) for n in range(60)]
     store.queue.request(keys, anew=False)
-    held = [store.queue.claim("host:1:0", ABLE) for _ in range(20)]
+    held = [store.queue.claim("host:1:0", CLAIMABLE) for _ in range(20)]
     changes = [
         lambda queue: queue.request(keys, anew=True),
         lambda queue: queue.request(keys[::-1], anew=True),

@@ -1,7 +1,7 @@
 """How a recheck moves through the queue."""
 
 import pytest
-from db.rows import ABLE, A, B, job_of, key, tuned, winner
+from db.rows import CLAIMABLE, A, B, job_of, key, tuned, winner
 
 from tuner.db.queue import IDLE, Priority, State
 
@@ -16,19 +16,19 @@ def state_of(store, of=None):
 def test_a_miss_with_an_outdated_winner_is_rechecked_first_and_searched_last(store):
     tuned(store, OLD)
     store.queue.report({key(): 1, key(2): 50}, {})
-    job = store.queue.claim("me", ABLE)
+    job = store.queue.claim("me", CLAIMABLE)
     assert (job.key, job.priority) == (key(), Priority.MISS_RECHECK)
     assert store.results.promote(job, winner(key()), ["m"])
-    assert [store.queue.claim("me", ABLE).key for _ in range(2)] == [key(2), key()]
+    assert [store.queue.claim("me", CLAIMABLE).key for _ in range(2)] == [key(2), key()]
     assert job_of(store, key()).round == job.round + 1
 
 
 def test_idle_work_keeps_nobody_waiting_until_its_key_is_missed(store):
     store.queue.offer([key(), key(2)], Priority.IDLE_RECHECK)
     store.queue.note_uses({key(2): 7})
-    assert store.queue.open_count() == store.queue.open_count(ABLE) == 0
-    assert store.queue.open_count(ABLE._replace(priorities=IDLE)) == 2
-    job = store.queue.claim("me", ABLE)
+    assert store.queue.open_count() == store.queue.open_count(CLAIMABLE) == 0
+    assert store.queue.open_count(CLAIMABLE._replace(priorities=IDLE)) == 2
+    job = store.queue.claim("me", CLAIMABLE)
     store.queue.report({job.key: 1}, {})
     store.queue.turn_to_search(job, "it was wrong")
     assert state_of(store, key(2)) == (State.QUEUED, Priority.MISS)
@@ -39,7 +39,7 @@ def test_idle_work_keeps_nobody_waiting_until_its_key_is_missed(store):
 @pytest.mark.parametrize("is_asked_for", [False, True])
 def test_a_recheck_ends_its_job_unless_a_search_is_asked_for_meanwhile(store, is_asked_for):
     store.queue.request([key()], anew=True, priority=Priority.ASKED_RECHECK)
-    job = store.queue.claim("me", ABLE)
+    job = store.queue.claim("me", CLAIMABLE)
     store.queue.request([key()] * is_asked_for, anew=True)
     assert store.results.promote(job, winner(key()), ["m"])
     assert state_of(store) == ((State.QUEUED, Priority.ASKED_FOR) if is_asked_for else ("done", 0))
@@ -48,7 +48,7 @@ def test_a_recheck_ends_its_job_unless_a_search_is_asked_for_meanwhile(store, is
 def test_a_recheck_does_not_replace_a_current_winner(store):
     tuned(store, key(), A)
     store.queue.request([key()], anew=True, priority=Priority.ASKED_RECHECK)
-    store.results.promote(store.queue.claim("me", ABLE), winner(key(), B), ["m"])
+    store.results.promote(store.queue.claim("me", CLAIMABLE), winner(key(), B), ["m"])
     assert [each.config for each in store.results.stream()] == [A]
     assert [each.is_rechecked for each in store.results.summaries()] == [False]
 

@@ -1,7 +1,7 @@
 """Trials, winners, bans and hints, on both databases."""
 
 import pytest
-from db.rows import ABLE, A, B, C, claimed, job_of, key, published, trial, tuned, winner
+from db.rows import CLAIMABLE, A, B, C, claimed, job_of, key, published, trial, tuned, winner
 from support.installation import PLUGINS
 
 from tuner.client.shipped import candidates
@@ -90,7 +90,7 @@ def test_a_revoked_config_cannot_return_through_a_job_that_was_running(store):
     store.results.revoke(winner(key(), A))
     assert not store.results.promote(running, winner(key(), A), ["m"])
     assert (store.results.winner(key()), store.results.bans(key())) == (None, {A: "revoked"})
-    assert store.results.promote(store.queue.claim("host:1:0", ABLE), winner(key(), B), ["m"])
+    assert store.results.promote(store.queue.claim("host:1:0", CLAIMABLE), winner(key(), B), ["m"])
 
 
 def test_hints_outlive_upgrades_and_serve_cards_of_any_size(store):

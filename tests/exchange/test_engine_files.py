@@ -13,7 +13,7 @@ from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.core.target import Device, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
-from tuner.db.queue import Abilities
+from tuner.db.queue import ClaimFilter
 from tuner.exchange import tiles
 from tuner.exchange.exporting import device_names, engine_files, moe_layers, spelled_for
 from tuner.exchange.importing import read_files, store_all
@@ -96,7 +96,7 @@ def test_a_winner_that_engines_cannot_imitate_gives_way_to_its_best_tiled_rival(
     its_key = key(1)
     store.queue.request([its_key], anew=True)
     job = store.queue.claim(
-        "test", Abilities([its_key.target], its_key.build, [its_key.source]), "0"
+        "test", ClaimFilter([its_key.target], its_key.build, [its_key.source]), "0"
     )
     for depth, outcome, time_us in (
         (32, Outcome.OK, 12),

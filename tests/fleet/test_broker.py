@@ -1,7 +1,7 @@
 """What becomes of a lost actor's job when no actor returns to its card."""
 
 import pytest
-from db.rows import ABLE, job_of, key, sql, trial
+from db.rows import CLAIMABLE, job_of, key, sql, trial
 
 from tuner.core.home import Home
 from tuner.core.snapshot import key_id
@@ -23,17 +23,17 @@ def store(tmp_path):
 def test_it_waits_for_its_card_and_is_then_timed_again_on_another(store, monkeypatch):
     broker, only = LeaseBroker(store), {key_id(key(2))}
     lost, successor, other = (BrokeredJobStore(broker, card, only) for card in "aab")
-    job = lost.claim(ABLE, "a")
+    job = lost.claim(CLAIMABLE, "a")
     assert job.key == key(2) and lost.record(job, trial(time_us=1.0))
     broker.orphan(lost)
     broker.renew()
-    assert not other.has_claimable(ABLE) and other.claim(ABLE, "b") is None
-    assert successor.has_claimable(ABLE) and successor.claim(ABLE, "a") == job
+    assert not other.has_claimable(CLAIMABLE) and other.claim(CLAIMABLE, "b") is None
+    assert successor.has_claimable(CLAIMABLE) and successor.claim(CLAIMABLE, "a") == job
 
     broker.orphan(successor)
     monkeypatch.setattr(brokers, "monotonic", lambda: float("inf"))
     broker.renew()
-    assert store.results.resumable_trials(other.claim(ABLE, "b")) == []
+    assert store.results.resumable_trials(other.claim(CLAIMABLE, "b")) == []
     broker.close()
     assert job_of(store, key(2)).state is State.QUEUED
 
@@ -41,7 +41,7 @@ def test_it_waits_for_its_card_and_is_then_timed_again_on_another(store, monkeyp
 def test_a_job_that_could_not_be_given_back_is_left_to_lapse(store):
     broker = LeaseBroker(store)
     actor = BrokeredJobStore(broker, "a", {key_id(key(1))})
-    job = actor.claim(ABLE, "a")
+    job = actor.claim(CLAIMABLE, "a")
     sql(store, "ALTER TABLE jobs RENAME TO away")
     assert isinstance(answer(actor, Call(0, "put_back", (job,))), DatabaseError)
     sql(store, "ALTER TABLE away RENAME TO jobs")

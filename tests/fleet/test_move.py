@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from db.rows import ABLE, A, B, C, claimed, job_of, key, published, sql, trial, tuned, winner
+from db.rows import CLAIMABLE, A, B, C, claimed, job_of, key, published, sql, trial, tuned, winner
 
 from tuner.core.errors import BadInput
 from tuner.core.home import Home
@@ -118,7 +118,7 @@ def test_a_ban_from_either_side_holds_for_both(local, fleet):
     merge(local.database.file, fleet)
 
     assert [published(fleet).winner(key(n)) for n in range(3)] == [None, None, B]
-    waiting = iter(lambda: fleet.queue.claim("host:1:0", ABLE), None)
+    waiting = iter(lambda: fleet.queue.claim("host:1:0", CLAIMABLE), None)
     assert {job.key for job in waiting} == {key(0), key(1)}
 
 

@@ -15,7 +15,7 @@ from tuner.core.space import Config
 from tuner.core.target import Device, Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.db import Store
-from tuner.db.queue import Abilities
+from tuner.db.queue import ClaimFilter
 from tuner.report import chart, findings
 from tuner.report.findings import Point
 from tuner.report.limits import peaks_of
@@ -52,7 +52,9 @@ def filled(site):
     """Two winners of one layer, a wrong candidate, a waiting job and one that cannot be tuned."""
     with Store(Home(site.home)) as store:
         store.queue.report({key(1): 9, key(2): 1, key(4): 1}, {key(4): MARKUP})
-        job = store.queue.claim("test", Abilities([str(CARD)], key(1).build, [key(1).source]), "0")
+        job = store.queue.claim(
+            "test", ClaimFilter([str(CARD)], key(1).build, [key(1).source]), "0"
+        )
         store.results.record(job, Trial(Config(block_m=16), Phase.SEARCH, Outcome.OK, 14.0))
         wrong = Trial(Config({MARKUP: 1}), Phase.SEARCH, Outcome.WRONG, detail=MARKUP)
         store.results.record(job, wrong)

@@ -18,7 +18,8 @@ from tuner.benchmark.runner import Runner
 from tuner.benchmark.suite import Case
 from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write_output
 from tuner.cli.output import json_option, print_json, print_table, say
-from tuner.cli.tune import shown_progress, unsupported
+from tuner.cli.progress import shown_progress
+from tuner.cli.tune import unsupported
 from tuner.client.hold import Hold
 from tuner.core.build import triton_build
 from tuner.core.errors import BadInput, TunerError

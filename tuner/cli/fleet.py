@@ -13,7 +13,8 @@ import click
 import tuner
 from tuner.cli.arguments import read_plan, read_seconds, read_shapes
 from tuner.cli.output import json_option, print_json, print_table, say
-from tuner.cli.tune import conclude, print_layers, shown_progress, tunable_keys, tuning_options
+from tuner.cli.progress import conclude, print_layers, shown_progress
+from tuner.cli.tune import tunable_keys, tuning_options
 from tuner.cli.winners import print_winners
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape

@@ -9,7 +9,7 @@ from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.key import Key, source_digest
 from tuner.core.target import CPU, Device, Target
 from tuner.core.tunable import Tunable
-from tuner.db.queue import Abilities
+from tuner.db.queue import ClaimFilter
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,11 @@ class Capabilities:
         """Of recorded kernels, whose jobs may be waiting from before this process."""
         self._sources |= frozenset(sources)
 
-    def abilities(
+    def claim_filter(
         self, target: Target | None = None, only: Collection[str] | None = None
-    ) -> Abilities:
+    ) -> ClaimFilter:
         targets = self.targets if target is None else [str(target)]
-        return Abilities(targets, triton_build(), sorted(self._sources), only)
+        return ClaimFilter(targets, triton_build(), sorted(self._sources), only)
 
     def problem(self, key: Key) -> str | None:
         """Why `key` cannot be tuned here, if it cannot."""

@@ -17,7 +17,7 @@ from tuner.core.snapshot import bucketed_fields
 from tuner.core.space import Config
 from tuner.core.trial import Trial, Winner
 from tuner.db import Store
-from tuner.db.queue import Abilities, Job
+from tuner.db.queue import ClaimFilter, Job
 from tuner.exchange.keys import Versions
 from tuner.exchange.warm_start import warm_starts_for
 
@@ -49,8 +49,8 @@ class JobStore(Protocol):
 
     is_shared: bool  # whether other nodes take jobs from the same queue
 
-    def has_claimable(self, abilities: Abilities) -> bool: ...
-    def claim(self, abilities: Abilities, card: str) -> Job | None: ...
+    def has_claimable(self, claim_filter: ClaimFilter) -> bool: ...
+    def claim(self, claim_filter: ClaimFilter, card: str) -> Job | None: ...
     def history(self, job: Job) -> History: ...
     def predecessor(self, job: Job) -> Predecessor: ...
     def record(self, job: Job, trial: Trial) -> bool: ...
@@ -68,12 +68,12 @@ class LocalJobStore:
         self.is_shared = store.database.is_shared
         self._successor = cache(Versions().successor)
 
-    def has_claimable(self, abilities: Abilities) -> bool:
-        return self._queue.has_claimable(abilities)
+    def has_claimable(self, claim_filter: ClaimFilter) -> bool:
+        return self._queue.has_claimable(claim_filter)
 
-    def claim(self, abilities: Abilities, card: str) -> Job | None:
+    def claim(self, claim_filter: ClaimFilter, card: str) -> Job | None:
         owner = f"{socket.gethostname()}:{os.getpid()}:{threading.get_native_id()}"
-        return self._queue.claim(owner, abilities, card)
+        return self._queue.claim(owner, claim_filter, card)
 
     def history(self, job: Job) -> History:
         key, results = job.key, self._results

@@ -86,7 +86,7 @@ class IdleQueuer:
         store, queue = self._store, self._store.queue
         if monotonic() < self._not_before or (stamp := store.feed.stamp()) == self._stamp:
             return
-        if queue.open_count(self._capabilities.abilities()._replace(priorities=RECHECKS)):
+        if queue.open_count(self._capabilities.claim_filter()._replace(priorities=RECHECKS)):
             return
         is_current = Versions().is_current
         old = {key: n for key, n in store.results.versions().items() if not is_current(key)}

@@ -31,9 +31,10 @@ from tuner.daemon.jobstore import JobStore
 from tuner.daemon.process import MachineFault, Postponed
 from tuner.daemon.recheck import NeedsSearch, Recheck
 from tuner.daemon.timing import TimingClient
+from tuner.daemon.trials import Trials
 from tuner.daemon.tuning import Tuning, trials_for
 from tuner.db.engine import DatabaseError
-from tuner.db.queue import IDLE, RECHECKS, Abilities, Job, Priority
+from tuner.db.queue import IDLE, RECHECKS, ClaimFilter, Job, Priority
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -90,9 +91,9 @@ class Scheduler:
     def jobs(self) -> list[Job]:
         return [job for runner in self._runners for job in list(runner.running)]
 
-    def abilities(self, target: Target | None = None) -> Abilities:
+    def claim_filter(self, target: Target | None = None) -> ClaimFilter:
         but = sorted(map(key_id, self.declined.copy()))
-        return self.capabilities.abilities(target, self._only)._replace(but=but)
+        return self.capabilities.claim_filter(target, self._only)._replace(but=but)
 
     def dispatch(self) -> None:
         for runner in self._runners:
@@ -156,7 +157,7 @@ class _DeviceRunner:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"device{device.index}")
         self.moved_at = 0.0  # when a job last started, ended or stored a trial
         self.max_trials = trials_for(device.target, settings)
-        self.running: dict[Job, Tuning | None] = {}
+        self.running: dict[Job, Trials | None] = {}
         self._lock, self._closed = threading.Lock(), False
         self._problem: str | None = None
         # Machine faults outlive a postponement, so that one that persists ends the job.
@@ -165,19 +166,19 @@ class _DeviceRunner:
 
     def dispatch(self) -> None:
         """Start jobs until every slot has one, if the device may be used."""
-        abilities = self._scheduler.abilities(self._device.target)
+        claim_filter = self._scheduler.claim_filter(self._device.target)
         with self._lock:
             if self._closed:
                 return
-            able = abilities._replace(priorities=self._startable())
-            waiting = self._store.has_claimable(able)
+            startable = claim_filter._replace(priorities=self._startable())
+            waiting = self._store.has_claimable(startable)
             self._problem = self._admission.problem() if waiting else None
             while waiting and not self._problem:
-                if (job := self._store.claim(able, card_of(self._device))) is None:
+                if (job := self._store.claim(startable, card_of(self._device))) is None:
                     return
                 self.moved_at, self.running[job] = monotonic(), None
                 self._threads.submit(self._work, job)
-                able = abilities._replace(priorities=self._startable())
+                startable = claim_filter._replace(priorities=self._startable())
 
     def _startable(self) -> list[Priority]:
         """The priorities that have a free slot. Idle work takes none from any other."""
@@ -201,8 +202,8 @@ class _DeviceRunner:
 
     def describe(self) -> dict[str, Any]:
         jobs = [
-            {"job": str(job.key), "trials": tuning.trials if tuning else 0}
-            for job, tuning in dict(self.running).items()
+            {"job": str(job.key), "trials": trials.searched if trials else 0}
+            for job, trials in dict(self.running).items()
         ]
         state = "tuning" if jobs else "waiting" if self._problem else "idle"
         return {**self._device.to_json(), "state": state, "reason": self._problem, "jobs": jobs}
@@ -298,11 +299,12 @@ class _DeviceRunner:
             recheck = Recheck(key, self._timer, scheduler.compilers, scheduler.settings, record)
             with self._timer.holding(key, recheck.note_disagreement):
                 return recheck.run(*self._store.predecessor(job))
-        tuning = self.running[job] = Tuning(
+        trials = self.running[job] = Trials(
             key, self._timer, scheduler.compilers, scheduler.settings,
             partial(self._record, job), self._faults_by_config[key],
         )  # fmt: skip
-        with self._timer.holding(key, tuning.note_disagreement):
+        tuning = Tuning(trials, scheduler.settings)
+        with self._timer.holding(key, trials.note_disagreement):
             return tuning.run(self._store.history(job), self._compiles_per_job)
 
     def _record(self, job: Job, trial: Trial) -> None:

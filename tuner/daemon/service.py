@@ -160,7 +160,7 @@ class Service:
                 "triton": triton_build(),
                 "backends": self._settings.backends,
                 "devices": self._scheduler.describe(),
-                "abilities": self._scheduler.abilities(),
+                "abilities": self._scheduler.claim_filter(),
                 "errors": list(filter(None, [self._intake.problem, *self._errors.copy().values()])),
             }
         )

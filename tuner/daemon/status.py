@@ -15,7 +15,7 @@ from tuner.daemon import control
 from tuner.daemon.intake import spool_problem, unread
 from tuner.daemon.precompile import pending_count
 from tuner.db import Store
-from tuner.db.queue import Abilities, Job, State
+from tuner.db.queue import ClaimFilter, Job, State
 
 _GIVEN_UP = (State.FAILED, State.UNSERVABLE)
 _LISTED = 10
@@ -28,7 +28,7 @@ def outstanding(home: Home, store: Store | None) -> str | None:
     if store is None:
         return None
     if "abilities" in (facts := control.last_report(home)):
-        jobs = store.queue.open_count(Abilities(*facts["abilities"]))
+        jobs = store.queue.open_count(ClaimFilter(*facts["abilities"]))
     else:
         jobs = sum(count for state, count in store.queue.counts().items() if state.is_open)
     if jobs:

@@ -89,7 +89,7 @@ class Job:
         return key_id(self.key)
 
 
-class Abilities(NamedTuple):
+class ClaimFilter(NamedTuple):
     """Which jobs a claimer can do."""
 
     targets: Collection[str]
@@ -181,15 +181,15 @@ class Queue:
             with self._database.write() as connection:
                 connection.execute(upsert, rows)
 
-    def has_claimable(self, abilities: Abilities) -> bool:
+    def has_claimable(self, claim_filter: ClaimFilter) -> bool:
         """Unlike `claim`, this takes no lock."""
         with self._database.read() as connection:
-            return connection.scalar(self._claimable(abilities).limit(1)) is not None
+            return connection.scalar(self._claimable(claim_filter).limit(1)) is not None
 
-    def claim(self, owner: str, abilities: Abilities, card: str = "") -> Job | None:
+    def claim(self, owner: str, claim_filter: ClaimFilter, card: str = "") -> Job | None:
         """Lease the most used job that this claimer can do. `owner` is only for people to read."""
         first = (
-            self._claimable(abilities)
+            self._claimable(claim_filter)
             .order_by(jobs.c.priority.desc(), jobs.c.uses.desc(), jobs.c.queued_at)
             .limit(1)
             .with_for_update(skip_locked=True)
@@ -297,10 +297,10 @@ class Queue:
             rows = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
             return dict.fromkeys(State, 0) | {State(state): count for state, count in rows}
 
-    def open_count(self, abilities: Abilities | None = None) -> int:
-        """Idle work counts only if `abilities` name its priorities."""
-        rules = [] if abilities is None else self._within(abilities)
-        if abilities is None or abilities.priorities is None:
+    def open_count(self, claim_filter: ClaimFilter | None = None) -> int:
+        """Idle work counts only if `claim_filter` names its priorities."""
+        rules = [] if claim_filter is None else self._within(claim_filter)
+        if claim_filter is None or claim_filter.priorities is None:
             rules.append(jobs.c.priority > int(max(IDLE)))
         query = select(func.count()).where(jobs.c.state.in_([State.QUEUED, State.RUNNING]), *rules)
         with self._database.read() as connection:
@@ -349,22 +349,22 @@ class Queue:
         self._renewed_at = now
         return not self._database.is_shared or now >= self._in_touch_since + _SETTLE_SECONDS
 
-    def _claimable(self, abilities: Abilities) -> Any:
+    def _claimable(self, claim_filter: ClaimFilter) -> Any:
         is_due = jobs.c.not_before <= self._database.clock()
-        return select(jobs.c.id).where(IS_QUEUED, is_due, *self._within(abilities))
+        return select(jobs.c.id).where(IS_QUEUED, is_due, *self._within(claim_filter))
 
-    def _within(self, abilities: Abilities) -> list[Any]:
+    def _within(self, claim_filter: ClaimFilter) -> list[Any]:
         rules = [
-            jobs.c.target.in_(abilities.targets),
-            jobs.c.build == abilities.build,
-            self._database.among(jobs.c.source, abilities.sources),
+            jobs.c.target.in_(claim_filter.targets),
+            jobs.c.build == claim_filter.build,
+            self._database.among(jobs.c.source, claim_filter.sources),
         ]
-        if abilities.only is not None:
-            rules.append(self._database.among(jobs.c.id, abilities.only))
-        if abilities.but:
-            rules.append(~self._database.among(jobs.c.id, abilities.but))
-        if abilities.priorities is not None:
-            rules.append(jobs.c.priority.in_(list(map(int, abilities.priorities))))
+        if claim_filter.only is not None:
+            rules.append(self._database.among(jobs.c.id, claim_filter.only))
+        if claim_filter.but:
+            rules.append(~self._database.among(jobs.c.id, claim_filter.but))
+        if claim_filter.priorities is not None:
+            rules.append(jobs.c.priority.in_(list(map(int, claim_filter.priorities))))
         return rules
 
 

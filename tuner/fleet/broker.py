@@ -12,7 +12,7 @@ from tuner.core.trial import Winner
 from tuner.daemon.jobstore import LocalJobStore
 from tuner.db import Store
 from tuner.db.engine import DatabaseError
-from tuner.db.queue import Abilities, Job
+from tuner.db.queue import ClaimFilter, Job
 
 _ORPHAN_SECONDS = 30.0  # after that, any card may start the job again
 
@@ -71,13 +71,13 @@ class BrokeredJobStore(LocalJobStore):
         self._broker, self._card, self._only = broker, card, only
         self.has_ended_a_job = False
 
-    def has_claimable(self, abilities: Abilities) -> bool:
+    def has_claimable(self, claim_filter: ClaimFilter) -> bool:
         orphan = self._broker.find_orphan(self._card, self._only)
-        return orphan is not None or super().has_claimable(abilities._replace(only=self._only))
+        return orphan is not None or super().has_claimable(claim_filter._replace(only=self._only))
 
-    def claim(self, abilities: Abilities, card: str) -> Job | None:
+    def claim(self, claim_filter: ClaimFilter, card: str) -> Job | None:
         job = self._broker.find_orphan(card, self._only, adopter=self)
-        if job is None and (job := super().claim(abilities._replace(only=self._only), card)):
+        if job is None and (job := super().claim(claim_filter._replace(only=self._only), card)):
             self._broker.hold(job, self)
         return job
 

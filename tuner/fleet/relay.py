@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from tuner.core.errors import TunerError
 from tuner.core.trial import Trial, Winner
 from tuner.daemon.jobstore import History, JobStore, Predecessor
-from tuner.db.queue import Abilities, Job
+from tuner.db.queue import ClaimFilter, Job
 
 T = TypeVar("T")
 
@@ -33,11 +33,11 @@ class RemoteJobStore:
         self._awaited: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
 
-    def has_claimable(self, abilities: Abilities) -> bool:
-        return self._call(JobStore.has_claimable, abilities)
+    def has_claimable(self, claim_filter: ClaimFilter) -> bool:
+        return self._call(JobStore.has_claimable, claim_filter)
 
-    def claim(self, abilities: Abilities, card: str) -> Job | None:
-        return self._call(JobStore.claim, abilities, card)
+    def claim(self, claim_filter: ClaimFilter, card: str) -> Job | None:
+        return self._call(JobStore.claim, claim_filter, card)
 
     def history(self, job: Job) -> History:
         return self._call(JobStore.history, job)

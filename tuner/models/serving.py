@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tuner.core.fields import cdiv
-from tuner.kernels.attention.batches import LONGEST_DECODE, is_even
+from tuner.kernels.attention.batches import MAX_DECODE_QUERIES, is_even
 
 # The largest of vLLM's defaults, so that a plan covers `vllm serve` and `LLM()` on any card.
 MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, BLOCK_SIZE = 1024, 16384, 16
@@ -132,10 +132,10 @@ class Serving:
 
 def keyed_lengths(seqs: int, tokens: int, q_len: int, kv_len: int, context: int) -> tuple[int, int]:
     """The upper bounds under which a server launches a step's attention, and so finds a config."""
-    if q_len > LONGEST_DECODE:
+    if q_len > MAX_DECODE_QUERIES:
         return q_len, kv_len
-    if tokens > LONGEST_DECODE and not is_even(seqs, q_len, tokens):
-        return LONGEST_DECODE + 1, kv_len  # a prompt's last few tokens among decodes
+    if tokens > MAX_DECODE_QUERIES and not is_even(seqs, q_len, tokens):
+        return MAX_DECODE_QUERIES + 1, kv_len  # a prompt's last few tokens among decodes
     return q_len, max(kv_len, context)  # as in a graph, so a decode has one config either way
 
 

@@ -10,7 +10,7 @@ Q_LEN = Count("q_len")
 KV_LEN = Count("kv_len", bottom=256, top=32768)
 Q_TOKENS = Count("q_tokens", derived=True, top=32768)
 
-LONGEST_DECODE = 16  # tokens in a speculative block
+MAX_DECODE_QUERIES = 16  # tokens in a speculative block
 _Q_LENS, _KV_LENS = (32, 128, 512, 2048, 8192), (256, 2048, 16384)
 _SEQS = {"prefill": (1, 4, 32), "mixed": (4, 64)}
 _MAX_TOKENS = 16384
@@ -23,7 +23,7 @@ def classify(shape: dict[str, Any]) -> None:
     if not min(q_len, seqs * q_len) <= tokens <= seqs * q_len:
         raise BadInput(f"q_tokens must be from q_len to seqs x q_len, not {tokens}")
     even = is_even(seqs, q_len, tokens)
-    batch = "decode" if q_len <= LONGEST_DECODE else "prefill" if even else "mixed"
+    batch = "decode" if q_len <= MAX_DECODE_QUERIES else "prefill" if even else "mixed"
     if shape.setdefault("batch", batch) != batch:
         raise BadInput(f"these lengths make a {batch} batch, not a {shape['batch']} one")
 
@@ -52,7 +52,7 @@ def low_end(bucket: Shape) -> Shape:
     if bucket["batch"] == "decode":
         counts = {count.name: count.low_end(bucket[count.name]) for count in (SEQS, Q_LEN, KV_LEN)}
         return _with_tokens({**bucket, **counts})
-    q_len = _bucket_start(_Q_LENS, bucket["q_len"], LONGEST_DECODE)
+    q_len = _bucket_start(_Q_LENS, bucket["q_len"], MAX_DECODE_QUERIES)
     seqs = _bucket_start(_SEQS[bucket["batch"]], bucket["seqs"], bucket["batch"] == "mixed")
     kv_len = _bucket_start((*_KV_LENS, bucket["q_len"]), bucket["kv_len"], 0)
     fresh = bucket["kv_len"] <= max(bucket["q_len"], _KV_LENS[0])

@@ -8,7 +8,7 @@ from tuner.core.fields import Shape
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.attention.arguments import Options
-from tuner.kernels.attention.batches import LONGEST_DECODE, page_counts
+from tuner.kernels.attention.batches import MAX_DECODE_QUERIES, page_counts
 from tuner.kernels.attention.config import is_latent
 from tuner.kernels.runtime.plan import Call, Operand
 
@@ -124,7 +124,7 @@ def _query_lengths(shape: Shape, rng: random.Random) -> list[int]:
 
 def _key_length(shape: Shape, q_len: int, rng: random.Random) -> int:
     longest: int = shape["kv_len"]
-    if q_len > LONGEST_DECODE and longest <= shape["q_len"]:
+    if q_len > MAX_DECODE_QUERIES and longest <= shape["q_len"]:
         return min(q_len, longest)  # a new prompt
     if longest >= _LONG_CONTEXT:
         # Graphs are captured with the model's limit here, and most requests are far below it.
