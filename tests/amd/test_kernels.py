@@ -1,0 +1,90 @@
+"""tuner's public calls, as compiled for six AMD chips, against their references.
+
+Compiling every default for every chip takes too long for CI: `python -m support.amdgcn` does that.
+Here each chip runs every kernel in every scheme that it has, and the chips take turns through that
+scheme's defaults.
+"""
+
+from itertools import islice
+
+import pytest
+import torch
+from support.amdgcn import cases
+from support.amdgcn.process import CHIPS
+
+from tuner import Target, kernels
+from tuner.core import registry
+
+pytestmark = pytest.mark.slow
+
+MAIN_KERNELS = ("tiled_gemm", "grouped_gemm", "attention_kernel")
+
+
+def share(seed):
+    """The cases for one Triton, chip by chip. Another seed gives other ones."""
+    drawn = list(islice(cases.draws(seed), len(CHIPS)))
+    for place, arch in enumerate(CHIPS):
+        turn, by_scheme = seed * len(CHIPS) + place, {}
+        for case in cases.defaults(arch):
+            by_scheme.setdefault((case.kernel, case.scheme), []).append(case)
+        for index, ((kernel, scheme), defaults) in enumerate(by_scheme.items()):
+            case = defaults[(2 * turn + index) % len(defaults)]
+            yield pytest.param(case, id=f"{arch}-{kernel}-{scheme}")
+        variants = cases.variants(arch)
+        yield pytest.param(variants[(turn + seed) % len(variants)], id=f"{arch}-variant")
+        yield from (pytest.param(case, id=f"{arch}-drawn") for case in drawn if case.arch == arch)
+
+
+def check(runtime, case):
+    """A default must also run the binaries that the real layer gets, and reach their atomics."""
+    from tuner.kernels.runtime import binaries, launcher
+
+    cases.check(runtime, case)
+    if not (case.is_default and case.layer):
+        return
+    tunable, target = registry.find(case.kernel), Target(case.arch, CHIPS[case.arch])
+    call = tunable.with_outputs(tunable.example(tunable.shape(case.layer), target))
+    if case.fields.get("head_dim") == 512:  # tuning shares its keys and values; the case does not
+        call.options["v_in_k"] = False
+    real = binaries.specializations(tunable.plan(call, case.config, target), call, target)
+    main = {(each.signature, None) for each in real if each.launch.kernel.__name__ in MAIN_KERNELS}
+    assert main and main <= launcher._loaded.keys()
+    if case.config.get("split") or case.config.get("split_k", 1) > 1:
+        assert any("_atomic_add" in name for name in runtime.executed)
+
+
+def triton_version(runtime):
+    import triton
+
+    return triton.__version__
+
+
+@pytest.mark.parametrize("case", list(share(0)))
+def test_a_call_matches_its_reference(card, case):
+    card.call(case.arch, check, case, seed=0)
+
+
+@pytest.mark.parametrize("case", list(share(1)))
+def test_a_call_matches_its_reference_on_triton_3_8(card_on_triton38, case):
+    assert card_on_triton38.call(case.arch, triton_version).startswith("3.8.")
+    card_on_triton38.call(case.arch, check, case, seed=1)
+
+
+def attend_at_the_end_of_a_large_cache(runtime, case):
+    """Whether the output and the binary are those of a small cache. Unused pages take no memory."""
+    inputs = cases.inputs_of(case) | {"config": case.config}
+    small = kernels.flash_attn_varlen_func(**inputs)
+    first_page = 2**31 // inputs["k"].stride(0)
+    for name in "kv":
+        used = inputs[name]
+        cache = used.new_empty_strided((first_page + len(used), *used.shape[1:]), used.stride())
+        cache[first_page:], inputs[name] = used, cache
+    inputs["block_table"] += first_page
+    large = kernels.flash_attn_varlen_func(**inputs)
+    return torch.equal(small, large), runtime.launched[0] is runtime.launched[1]
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
+def test_a_cache_over_4_gib_gets_the_binary_and_the_result_of_a_small_one(card, arch):
+    decode = next(case for case in cases.defaults(arch) if case.kernel == "attention")
+    assert card.call(arch, attend_at_the_end_of_a_large_cache, decode) == (True, True)
