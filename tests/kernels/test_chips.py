@@ -129,3 +129,11 @@ def test_an_architecture_that_the_table_lacks_gets_cautious_defaults_and_a_space
         while (config := explorer.ask()) is not None:
             explorer.tell(config, 1.0)
         assert len(explorer.ranking()) == 12
+
+
+def test_gb10_multiplies_fp8_as_fp8(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    fields = {"m": 16, "n": 256, "k": 256, "dtype": "bf16", "quant": "fp8_tensor"}
+    cross_compile([("linear", fields, "sm_121:48", None)])
+    (ptx,) = (path.read_text() for path in tmp_path.rglob("tiled_gemm.ptx"))
+    assert ".target sm_121" in ptx and "f32.e4m3.e4m3.f32" in ptx

@@ -38,7 +38,7 @@ class Peer(NamedTuple):
 def coverage_problem(case: Case) -> str | None:
     """Why the calls below do not cover a user's shape, or None."""
     if case.is_quantized or case.shape.get("kv_dtype") == "fp8":
-        return "peers are not run in fp8"
+        return "peers are not run in fp8 or 4 bits"
     if case.shape.get("activation", "silu") != "silu":
         return "peers are run with silu only"
     return None

@@ -45,6 +45,14 @@ def parameter_kinds(kernel: Any) -> list[tuple[bool, bool]]:
     return [(each.is_constexpr, not each.do_not_specialize) for each in kernel.params]
 
 
+def target_options(target: Target) -> dict[str, Any]:
+    """Before 3.8, Triton knows of fp8 MMA on sm_120 but not on sm_121, where it widens to fp16.
+
+    This option steers its passes only. The PTX and the binary remain the chip's own.
+    """
+    return {"arch": "sm120"} if 120 < target.capability < 130 and VERSION < (3, 8) else {}
+
+
 def compile_kernel(kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Compile for the active driver, or fetch from Triton's cache. Nothing is launched."""
     _let_hooks_see_any_constant()

@@ -9,10 +9,17 @@ if TYPE_CHECKING:
     from tuner.kernels.attention.api import flash_attn_varlen_func
     from tuner.kernels.gemm.api import linear
     from tuner.kernels.moe.api import fused_moe
+    from tuner.kernels.quant.api import PackedWeights, pack_weights
 
-__all__ = ["flash_attn_varlen_func", "fused_moe", "linear"]
+__all__ = ["PackedWeights", "flash_attn_varlen_func", "fused_moe", "linear", "pack_weights"]
 
-_PACKAGES = {"flash_attn_varlen_func": "attention", "fused_moe": "moe", "linear": "gemm"}
+_PACKAGES = {
+    "PackedWeights": "quant",
+    "flash_attn_varlen_func": "attention",
+    "fused_moe": "moe",
+    "linear": "gemm",
+    "pack_weights": "quant",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -76,7 +76,7 @@ def test_the_digest_covers_what_decides_a_result_and_not_the_search():
     deciding |= set((root / "moe/kernel").rglob("*.py"))
     assert {path for path in covered if root / "moe" in path.parents} == deciding
     assert {
-        root / "quant/kernel.py",
+        root / "quant/kernel/fp8.py",
         root / "quant/scheme.py",
         root / "runtime/device.py",
     } < covered

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tuner.core.errors import BadInput
 from tuner.core.fields import Count, OneOf, Shape, Size, dtype_field, next_power_of_two
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
@@ -120,6 +121,8 @@ class VllmMoe(VllmKernel):
 
     def complete(self, shape: dict[str, Any]) -> None:
         MOE.complete(shape)
+        if scheme_of(shape).is_packed:
+            raise BadInput(f"{self.name} does not tune vLLM's kernel for {shape['quant']}")
         # A rank's share of the experts may be fewer than a token has, and vLLM takes no other ids.
         shape["top_k"] = min(shape["top_k"], shape["experts"])
 

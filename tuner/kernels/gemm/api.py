@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tuner.compat.torch import is_autocasting as _amp
 from tuner.kernels.gemm.tunable import TUNABLE
+from tuner.kernels.quant.api import PackedWeights
 from tuner.kernels.runtime.tensors import dtype_name
 
 _operator = TUNABLE.operator
@@ -19,7 +20,7 @@ _is_compiling, _torch_linear = torch.compiler.is_compiling, functional.linear
 
 def linear(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | PackedWeights,
     bias: Tensor | None = None,
     *,
     out: Tensor | None = None,
@@ -32,11 +33,13 @@ def linear(
 
     The result is written to `out` if that is given. `config` is used in place of the lookup.
     An fp8 `w` needs `w_scale`. Then x is quantized on the way, unless it is fp8 already, with
-    its `x_scale` and an `out_dtype` (bf16 by default).
+    its `x_scale` and an `out_dtype` (bf16 by default). A `w` from `pack_weights` has its scales.
     """
-    sizes = None
+    sizes = packing = None
     plain = out is None and config is None and w_scale is None and x_scale is None and not out_dtype
-    if plain and not _is_compiling():
+    if type(w) is PackedWeights:
+        w, packing = w.data, w.packing
+    elif plain and not _is_compiling():
         # BLAS takes any layout and torch checks the rest, so its bindings have a short alias.
         try:
             of_bias = bias is None or (bias.shape, bias.dtype)
@@ -47,6 +50,6 @@ def linear(
         if binding and binding.is_library_call and monotonic() < binding.expires and not _amp():
             binding.uses += 1
             return _torch_linear(x, w, bias)
-    options = (out_dtype and dtype_name(out_dtype),)
+    options = (out_dtype and dtype_name(out_dtype), packing)
     result: Tensor = _operator((x, w, bias, out, x_scale, w_scale), options, config, sizes)
     return result

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 from tuner.core.dtypes import FP8
 from tuner.core.errors import BadInput
-from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED, Scales, read_scales
+from tuner.kernels.quant.scheme import (
+    BLOCK,
+    UNQUANTIZED,
+    QuantScheme,
+    Scales,
+    packing_of,
+    read_scales,
+    weight_shape,
+)
 from tuner.kernels.runtime.plan import Call, Operand, Output
 
 
@@ -20,31 +28,38 @@ class Tensors(NamedTuple):
 
 class Options(NamedTuple):
     out_dtype: str | None = None
+    w_packing: str | None = None
 
 
 def fields_of(call: Call) -> dict[str, Any]:
     x, w, bias = call.operands["x"], call.operands["w"], call.operands.get("bias")
-    if not x.shape or len(w.shape) != 2 or x.shape[-1] != w.shape[1]:
-        raise BadInput(f"x must be [..., k] and w [n, k], not {list(x.shape)} and {list(w.shape)}")
+    sizes, packing = weight_shape(call, "w"), packing_of(call, "w")
+    if not x.shape or len(sizes) != 2 or x.shape[-1] != sizes[1]:
+        raise BadInput(f"x must be [..., k] and w [n, k], not {list(x.shape)} and {list(sizes)}")
     dtype = result_dtype(call)
-    if bias and (bias.dtype, bias.shape) != (dtype, w.shape[:1]):
-        raise BadInput(f"bias must be {dtype} [{w.shape[0]}], not {bias.dtype} {list(bias.shape)}")
-    if w.dtype != x.dtype and (w.dtype not in FP8 or x.dtype in FP8):
+    if bias and (bias.dtype, bias.shape) != (dtype, sizes[:1]):
+        raise BadInput(f"bias must be {dtype} [{sizes[0]}], not {bias.dtype} {list(bias.shape)}")
+    if packing:
+        scheme: QuantScheme = packing.scheme
+        scheme.check_shape(x.dtype)
+        if "w_scale" in call.operands or "x_scale" in call.operands:
+            raise BadInput("packed weights hold their scales, and take no w_scale or x_scale")
+    elif w.dtype != x.dtype and (w.dtype not in FP8 or x.dtype in FP8):
         raise BadInput(f"x has dtype {x.dtype}, but w has {w.dtype}")
-    if w.dtype in FP8:
+    elif w.dtype in FP8:
         scheme = weight_scales(call).scheme
         given_activation_scales(call)
     elif "w_scale" in call.operands or "x_scale" in call.operands:
         raise BadInput(f"scales go with fp8 weights, but w has dtype {w.dtype}")
     else:
         scheme = UNQUANTIZED
-    (m, k), n = as_matrix(x).shape, w.shape[0]
+    (m, k), n = as_matrix(x).shape, sizes[0]
     return {"m": m, "n": n, "k": k, "dtype": dtype, "quant": scheme.name}
 
 
 def outputs(call: Call) -> dict[str, Output]:
-    x, w = call.operands["x"], call.operands["w"]
-    return {"out": Output(result_dtype(call), (*x.shape[:-1], w.shape[0]))}
+    x, n = call.operands["x"], weight_shape(call, "w")[0]
+    return {"out": Output(result_dtype(call), (*x.shape[:-1], n))}
 
 
 def takes_layout(name: str, operand: Operand) -> bool:

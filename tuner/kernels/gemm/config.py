@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape
 from tuner.core.target import Target
-from tuner.kernels.quant.scheme import scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import check_late_scales, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.runtime.options import TritonConfig
 
 SCHEDULES = ("pointers", "descriptors", "persistent")
@@ -18,6 +18,7 @@ class Tiles(TritonConfig):
     block_k: int
     split_k: int = 1
     swap: bool = False
+    late_scales: bool = False
     schedule: str = "pointers"
     num_warps: int = 4
     num_stages: int = 2
@@ -27,7 +28,7 @@ class Tiles(TritonConfig):
         return self.schedule == "persistent"
 
     def stage_bytes(self, shape: Shape) -> int:
-        return weight_bytes(shape, (self.block_m + self.block_n) * self.block_k)
+        return tile_bytes(shape, self.block_m, self.block_n, self.block_k)
 
     def check(self, shape: Shape, target: Target) -> None:
         self.require("block_m", "block_n", least=16, most=256, power_of_two=True)
@@ -44,10 +45,11 @@ class Tiles(TritonConfig):
         scheme = scheme_of(shape)
         scheme.weight_dtype(shape["dtype"], target)
         scheme.check_tile(self.block_n, self.block_k)
-        if self.persistent and scheme.is_quantized:
-            raise BadInput(f"the persistent schedule takes no {scheme.name}")
+        check_late_scales(scheme, self.late_scales, self.swap)
         if self.schedule == "pointers":
             return
+        if scheme.is_packed or (self.persistent and scheme.is_quantized):
+            raise BadInput(f"the {self.schedule} schedule takes no {scheme.name}")
         if not target.has_tma:
             raise BadInput(f"{target.arch} has no tensor descriptors")
         rows = (shape["k"], shape["n"]) if self.persistent else (shape["k"],)

@@ -13,8 +13,9 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
 from tuner.kernels.gemm.config import Tiles
-from tuner.kernels.quant.kernel import BLOCK, quantize
-from tuner.kernels.quant.scheme import UNQUANTIZED, Scales
+from tuner.kernels.quant.kernel.fp8 import BLOCK, quantize
+from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
+from tuner.kernels.quant.scheme import UNQUANTIZED, Scales, packing_of
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import (
@@ -47,6 +48,16 @@ class Constants(NamedTuple):
     INT64_OFFSETS: bool = False
     BLOCK_SCALED: bool = False
     XCDS: int = 1
+    # Of packed weights: see `packed_constants`.
+    CODES: str = ""
+    GROUP: int = 0
+    SCALE_K: int = 0
+    VENDOR: str = ""
+    SCALES: str = ""
+    ZEROS: bool = False
+    STRIDED: bool = False
+    LATE_SCALES: bool = False
+    ROUNDS_TO_BF16: bool = False
 
 
 @triton.jit
@@ -59,42 +70,24 @@ def _tile_origin(tile, m, n, C: tl.constexpr):
     return (first + within % group_m) * C.BLOCK_M, within // group_m * C.BLOCK_N
 
 
-@triton.jit(do_not_specialize=["m", "x_scale_k_stride", "w_scale_row_stride"])
-def tiled_gemm(
-    x, w, bias, out, x_scale, w_scale, partials, counters,
-    m, n, k, x_scale_row_stride, x_scale_k_stride, w_scale_row_stride, w_scale_k_stride,
-    x_row_stride, x_k_stride, w_row_stride, w_k_stride, bias_stride, out_row_stride, out_n_stride,
-    C: tl.constexpr,
-):  # fmt: skip
-    """One program for each tile and split of k.
-
-    SWAP computes the transposed tile: the matrix unit wants a tall first operand, which a few
-    rows of x cannot be. With SPLIT_K, the last split to arrive reduces all of them in a fixed
-    order, so the result is deterministic.
-
-    fp8 products are promoted to the accumulator at each step, outside the matrix unit, which
+@triton.jit
+def _mainloop(x, w, scales, strides, tile, start, end, sizes, C: tl.constexpr):
+    """fp8 products are promoted to the accumulator at each step, outside the matrix unit, which
     keeps too few bits for a long sum. BLOCK_SCALED tiles must lie within one block of scales.
     """
-    await_previous_kernel(C.DEPENDENT)
-    offset: tl.constexpr = tl.int64 if C.INT64_OFFSETS else tl.int32
-    pid = remap_xcd(tl.program_id(0), tl.num_programs(0), C.XCDS)
-    tile, split = pid // C.SPLIT_K, pid % C.SPLIT_K
-    m0, n0 = _tile_origin(tile, m, n, C)
-    offs_m = (m0 + tl.arange(0, C.BLOCK_M)).to(offset)
-    offs_n = (n0 + tl.arange(0, C.BLOCK_N)).to(offset)
-    k_tiles = tl.cdiv(k, C.BLOCK_K)
-    start, end = (
-        split * k_tiles // C.SPLIT_K * C.BLOCK_K,
-        (split + 1) * k_tiles // C.SPLIT_K * C.BLOCK_K,
-    )
-
+    x_scale, x_scale_row_stride, x_scale_k_stride = scales[0]
+    w_scale, w_scale_row_stride, w_scale_k_stride = scales[1]
+    x_row_stride, x_k_stride, w_row_stride, w_k_stride = strides
+    m0, n0, offs_m, offs_n = tile
+    m, n, k = sizes
     acc = tl.zeros((C.BLOCK_N, C.BLOCK_M) if C.SWAP else (C.BLOCK_M, C.BLOCK_N), tl.float32)
     for k0 in range(start, end, C.BLOCK_K):
         if C.TMA:
             w_tile = w.load([n0, k0])
             x_tile = x.load([m0, k0])
         else:
-            offs_k = (tl.multiple_of(k0, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)).to(offset)[None, :]
+            offs_k = tl.multiple_of(k0, C.BLOCK_K) + tl.arange(0, C.BLOCK_K)
+            offs_k = offs_k.to(offs_m.dtype)[None, :]
             x_mask, w_mask = offs_m[:, None] < m, offs_n[:, None] < n
             if not C.EVEN_K:
                 x_mask, w_mask = x_mask & (offs_k < k), w_mask & (offs_k < k)
@@ -112,6 +105,47 @@ def tiled_gemm(
             acc += product * (scale[None, :] if C.SWAP else scale[:, None])
         else:
             acc += product
+    return acc
+
+
+@triton.jit(do_not_specialize=["m", "x_scale_k_stride", "w_scale_row_stride"])
+def tiled_gemm(
+    x, w, bias, out, x_scale, w_scale, partials, counters,
+    m, n, k, x_scale_row_stride, x_scale_k_stride, w_scale_row_stride, w_scale_k_stride,
+    x_row_stride, x_k_stride, w_row_stride, w_k_stride, bias_stride, out_row_stride, out_n_stride,
+    C: tl.constexpr,
+):  # fmt: skip
+    """One program for each tile and split of k.
+
+    SWAP computes the transposed tile: the matrix unit wants a tall first operand, which a few
+    rows of x cannot be. With SPLIT_K, the last split to arrive reduces all of them in a fixed
+    order, so the result is deterministic.
+    """
+    await_previous_kernel(C.DEPENDENT)
+    offset: tl.constexpr = tl.int64 if C.INT64_OFFSETS else tl.int32
+    pid = remap_xcd(tl.program_id(0), tl.num_programs(0), C.XCDS)
+    tile, split = pid // C.SPLIT_K, pid % C.SPLIT_K
+    m0, n0 = _tile_origin(tile, m, n, C)
+    offs_m = (m0 + tl.arange(0, C.BLOCK_M)).to(offset)
+    offs_n = (n0 + tl.arange(0, C.BLOCK_N)).to(offset)
+    k_tiles = tl.cdiv(k, C.BLOCK_K)
+    start, end = (
+        split * k_tiles // C.SPLIT_K * C.BLOCK_K,
+        (split + 1) * k_tiles // C.SPLIT_K * C.BLOCK_K,
+    )
+
+    if C.CODES != "":
+        x_ptrs, w_rows = x + offs_m[:, None] * x_row_stride, tl.minimum(offs_n, n - 1)
+        acc = packed_mainloop(
+            x_ptrs, offs_m[:, None] < m, x_k_stride, w, w_rows, n, start, end, k, C
+        )
+    else:
+        scales = (
+            (x_scale, x_scale_row_stride, x_scale_k_stride),
+            (w_scale, w_scale_row_stride, w_scale_k_stride),
+        )
+        strides = x_row_stride, x_k_stride, w_row_stride, w_k_stride
+        acc = _mainloop(x, w, scales, strides, (m0, n0, offs_m, offs_n), start, end, (m, n, k), C)
     if C.SWAP:
         acc = acc.T
 
@@ -201,6 +235,7 @@ def _tiled(
     partials = Operand.dense("fp32", count, tiles.split_k, tiles.block_m, tiles.block_n)
     if split and partials.span > _MAX_PARTIALS:
         raise Unfit("split_k would need more than 256 MiB of scratch memory")
+    packing, tile = packing_of(call, "w"), (tiles.block_n, tiles.block_k, tiles.num_warps)
     arguments = {
         **_common_arguments(call, x_name, tiles),
         "out": Pointer("out"),
@@ -226,6 +261,7 @@ def _tiled(
             INT64_OFFSETS=any(operand.span >= 2**31 for operand in call.operands.values()),
             BLOCK_SCALED=of_w.scheme.block is not None,
             XCDS=xcd_count(target),
+            **packed_constants(packing, *tile, tiles.late_scales, target) if packing else {},
         ),
     }
     options = tiles.options(target, tiles.num_warps, tiles.num_stages)
@@ -254,8 +290,8 @@ def _common_arguments(call: Call, x_name: str, tiles: Tiles) -> dict[str, Any]:
         "bias": Pointer("bias") if bias else None,
         "bias_stride": bias.strides[0] if bias else 0,
         "m": x.shape[0],
-        "n": w.shape[0],
-        "k": w.shape[1],
+        "n": call.operands["out"].shape[-1],
+        "k": x.shape[1],
     }
 
 

@@ -1,12 +1,13 @@
 """`linear` in plain torch, its gradients, and inputs to tune it on."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tuner.core.fields import Shape
-from tuner.kernels.quant.reference import dequantize, quant_of, random_weights, round_trip
+from tuner.kernels.quant.reference import dequantize, quant_of, random_inputs, round_trip, unpack
 from tuner.kernels.quant.scheme import scheme_of
 from tuner.kernels.runtime.tensors import random_tensor
 
@@ -18,8 +19,11 @@ def reference(
     x_scale: Tensor | None = None,
     w_scale: Tensor | None = None,
     out_dtype: str | None = None,
+    w_packing: str | None = None,
 ) -> Tensor:
-    if w_scale is not None:
+    if w_packing is not None:
+        w = unpack(w, w_packing)
+    elif w_scale is not None:
         if x_scale is not None and x.dtype == w.dtype:
             x = dequantize(torch.atleast_2d(x).flatten(0, -2), x_scale, 1).view(x.shape)
         else:
@@ -30,9 +34,9 @@ def reference(
 
 
 def backward(saved: Mapping[str, Tensor], needed: Sequence[str], dy: Tensor) -> dict[str, Tensor]:
-    """There is none through fp8 weights."""
+    """There is none through quantized weights."""
     x, w = saved["x"], saved["w"]
-    if w.element_size() == 1:
+    if w.element_size() == 1 or not w.is_floating_point():
         return {}
     rows = torch.atleast_2d(dy).flatten(0, -2)
     gradients: dict[str, Callable[[], Tensor]] = {
@@ -43,10 +47,7 @@ def backward(saved: Mapping[str, Tensor], needed: Sequence[str], dy: Tensor) -> 
     return {name: gradients[name]() for name in needed}
 
 
-def inputs(shape: Shape, device: str) -> dict[str, Tensor]:
+def inputs(shape: Shape, device: str) -> dict[str, Any]:
     m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]
     x = random_tensor(dtype, m, k, device=device)
-    if not (scheme := scheme_of(shape)).is_quantized:
-        return {"x": x, "w": random_tensor(dtype, n, k, device=device, scale=max(k, 1) ** -0.5)}
-    w, w_scale = random_weights(scheme, n, k, device=device)
-    return {"x": x, "w": w, "w_scale": w_scale}
+    return {"x": x, **random_inputs(scheme_of(shape), "w", dtype, n, k, device=device)}

@@ -8,6 +8,7 @@ from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import SCHEDULES, Tiles
 from tuner.kernels.quant.scheme import scheme_of, weight_bytes
+from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
@@ -20,7 +21,8 @@ def default(shape: Shape, target: Target) -> Config:
     """Few distinct binaries, so that a new shape usually finds its own already compiled."""
     rows = _rows(shape)
     aligned = all(size and size % 16 == 0 for size in (shape["n"], shape["k"]))
-    if target.chip.matrix != "wgmma" or rows <= _SKINNY_ROWS or not aligned:
+    is_tiled = aligned and rows > _SKINNY_ROWS and not scheme_of(shape).is_packed
+    if target.chip.matrix != "wgmma" or not is_tiled:
         return _portable_default(shape, target)
     fills_the_chip = 2 * cdiv(shape["m"], 128) * cdiv(shape["n"], 128) > target.units
     if scheme_of(shape).is_quantized and fills_the_chip:
@@ -35,6 +37,8 @@ def default(shape: Shape, target: Target) -> Config:
 
 def _portable_default(shape: Shape, target: Target) -> Config:
     """It takes any strides and alignment."""
+    if scheme_of(shape).is_packed:
+        return next(_packed_starts(shape, target))
     block_m = min(_rows(shape), 128)
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
@@ -75,14 +79,19 @@ def space(shape: Shape, target: Target) -> Space:
         "num_warps": (2, 4, 8) if nvidia or target.chip.wave == 32 else (1, 2, 4, 8),
         "num_stages": (2, 3, 4, 5, 6, 8) if nvidia else (1, 2, 3),
         **vendor_axes(target),
+        **packed_axes(scheme_of(shape)),
     }
+    if scheme_of(shape).is_packed:
+        axes["schedule"] = SCHEDULES[:1]
 
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
     def starts() -> Iterator[Config]:
         tiles = list(_starts(shape, target))
-        if scheme_of(shape).is_quantized:
+        if scheme_of(shape).is_packed:
+            tiles = list(dict.fromkeys(_packed_starts(shape, target)))
+        elif scheme_of(shape).is_quantized:
             tiles = [c.but(block_k=128) for c in tiles]
             tiles += [c.but(num_stages=3) for c in tiles if c["num_stages"] > 3 and rows > 256]
         else:
@@ -99,7 +108,12 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     count = cdiv(shape["m"], tiles.block_m) * cdiv(shape["n"], tiles.block_n)
     steps = cdiv(shape["k"], tiles.block_k)
     threads = tiles.num_warps * target.chip.wave
-    accumulators = tiles.block_m * tiles.block_n * (2 if scheme_of(shape).is_quantized else 1)
+    scheme = scheme_of(shape)
+    promotes = scheme.quantizes_activations or tiles.late_scales
+    accumulators = tiles.block_m * tiles.block_n * (1 + promotes)
+    tile = PackedTile(*(getattr(tiles, name) for name in PackedTile._fields))
+    if scheme.is_packed and not is_promising(tile, scheme, target):
+        return False
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
         tiles.stage_bytes(shape) * buffers <= target.chip.shared_bytes
@@ -151,6 +165,16 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
                 split_k=_split(shape, block_m, block_n, target.units),
                 num_warps=warps, num_stages=stages if nvidia else 2,
             )  # fmt: skip
+
+
+def _packed_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """A skinny program has few bytes in flight, so each unit needs several."""
+    rows = _rows(shape)
+    for tile in packed_tiles(rows, scheme_of(shape), target):
+        most = max(shape["k"] // (4 * tile.block_k), 1)
+        for fill in (4, 2) if rows <= _SKINNY_ROWS else (1,):
+            split = min(_split(shape, tile.block_m, tile.block_n, fill * target.units), most, 8)
+            yield _config(target, **tile._asdict(), split_k=2 ** (split.bit_length() - 1))
 
 
 def _interpreter_space(shape: Shape, target: Target) -> Space:

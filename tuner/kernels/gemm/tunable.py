@@ -12,10 +12,9 @@ from tuner.kernels.gemm import arguments, space
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.scheme import (
     QUANT,
-    fold_fp8_dtype,
+    complete_quant,
     require_native_fp8,
     scheme_of,
-    weight_bytes,
 )
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
@@ -38,13 +37,15 @@ class Linear(Family):
     other_backends = ("blas",)
     saved_for_backward = ("x", "w")
 
-    complete = staticmethod(fold_fp8_dtype)
     fields_of = staticmethod(arguments.fields_of)
     outputs = staticmethod(arguments.outputs)
     takes_layout = staticmethod(arguments.takes_layout)
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+
+    def complete(self, shape: dict[str, Any]) -> None:
+        complete_quant(shape, "k")
 
     def stock(self, shape: Shape, target: Target) -> Config | None:
         """On no chip has the Triton default been measured to beat BLAS at every size."""
@@ -67,19 +68,21 @@ class Linear(Family):
             require_native_fp8(call.operands["w"].dtype, target)
 
     def tolerance(self, shape: Shape) -> float:
-        return max(super().tolerance(shape), scheme_of(shape).tolerance)
+        return max(super().tolerance(shape), scheme_of(shape).rounding_tolerance(shape["dtype"], 1))
 
     def cost(self, shape: Shape) -> Cost:
         m, n, k = shape["m"], shape["n"], shape["k"]
-        return Cost(2 * m * n * k, nbytes(shape["dtype"], m * (k + n)) + weight_bytes(shape, n * k))
+        weights = scheme_of(shape).stored_bytes(shape["dtype"], n, k)
+        return Cost(2 * m * n * k, nbytes(shape["dtype"], m * (k + n)) + weights)
 
     def cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
 
     def example(self, shape: Shape, target: Target) -> Call:
         m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]
-        weights = scheme_of(shape).operands("w", dtype, target, n, k)
-        return Call({"x": Operand.dense(dtype, m, k), **weights}, self.Options()._asdict())
+        scheme, weight = scheme_of(shape), ("w", dtype, target, n, k)
+        operands = {"x": Operand.dense(dtype, m, k), **scheme.operands(*weight)}
+        return Call(operands, self.Options()._asdict() | scheme.options(*weight))
 
 
 TUNABLE = Linear()

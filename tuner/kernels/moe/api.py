@@ -7,14 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from tuner.kernels.moe.tunable import TUNABLE
+from tuner.kernels.quant.api import PackedWeights
 
 _operator = TUNABLE.operator
 
 
 def fused_moe(
     x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Tensor | PackedWeights,
+    w2: Tensor | PackedWeights,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
@@ -40,7 +41,13 @@ def fused_moe(
     topk_weights and topk_ids are [tokens, top_k]. An id that names no expert here, such as -1,
     contributes nothing. The result is written to `out` if that is given, which may be x.
     `config` is used in place of the lookup. The other keywords mean what they do in vLLM.
+    w1 and w2 may both come from `pack_weights`.
     """
+    w1_packing = w2_packing = None
+    if type(w1) is PackedWeights:
+        w1, w1_packing = w1.data, w1.packing
+    if type(w2) is PackedWeights:
+        w2, w2_packing = w2.data, w2.packing
     if isinstance(activation, Enum):
         activation = activation.value
     tensors = (
@@ -49,7 +56,7 @@ def fused_moe(
     )  # fmt: skip
     options = (
         activation, bool(apply_router_weight_on_input), global_num_experts,
-        gemm1_alpha, gemm1_beta, gemm1_clamp_limit,
+        gemm1_alpha, gemm1_beta, gemm1_clamp_limit, w1_packing, w2_packing,
     )  # fmt: skip
     result: Tensor = _operator(tensors, options, config)
     return result

@@ -10,10 +10,14 @@ from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS, Activation
 from tuner.kernels.quant.scheme import (
     BLOCK,
     FP8_CHANNEL,
+    INT4_SCHEMES,
     UNQUANTIZED,
+    Packing,
     QuantScheme,
     Scales,
+    packing_of,
     read_scales,
+    weight_shape,
 )
 from tuner.kernels.runtime.plan import Call, Operand, Output
 
@@ -41,6 +45,8 @@ class Options(NamedTuple):
     gemm1_alpha: float | None = None
     gemm1_beta: float | None = None
     gemm1_clamp_limit: float | None = None
+    w1_packing: str | None = None
+    w2_packing: str | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,11 @@ def weight_scales(call: Call, name: str) -> Scales:
 
 
 def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
-    x, w1, w2 = (call.operands[name] for name in ("x", "w1", "w2"))
+    x = call.operands["x"]
+    w1, w2 = (call.operands[n]._replace(shape=weight_shape(call, n)) for n in ("w1", "w2"))
+    is_packed = packing_of(call, "w1") is not None
+    if is_packed != (packing_of(call, "w2") is not None):
+        raise BadInput("w1 and w2 must both be packed, or neither")
     if len(x.shape) != 2:
         raise BadInput(f"x must be [tokens, k], not {list(x.shape)}")
     if x.dtype not in FLOATS:
@@ -137,7 +147,7 @@ def _check_weights(call: Call, activation: Activation) -> tuple[int, int, int]:
         )
     if w1.dtype != w2.dtype:
         raise BadInput(f"w1 has dtype {w1.dtype}, but w2 has {w2.dtype}")
-    if w1.dtype != x.dtype and w1.dtype not in FP8:
+    if w1.dtype != x.dtype and w1.dtype not in FP8 and not is_packed:
         raise BadInput(f"x has dtype {x.dtype}, but w1 and w2 have {w1.dtype}")
     for name, weights in (("w1_bias", w1), ("w2_bias", w2)):
         bias = call.operands.get(name)
@@ -170,9 +180,11 @@ def _global_experts(call: Call, experts: int) -> int:
 def _scheme(call: Call) -> QuantScheme:
     operands = call.operands
     if operands["w1"].dtype not in FP8:
+        first, second = packing_of(call, "w1"), packing_of(call, "w2")
         if given := [name for name in operands if name.endswith("_scale")]:
-            raise BadInput(f"{given[0]} goes with fp8 weights, not with {operands['w1'].dtype}")
-        return UNQUANTIZED
+            kind = "packed ones" if first else operands["w1"].dtype
+            raise BadInput(f"{given[0]} goes with fp8 weights, not with {kind}")
+        return _packed_scheme(first, second) if first and second else UNQUANTIZED
     up, down = (weight_scales(call, name).scheme for name in ("w1", "w2"))
     if up.block != down.block:
         raise BadInput("w1_scale and w2_scale must both be in blocks, or neither")
@@ -181,6 +193,14 @@ def _scheme(call: Call) -> QuantScheme:
         if scale and (up.block or scale.dtype != "fp32" or scale.span != 1):
             raise BadInput(f"{name} must be one fp32 number, and the weights not in blocks")
     return up if up == down else FP8_CHANNEL  # a scale for the tensor serves each channel
+
+
+def _packed_scheme(up: Packing, down: Packing) -> QuantScheme:
+    if up.scheme == down.scheme:
+        return up.scheme
+    if up.scheme.codes == down.scheme.codes == "int4" and up.groups == down.groups == 1:
+        return INT4_SCHEMES[-1]  # a whole row may happen to be as long as a group
+    raise BadInput(f"w1 is packed as {up.scheme.name}, but w2 as {down.scheme.name}")
 
 
 def _mismatch(name: str, wanted: str, given: Operand) -> BadInput:

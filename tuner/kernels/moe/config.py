@@ -12,7 +12,7 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, check_late_scales, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.runtime.options import TritonConfig
 
 MAX_UNSORTED_PAIRS = 512
@@ -39,7 +39,7 @@ class Gemm(NamedTuple):
         return self.programs_per_unit > 0
 
     def stage_bytes(self, block_m: int, shape: Shape) -> int:
-        return weight_bytes(shape, (block_m + self.block_n) * self.block_k)
+        return tile_bytes(shape, block_m, self.block_n, self.block_k)
 
 
 _STORED_GEMM = ("n", "k", "warps", "stages", "tma", "resident")  # after `up_` or `down_`
@@ -61,6 +61,7 @@ class Tiles(TritonConfig):
     path: str = "sorted"
     block_m: int = 16
     swap: bool = False
+    late_scales: bool = False
     short_tiles: bool = False
     up_n: int
     up_k: int
@@ -92,6 +93,7 @@ class Tiles(TritonConfig):
         self.require("up_k", "down_k", least=least, most=most, power_of_two=True)
         self.require("up_stages", "down_stages", least=1, most=16)
         self.require("up_resident", "down_resident", least=0, most=16)
+        check_late_scales(scheme_of(shape), self.late_scales, self.swap)
         for gemm in (self.up, self.down):
             if gemm.stage_bytes(self.block_m, shape) > target.chip.shared_bytes:
                 raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
@@ -107,6 +109,8 @@ class Tiles(TritonConfig):
 def _check_descriptors(gemm: Gemm, shape: Shape, target: Target) -> None:
     if not target.has_tma:
         raise BadInput(f"{target.arch} has no tensor descriptors")
+    if scheme_of(shape).is_packed:
+        raise BadInput(f"tensor descriptors take no {shape['quant']}")
     if any(weight_bytes(shape, shape[size]) % 16 for size in ("n", "k")):
         raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
     if gemm.block_k > 256:
@@ -143,7 +147,7 @@ class Tokenwise(TritonConfig):
         if shape["m"] > _MAX_TOKENWISE_TOKENS:
             raise BadInput(f"the {self.path} path takes at most {_MAX_TOKENWISE_TOKENS} tokens")
         if scheme_of(shape).is_quantized and not scheme_of(shape).block:
-            raise BadInput(f"the {self.path} path takes fp8 in blocks only")
+            raise BadInput(f"the {self.path} path takes quantized weights as fp8 in blocks only")
         if self.path == "joined" and target.vendor == "amd":
             raise BadInput(f"{target.arch} may start programs out of order, so none can be joined")
 
@@ -202,7 +206,7 @@ def streamed_problem(shape: Shape, target: Target) -> str | None:
         return "the streamed path needs a gated activation"
     scheme, whole = scheme_of(shape), not activation.interleaved and shape["n"] % BLOCK == 0
     if scheme.is_quantized and not (scheme.block and whole):
-        return "the streamed path takes fp8 only in whole blocks of gate rows and of up rows"
+        return "the streamed path takes no quantization but fp8 in whole blocks of gate and up rows"
     return None
 
 

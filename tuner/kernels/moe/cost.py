@@ -16,13 +16,16 @@ from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.config import Gemm
-from tuner.kernels.quant.scheme import scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
+from tuner.kernels.quant.tiles import unpack_instructions
 from tuner.kernels.runtime.cost import Loop, LoopModel, gemm_loop
 
 _POPULARITY_DEVIATION = 0.8  # of the logarithm of an expert's share of the tokens
 _GEMM_FIELDS = ("n", "k", "warps", "stages", "tma", "resident")  # in the order of `Gemm`
 _GEMM_OF = {name: itemgetter(*(f"{name}_{f}" for f in _GEMM_FIELDS)) for name in ("up", "down")}
-_SHARED_FIELDS = ("block_m", "swap", "short_tiles", "path", "waves_per_eu", "matrix_instr_nonkdim")
+_SHARED_FIELDS = (
+    "block_m", "swap", "short_tiles", "path", "waves_per_eu", "matrix_instr_nonkdim", "late_scales",
+)  # fmt: skip
 
 
 class _Matrix(NamedTuple):
@@ -74,10 +77,13 @@ class _Layer:
         tiles, height = self._row_tiles(block_m, config["short_tiles"] and not gemm.is_persistent)
         pairs, steps = int(self._counts.sum()), cdiv(matrix.depth, gemm.block_k)
         out_size = nbytes(self._shape["dtype"])
+        scheme, is_late = scheme_of(self._shape), config["late_scales"]
         loop = gemm_loop(
-            "grouped_gemm", self._target, config, (block_m, gemm.block_n, gemm.block_k), self._size,
-            gemm.num_warps, gemm.num_stages, (gemm.tma and not is_up, gemm.tma),
-            scheme_of(self._shape).is_quantized, pairs / tiles,
+            "grouped_gemm", self._target, config, (block_m, gemm.block_n, gemm.block_k),
+            operand_bytes(self._shape), gemm.num_warps, gemm.num_stages,
+            (gemm.tma and not is_up, gemm.tma), scheme.quantizes_activations or is_late,
+            pairs / tiles, self._size,
+            unpack_instructions(scheme, self._shape["dtype"], is_late, self._target),
             programs=tiles * cdiv(matrix.rows, gemm.block_n),
             steps=steps,
             max_steps=steps,
@@ -93,7 +99,7 @@ class _Layer:
     def _streamed(self, config: Mapping[str, Any], matrix: _Matrix) -> Loop:
         """Two consumer warpgroups, fed by a producer that hides their prologues."""
         gemm = Gemm(config["width"], config["depth"], 8, config["stages"], True, 1)
-        loop = self._gemm(matrix, gemm, (config["block_m"], False, False, "streamed", 0, 0))
+        loop = self._gemm(matrix, gemm, (config["block_m"], False, False, "streamed", 0, 0, 0))
         return loop._replace(kernel="streamed_moe", round_trips=0, registers=0)
 
     def _gemv(self, config: Mapping[str, Any], matrix: _Matrix) -> Loop:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from tuner.core.fields import Shape
 from tuner.kernels.moe.activations import ACTIVATIONS, Activation
 from tuner.kernels.moe.arguments import Options, activation_of
-from tuner.kernels.quant.reference import dequantize, quant_of, random_weights, round_trip
+from tuner.kernels.quant.reference import dequantize, quant_of, random_inputs, round_trip, unpack
 from tuner.kernels.quant.scheme import scheme_of
 from tuner.kernels.runtime.row_padding import UNQUANTIZED_EXPERTS
 from tuner.kernels.runtime.tensors import random_tensor
@@ -27,6 +27,8 @@ def reference(
 
     def project(rows: Tensor, w: Tensor, expert: int, layer: int) -> Tensor:
         scales = given.get(f"w{layer}_scale")
+        if packing := given.get(f"w{layer}_packing"):
+            return rows.float() @ unpack(w[expert], packing).T
         if scales is None:
             return rows.float() @ w[expert].float().T
         rows = round_trip(
@@ -95,20 +97,19 @@ def input_sets(shape: Shape, device: str, count: int) -> list[dict[str, Any]]:
     return sets
 
 
-def _overflows_caches(weights: dict[str, Tensor]) -> bool:
+def _overflows_caches(weights: dict[str, Any]) -> bool:
     return sum(tensor.nbytes for tensor in weights.values()) >= 2**29
 
 
-def _weights(shape: Shape, device: str) -> dict[str, Tensor]:
+def _weights(shape: Shape, device: str) -> dict[str, Any]:
     experts, n, k = shape["experts"], shape["n"], shape["k"]
     weights, scheme = {}, scheme_of(shape)
     parts = ACTIVATIONS[shape["activation"]].parts
     for name, rows, columns in (("w1", parts * n, k), ("w2", k, n)):
-        size = (experts, rows, columns)
-        if scheme.is_quantized:
-            weights[name], weights[f"{name}_scale"] = random_weights(scheme, *size, device=device)
-        else:
-            weights[name] = random_tensor(shape["dtype"], *size, device=device, scale=columns**-0.5)
+        weights |= random_inputs(
+            scheme, name, shape["dtype"], experts, rows, columns, device=device
+        )
+        if not scheme.is_quantized:
             weights[name] = UNQUANTIZED_EXPERTS.tensor(weights[name])
     return weights
 

@@ -22,6 +22,7 @@ from tuner.kernels.moe.config import (
     streamed_problem,
 )
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
+from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32
@@ -125,6 +126,8 @@ def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **othe
 
 
 def _plain_tiles(shape: Shape, target: Target) -> Config:
+    if scheme_of(shape).is_packed:
+        return next(_packed_starts(shape, target, ("sorted",)))
     rules, is_roomy = _rules(target), target.chip.matrix in ("wgmma", "mfma")
     block_m = _block_m(shape, 128 if is_roomy and not scheme_of(shape).is_quantized else 64)
     block_n, k_bytes = (64, rules.skinny_k_bytes) if block_m <= _SKINNY_ROWS else (128, 128)
@@ -138,7 +141,22 @@ def _plain_tiles(shape: Shape, target: Target) -> Config:
     return _tiles(target, "sorted", block_m, gemm, gemm)
 
 
+def _packed_starts(shape: Shape, target: Target, paths: tuple[str, ...]) -> Iterator[Config]:
+    for index, tile in enumerate(packed_tiles(_block_m(shape, 128), scheme_of(shape), target)):
+        up, down = (
+            Gemm(*tile[1:5])._replace(block_k=min(tile.block_k, max(next_power_of_two(k), 128)))
+            for k in (shape["k"], shape["n"])
+        )
+        for path in paths if index == 0 else paths[:1]:
+            yield _tiles(
+                target, path, tile.block_m, up, down, swap=tile.swap, late_scales=tile.late_scales
+            )
+
+
 def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    if scheme_of(shape).is_packed:
+        yield from _packed_starts(shape, target, _tiled_paths(shape))
+        return
     is_quantized = scheme_of(shape).is_quantized
 
     def gemm(n: int, k: int, warps: int, stages: int, tma: bool, per_unit: int = 0) -> Gemm:
@@ -191,7 +209,7 @@ def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
         (32, 64, 128, 256) if skinny else (32, 64, 128),
         (2, 4, 8),
         _rules(target).stages_axis,
-        (False, True) if target.has_tma else (False,),
+        (False, True) if target.has_tma and not scheme_of(shape).is_packed else (False,),
         (0, 1, 2, 4),
     )
     return {
@@ -202,15 +220,20 @@ def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
         **stored_fields(each, each),
         "up_resident": (0,),
         **vendor_axes(target),
+        **packed_axes(scheme_of(shape)),
     }
 
 
 def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
-    tiles = Tiles.read(config)
+    tiles, scheme = Tiles.read(config), scheme_of(shape)
+    promotes = scheme.quantizes_activations or tiles.late_scales
     asynchronous = target.chip.matrix in ("wgmma", "tcgen05")
     for gemm, k in ((tiles.up, shape["k"]), (tiles.down, shape["n"])):
         staged = gemm.stage_bytes(tiles.block_m, shape) * (gemm.num_stages - (not asynchronous))
-        accumulators = tiles.block_m * gemm.block_n * (2 if scheme_of(shape).is_quantized else 1)
+        accumulators = tiles.block_m * gemm.block_n * (1 + promotes)
+        tile = PackedTile(tiles.block_m, *gemm[:4], tiles.swap, tiles.late_scales)
+        if scheme.is_packed and not is_promising(tile, scheme, target):
+            return False
         if (
             staged * max(gemm.programs_per_unit, 1) > target.chip.shared_bytes
             or not 4 <= accumulators // (gemm.num_warps * target.chip.wave) <= 128

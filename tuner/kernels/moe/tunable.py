@@ -12,10 +12,9 @@ from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS
 from tuner.kernels.moe.config import read
 from tuner.kernels.quant.scheme import (
     QUANT,
-    fold_fp8_dtype,
+    complete_quant,
     require_native_fp8,
     scheme_of,
-    weight_bytes,
 )
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
@@ -40,13 +39,15 @@ class Moe(Family):
     split_field = "m"
     Tensors, Options = arguments.Tensors, arguments.Options
 
-    complete = staticmethod(fold_fp8_dtype)
     fields_of = staticmethod(arguments.fields_of)
     outputs = staticmethod(arguments.outputs)
     takes_layout = staticmethod(arguments.takes_layout)
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+
+    def complete(self, shape: dict[str, Any]) -> None:
+        complete_quant(shape, "n", "k")
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
         scheme_of(shape).weight_dtype(shape["dtype"], target)  # raises if the chip lacks it
@@ -59,14 +60,15 @@ class Moe(Family):
     def tolerance(self, shape: Shape) -> float:
         # Three roundings: of the hidden values, of each expert's result and of their sum.
         rounding = {"bf16": 6e-3, "fp16": 1e-3, "fp32": 5e-5}[shape["dtype"]]
-        return max(rounding, scheme_of(shape).chained_tolerance)
+        return max(rounding, scheme_of(shape).rounding_tolerance(shape["dtype"], 2))
 
     def cost(self, shape: Shape) -> Cost:
         m, experts, top_k = shape["m"], shape["experts"], shape["top_k"]
-        weights = (ACTIVATIONS[shape["activation"]].parts + 1) * shape["n"] * shape["k"]
+        parts, n, k = ACTIVATIONS[shape["activation"]].parts, shape["n"], shape["k"]
+        weights, stored_bytes = (parts + 1) * n * k, scheme_of(shape).stored_bytes
         touched = experts * (1 - (1 - min(top_k / experts, 1)) ** m)
         tokens = 2 * m * shape["k"] * nbytes(shape["dtype"])
-        each = weight_bytes(shape, weights)
+        each = stored_bytes(shape["dtype"], parts * n, k) + stored_bytes(shape["dtype"], k, n)
         flops = 2 * m * min(top_k, experts) * weights
         return Cost(flops, touched * each + tokens, experts * each + tokens)
 
@@ -76,16 +78,19 @@ class Moe(Family):
     def example(self, shape: Shape, target: Target) -> Call:
         m, experts, n, k, top_k = (shape[name] for name in ("m", "experts", "n", "k", "top_k"))
         dtype, scheme, activation = shape["dtype"], scheme_of(shape), shape["activation"]
+        up = "w1", dtype, target, experts, ACTIVATIONS[activation].parts * n, k
+        down = "w2", dtype, target, experts, k, n
         operands = {
             "x": Operand.dense(dtype, m, k),
             "topk_weights": Operand.dense("fp32", m, top_k),
             "topk_ids": Operand.dense("i32", m, top_k),
-            **scheme.operands("w1", dtype, target, experts, ACTIVATIONS[activation].parts * n, k),
-            **scheme.operands("w2", dtype, target, experts, k, n),
+            **scheme.operands(*up),
+            **scheme.operands(*down),
         }
         for name in () if scheme.is_quantized else ("w1", "w2"):
             operands[name] = UNQUANTIZED_EXPERTS.operand(operands[name], target)
-        return Call(operands, self.Options(activation)._asdict())
+        options = self.Options(activation)._asdict() | scheme.options(*up) | scheme.options(*down)
+        return Call(operands, options)
 
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
         sets: list[Any] = self._module("reference").input_sets(shape, device, count)

@@ -1,18 +1,34 @@
 """Quantization in plain torch, and weights to tune on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tuner.kernels.quant.api import PackedWeights, pack_weights, sections
 from tuner.kernels.quant.scheme import (
     BLOCK,
     FP8_MAX,
     MIN_AMAX,
+    MXFP4,
+    NVFP4,
+    PackedScheme,
+    Packing,
     QuantScheme,
     native_fp8,
     read_scales,
 )
-from tuner.kernels.runtime.tensors import dtype_name, operand_of, target_of, torch_dtype
+from tuner.kernels.runtime.tensors import (
+    dtype_name,
+    operand_of,
+    random_tensor,
+    target_of,
+    torch_dtype,
+)
+
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_UNPACKED_AT_ONCE = 2**24  # weights
 
 
 def quant_of(values: Tensor, scales: Tensor, rows_per_block: int = BLOCK) -> QuantScheme:
@@ -27,6 +43,29 @@ def dequantize(values: Tensor, scales: Tensor, rows_per_block: int = BLOCK) -> T
         return values.float() * scales.reshape(*leading, rows if scheme.per_channel else 1, 1)
     spread = scales.repeat_interleave(rows_per_block, -2).repeat_interleave(BLOCK, -1)
     return values.float() * spread[..., :rows, :columns]
+
+
+def unpack(data: Tensor, text: str) -> Tensor:
+    """One packed matrix, in float32."""
+    packing = Packing.parse(text)
+    factor, word_bytes, scales, zeros = sections(data, packing)
+    weights = torch.empty(packing.rows, packing.k, dtype=torch.float32, device=data.device)
+    magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=data.device)
+    step = max(_UNPACKED_AT_ONCE // max(packing.k, 1), 1)
+    for first in range(0, packing.rows if packing.k else 0, step):
+        rows = slice(first, first + step)
+        nibbles = torch.stack([word_bytes[rows] & 15, word_bytes[rows] >> 4], -1)
+        pairs = nibbles.flatten(-2).unflatten(-1, (2, 4)).mT  # [rows, slabs, word, pair, 2]
+        codes = (pairs.transpose(2, 3) if packing.is_strided else pairs).flatten(1)
+        codes = codes[:, : packing.k].unflatten(1, (packing.groups, -1)).int()
+        if packing.scheme.codes == "e2m1":
+            values = magnitudes[codes & 7] * (1 - codes // 8 * 2)
+        else:
+            values = codes - (zeros[rows, :, None] if packing.has_zeros else 8)
+        scale = scales[rows, :, None].float()
+        scale = torch.exp2(scale - 127) if packing.scales == "u8" else scale
+        weights[rows] = (values * scale * factor).flatten(1)
+    return weights
 
 
 def round_trip(
@@ -48,6 +87,32 @@ def round_trip(
     narrowed = (groups * factor).clamp(-largest, largest).to(dtype)
     restored: torch.Tensor = narrowed.float() * scale
     return restored.flatten(-2)[..., :k]
+
+
+def random_inputs(
+    scheme: QuantScheme, name: str, dtype: str, *shape: int, device: str
+) -> dict[str, Any]:
+    """The arguments that hold a weight `name` of [..., n, k], which keeps outputs near 1."""
+    if isinstance(scheme, PackedScheme):
+        return {name: _random_packed(scheme, dtype, shape, device)}
+    if scheme.is_quantized:
+        weights, scales = random_weights(scheme, *shape, device=device)
+        return {name: weights, f"{name}_scale": scales}
+    return {name: random_tensor(dtype, *shape, device=device, scale=max(shape[-1], 1) ** -0.5)}
+
+
+def _random_packed(
+    scheme: PackedScheme, dtype: str, shape: tuple[int, ...], device: str
+) -> PackedWeights:
+    *rows, k = shape
+    codes = torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=device)
+    uneven = 0.5 + torch.rand(scheme.scale_shape(*shape), device=device)
+    mean = 1 / ((4.6 if scheme.codes == "int4" else 2.9) * max(k, 1) ** 0.5)
+    if scheme is MXFP4:
+        return pack_weights(codes, ((uneven * mean).log2() + 127.5).byte(), scheme="mxfp4")
+    if scheme is NVFP4:
+        return pack_weights(codes, uneven.to(torch_dtype("fp8")), None, "nvfp4", mean)
+    return pack_weights(codes, (uneven * mean).to(torch_dtype(dtype)))
 
 
 def random_weights(scheme: QuantScheme, *shape: int, device: str) -> tuple[Tensor, Tensor]:

@@ -4,22 +4,31 @@ quant        weight scales                 activation scales
 fp8_tensor   [...]                         one for each row
 fp8_channel  [..., n]                      one for each row
 fp8_block    [..., n/128, k/128]           one for every 128 elements of a row
+int4_gG      [..., n, k/G]                 none: they stay bf16 or fp16
+int4_channel [..., n, 1]                   none
+mxfp4        [..., n, k/32], e8m0          none
+nvfp4        [..., n, k/16], e4m3          none
 
 A scale multiplies: value = fp8 * scale. Block counts round up.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tuner.core.dtypes import DTYPES
-from tuner.core.errors import BadInput
+from tuner.core.dtypes import DTYPES, nbytes
+from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import OneOf, Shape, cdiv
 from tuner.core.target import Target
-from tuner.kernels.runtime.plan import Operand
+from tuner.kernels.runtime.plan import Call, Operand
 
 BLOCK = 128
 FP8_MAX = {"fp8": 448.0, "fp8_fnuz": 240.0}
 MIN_AMAX = 1e-10  # keeps the scale of a row of zeros finite
+
+SLAB = 32  # packed weights of one row that lie together, in four words
+HEADER = 16  # words before a packed matrix, which keep it aligned
+TOP_EXPONENT = 11  # of a packed matrix's scales, so that 16 times the largest fits fp16
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ class QuantScheme:
     block: int | None = None  # the side of a square of weights that share a scale
 
     is_quantized = False
+    is_packed = False
+    quantizes_activations = False
     min_block_k = 16
     tolerance = 0.0  # the relative error that one GEMM needs, if that is more than its dtype's
     chained_tolerance = 0.0  # and two, with their intermediate quantized
@@ -39,6 +50,25 @@ class QuantScheme:
     def weight_bits(self, dtype: str) -> int:
         """Beside activations of `dtype`."""
         return DTYPES[dtype].bits
+
+    def operand_bits(self, dtype: str) -> int:
+        """Of what the matrix unit multiplies."""
+        return 8 if self.quantizes_activations else DTYPES[dtype].bits
+
+    def stored_bytes(self, dtype: str, rows: int, k: int) -> int:
+        """Of a matrix, with its scales if they count."""
+        return cdiv(rows * k * self.weight_bits(dtype), 8)
+
+    def rounding_tolerance(self, dtype: str, gemms: int) -> float:
+        """The relative error that `gemms` in a row need, if that is more than their dtype's."""
+        return self.tolerance if gemms == 1 else self.chained_tolerance
+
+    def check_shape(self, dtype: str, **depths: int) -> None:
+        """Raises BadInput unless weights can have rows of these lengths."""
+
+    def options(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, str]:
+        """What a call says about the weight `name`, beside its `operands`."""
+        return {}
 
     def weight_dtype(self, dtype: str, target: Target) -> str:
         """Raises BadInput if the target cannot multiply such weights."""
@@ -71,6 +101,7 @@ class Fp8Scheme(QuantScheme):
     """e4m3 weights. Activations are quantized to match."""
 
     is_quantized = True
+    quantizes_activations = True
     min_block_k = 32
     tolerance = 2e-3  # the matrix unit sums fp8 products with fewer bits than float32 has
     # The least difference can round an intermediate value to the next fp8. That moves the whole
@@ -88,11 +119,127 @@ class Fp8Scheme(QuantScheme):
         return {**super().operands(name, dtype, target, *shape), f"{name}_scale": scales}
 
 
+@dataclass(frozen=True)
+class PackedScheme(QuantScheme):
+    """4-bit weights from `pack_weights`, widened in registers to the activations' dtype."""
+
+    codes: str = "int4"  # or e2m1
+    group: int | None = None  # weights of a row that share a scale; None for all
+    scales: str | None = None  # their dtype, if the format fixes it
+
+    is_quantized = True
+    is_packed = True
+    min_block_k = SLAB
+
+    def weight_bits(self, dtype: str) -> int:
+        return 4
+
+    def stored_bytes(self, dtype: str, rows: int, k: int) -> int:
+        scales = nbytes(self.scales or dtype, rows * self.scale_shape(rows, k)[-1])
+        return super().stored_bytes(dtype, rows, k) + scales
+
+    def rounding_tolerance(self, dtype: str, gemms: int) -> float:
+        """An int4 weight is rounded, and its scale before it. The others are exact."""
+        is_rounded = self.codes == "int4" and gemms > 1
+        return {"bf16": 8e-3, "fp16": 1.5e-3}[dtype] if is_rounded else 0.0
+
+    def divides(self, k: int) -> bool:
+        return k % (self.group or 2) == 0
+
+    def check_shape(self, dtype: str, **depths: int) -> None:
+        if dtype not in ("bf16", "fp16"):
+            raise BadInput(f"{self.name} goes with bf16 or fp16 activations, not with {dtype}")
+        for name, k in depths.items():
+            if not self.divides(k):
+                step = self.group or 2
+                raise BadInput(f"with {self.name}, {name} must be a multiple of {step}, not {k}")
+
+    def scale_shape(self, *weight_shape: int) -> tuple[int, ...]:
+        *rows, k = weight_shape
+        return (*rows, k // self.group if self.group else 1)
+
+    def packing(
+        self, rows: int, k: int, scales: str, target: Target, has_zeros: bool = False
+    ) -> "Packing":
+        scheme = _SINGLE_GROUPS.get(k, self) if self.group is None else self
+        is_strided = target.chip.matrix == "wgmma"
+        return Packing(scheme, rows, k, self.scales or scales, has_zeros, is_strided)
+
+    def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
+        *leading, rows, k = shape
+        return {name: Operand.dense("i32", *leading, self.packing(rows, k, dtype, target).words)}
+
+    def options(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, str]:
+        return {f"{name}_packing": str(self.packing(shape[-2], shape[-1], dtype, target))}
+
+
+class Packing(NamedTuple):
+    """How one row of int32 holds a packed matrix. A call carries it as text, in an option.
+
+    header  HEADER words. The first is a float32 factor for all weights
+    words   [slabs, rows, 4], so that any tile of any config reads long runs
+    scales  [groups, rows], times a power of two that the factor takes back: see TOP_EXPONENT
+    zeros   [groups, rows] in bytes, if it has them
+
+    A word holds four pairs of neighbouring weights: pair i in bits 4i and 16 + 4i on, so that one
+    shift and one mask isolate both. They are the pairs that one thread multiplies: consecutive
+    ones, or for wgmma every fourth of the slab (`is_strided`).
+    """
+
+    scheme: PackedScheme
+    rows: int
+    k: int
+    scales: str
+    has_zeros: bool
+    is_strided: bool
+
+    def __str__(self) -> str:
+        flags = " zeros" * self.has_zeros + " strided" * self.is_strided
+        return f"{self.scheme.name} {self.rows} {self.k} {self.scales}{flags}"
+
+    @staticmethod
+    @lru_cache(1024)
+    def parse(text: str) -> "Packing":
+        try:
+            name, rows, k, scales, *flags = text.split()
+            scheme, sizes = SCHEMES[name], (int(rows), int(k))
+            if isinstance(scheme, PackedScheme) and scales in DTYPES and min(sizes) >= 0:
+                return Packing(scheme, *sizes, scales, "zeros" in flags, "strided" in flags)
+        except (KeyError, ValueError):
+            pass
+        raise BadInput(f"{quoted(text)} does not describe weights from pack_weights")
+
+    @property
+    def slabs(self) -> int:
+        return cdiv(self.k, SLAB)
+
+    @property
+    def groups(self) -> int:
+        return self.scheme.scale_shape(self.rows, self.k)[-1]
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Of the sections, in bytes."""
+        count, words = self.groups * self.rows, self.slabs * self.rows * SLAB // 2
+        return 4 * HEADER, words, nbytes(self.scales, count), count * self.has_zeros
+
+    @property
+    def words(self) -> int:
+        return cdiv(sum(self.sizes), 4 * HEADER) * HEADER
+
+
 UNQUANTIZED = QuantScheme("none")
 FP8_TENSOR = Fp8Scheme("fp8_tensor", ("fp8", "fp8_w8a8", "tensor"))
 FP8_CHANNEL = Fp8Scheme("fp8_channel", ("channel",), per_channel=True)
 FP8_BLOCK = Fp8Scheme("fp8_block", ("block", "block_fp8"), block=BLOCK)
-SCHEMES = {scheme.name: scheme for scheme in (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)}
+_SINGLE_GROUPS = {k: PackedScheme(f"int4_g{k}", group=k) for k in (32, 64, 128)}
+INT4_SCHEMES = (*_SINGLE_GROUPS.values(), PackedScheme("int4_channel", per_channel=True))
+MXFP4 = PackedScheme("mxfp4", codes="e2m1", group=32, scales="u8")
+NVFP4 = PackedScheme("nvfp4", codes="e2m1", group=16, scales="fp8")
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, *INT4_SCHEMES, MXFP4, NVFP4)
+}
 
 QUANT = OneOf(
     "quant",
@@ -111,12 +258,50 @@ def weight_bytes(shape: Shape, count: int = 1) -> int:
     return cdiv(count * scheme_of(shape).weight_bits(shape["dtype"]), 8)
 
 
-def fold_fp8_dtype(shape: dict[str, Any]) -> None:
-    """`dtype` is that of the result. So `dtype=fp8` means fp8 operands and a bf16 result."""
+def operand_bytes(shape: Shape) -> int:
+    """Of one element, as the matrix unit multiplies it."""
+    return scheme_of(shape).operand_bits(shape["dtype"]) // 8
+
+
+def tile_bytes(shape: Shape, block_m: int, block_n: int, block_k: int) -> int:
+    """Of the tiles of activations and of weights in one step."""
+    return block_m * block_k * operand_bytes(shape) + weight_bytes(shape, block_n * block_k)
+
+
+def complete_quant(shape: dict[str, Any], *depths: str) -> None:
+    """`depths` are the fields that give the length of a row of weights.
+
+    `dtype` is that of the result. So `dtype=fp8` means fp8 operands and a bf16 result.
+    """
+    scheme, lengths = scheme_of(shape), {name: shape[name] for name in depths}
+    scheme.check_shape(shape["dtype"], **lengths)
     if shape["dtype"] == "fp8":
         shape["dtype"] = "bf16"
-        if not scheme_of(shape).is_quantized:
+        if not scheme.is_quantized:
             shape["quant"] = FP8_TENSOR.name
+    if scheme.is_packed and scheme.per_channel and len(set(lengths.values())) == 1:
+        shape["quant"] = _SINGLE_GROUPS.get(shape[depths[0]], scheme).name  # as calls will say
+
+
+def packing_of(call: Call, name: str) -> Packing | None:
+    """Of the weight `name`, if it is packed."""
+    if (text := call.options.get(f"{name}_packing")) is None:
+        return None
+    packing, data = Packing.parse(text), call.operands[name]
+    if data.dtype != "i32" or data.shape[-1:] != (packing.words,) or not data.is_contiguous:
+        raise BadInput(f"the data of {name} is not as pack_weights made it")
+    return packing
+
+
+def weight_shape(call: Call, name: str) -> tuple[int, ...]:
+    """[..., n, k], however it is stored."""
+    shape, packing = call.operands[name].shape, packing_of(call, name)
+    return (*shape[:-1], packing.rows, packing.k) if packing else shape
+
+
+def check_late_scales(scheme: QuantScheme, late_scales: bool, swap: bool) -> None:
+    if late_scales and not (swap and scheme in INT4_SCHEMES):
+        raise BadInput("late_scales needs swap, and int4 weights")
 
 
 class Scales(NamedTuple):

@@ -57,13 +57,14 @@ class Specialization:
             elif isinstance(value, Descriptor):
                 value = tensor_descriptor(value, Placeholder.of(value.base, buffers, target))
             self.arguments.append(value)
-        key, options = _cache_key(launch.kernel), sorted(launch.options.items())
+        self._options = {**launch.options, **compat.target_options(target)}
+        key, options = _cache_key(launch.kernel), sorted(self._options.items())
         traits = list(map(_trait, self.arguments, compat.parameter_kinds(launch.kernel)))
         self.signature = digest(key, traits, options, target.arch, triton_build())
 
     def compile(self) -> Any:
         arguments = list(map(with_constexpr_fields, self.arguments))
-        return compat.compile_kernel(self.launch.kernel, arguments, self.launch.options)
+        return compat.compile_kernel(self.launch.kernel, arguments, self._options)
 
 
 def specializations(plan: Plan, call: Call, target: Target) -> list[Specialization]:

@@ -165,21 +165,29 @@ def copy_cost(target: Target, size: float, threads: int, tma: bool) -> tuple[flo
 def gemm_loop(
     kernel: str, target: Target, config: Mapping[str, Any], tile: tuple[int, int, int],
     size: float, num_warps: int, num_stages: int, tma: tuple[bool, bool], promotes: bool,
-    rows: float, **launch: Any,
+    rows: float, w_size: float = 0, unpacking: float = 0, **launch: Any,
 ) -> Loop:  # fmt: skip
     """The main loop of x @ w.T on a `tile` of (m, n, k), of whose rows `rows` exist on average.
 
     `tma` is for x and for w. `promotes` adds each step's product to a second accumulator, as fp8
     does. `launch` has the Loop's fields that depend on the grid.
+
+    Packed weights are loaded at `w_size` bytes each, and widened by `unpacking` instructions.
     """
-    (m, n, k), threads = tile, num_warps * target.chip.wave
+    (m, n, k), threads, w_size = tile, num_warps * target.chip.wave, w_size or size
     sides = (n, m) if config.get("swap") else (m, n)
     product = dot(target, *sides, k, size, num_warps, config.get("matrix_instr_nonkdim", 0))
     x_issue, x_registers = copy_cost(target, m * k * size, threads, tma[0])
-    w_issue, w_registers = copy_cost(target, n * k * size, threads, tma[1])
-    stage_bytes, operand_bytes = (m + n) * k * size, product.a_bytes + product.b_bytes
+    w_issue, w_registers = copy_cost(target, n * k * w_size, threads, tma[1])
+    stage_bytes, operand_bytes = (m * size + n * w_size) * k, product.a_bytes + product.b_bytes
     buffers = max(num_stages - (not product.is_async), 1)
     shared_bytes = buffers * stage_bytes + launch.pop("staging_bytes", 0)
+    if unpacking and config.get("swap"):  # each warp widens what it multiplies, in registers
+        w_issue += unpacking * product.a_bytes / size
+        operand_bytes -= product.a_bytes * (1 - w_size / size)
+    elif unpacking:
+        w_issue += unpacking * n * k
+        operand_bytes, shared_bytes = operand_bytes + n * k * size, shared_bytes + n * k * size
     return Loop(
         kernel,
         num_warps=num_warps,
@@ -187,9 +195,9 @@ def gemm_loop(
         shared_bytes=shared_bytes,
         registers=(1 + promotes) * product.accumulators
         + (product.fragments + x_registers + w_registers),
-        load_bytes=(rows + n) * k * size,
+        load_bytes=(rows * size + n * w_size) * k,
         run_bytes=k * size,
-        matrix_clocks=product.clocks,
+        matrix_clocks=product.clocks * (2 if config.get("late_scales") else 1),
         operand_bytes=operand_bytes + (0 if product.is_async else stage_bytes),
         instructions=x_issue + w_issue + 16 * threads + 2 * promotes * m * n,
         barriers=1 if product.is_async else 2,

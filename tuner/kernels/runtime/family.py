@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 
 class Family(PlannedTunable):
-    """Its inputs are dicts whose keys are fields of `Tensors` and `Options`."""
+    """Its inputs are dicts whose keys are fields of `Tensors` and `Options`.
+
+    Packed weights stand for two of those: the tensor NAME and the option NAME_packing.
+    """
 
     @cached_property
     def operator(self) -> "Operator":
@@ -57,14 +60,22 @@ class Family(PlannedTunable):
         return self._module("reference").inputs(shape, device)
 
     def reference(self, inputs: Any) -> Any:
-        return self._module("reference").reference(**inputs)
+        return self._module("reference").reference(**self._arguments(inputs))
 
     def run(self, inputs: Any, config: Config) -> Any:
+        given = self._arguments(inputs)
         tensors, options = (
-            tuple(kind(**{name: inputs[name] for name in kind._fields if name in inputs}))
+            tuple(kind(**{name: given[name] for name in kind._fields if name in given}))
             for kind in (self.Tensors, self.Options)
         )
         return self.operator(tensors, options, config)
+
+    def _arguments(self, inputs: Any) -> dict[str, Any]:
+        arguments = dict(inputs)
+        for name, value in inputs.items():
+            if hasattr(value, "packing"):
+                arguments |= {name: value.data, f"{name}_packing": value.packing}
+        return arguments
 
     def _module(self, name: str) -> Any:
         return import_module(self._name_of(name))

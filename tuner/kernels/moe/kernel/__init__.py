@@ -41,7 +41,7 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
 def _chunk_size(layer: Layer) -> int:
     """Tokens in each of the fewest equal chunks that keep scratch memory within bounds."""
     per_token = nbytes(layer.dtype, layer.top_k * (layer.n + layer.k))
-    if layer.scheme.is_quantized:
+    if layer.scheme.quantizes_activations:
         per_token += layer.k + layer.top_k * layer.n
     limit = min(_MAX_SCRATCH_BYTES // per_token, _MAX_CHUNK_PAIRS // layer.top_k)
     chunks = cdiv(layer.m, max(limit - limit % _CHUNK_ALIGNMENT, _CHUNK_ALIGNMENT))
@@ -54,7 +54,7 @@ def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed) -> None:
     plan_sort(chunk, clears_progress=isinstance(tiles, Streamed))
     matrix = chunk.call.operands["x"]._replace(shape=(chunk.tokens, chunk.layer.k))
     x = Rows(chunk.pointer("x"), matrix)
-    if chunk.layer.scheme.is_quantized:
+    if chunk.layer.scheme.quantizes_activations:
         x = chunk.quantize(x, "x8", "a1_scale", is_sorted=False)
     if isinstance(tiles, Streamed):
         # Gluon is experimental, so the other paths must not depend on importing it.

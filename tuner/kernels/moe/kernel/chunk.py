@@ -7,7 +7,7 @@ from tuner.core.fields import next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.arguments import Layer, weight_scales
 from tuner.kernels.moe.config import Gemm, max_pairs
-from tuner.kernels.quant.kernel import quantize
+from tuner.kernels.quant.kernel.fp8 import quantize
 from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Pointer, Unfit
 
 

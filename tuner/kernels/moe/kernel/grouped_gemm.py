@@ -19,8 +19,9 @@ from tuner.kernels.moe.config import Gemm, Tiles
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_and_scale_arguments
 from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activation_constants
 from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
-from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
-from tuner.kernels.quant.scheme import FP8_MAX
+from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
+from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
+from tuner.kernels.quant.scheme import FP8_MAX, packing_of, weight_shape
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
@@ -50,6 +51,16 @@ class Constants(NamedTuple):
     LIMIT: float = 0.0
     DTYPE: str = ""  # what fused quantizing rounds to first
     FP8_MAX: float = 0.0
+    # Of packed weights: see `packed_constants`.
+    CODES: str = ""
+    GROUP: int = 0
+    SCALE_K: int = 0
+    VENDOR: str = ""
+    SCALES: str = ""
+    ZEROS: bool = False
+    STRIDED: bool = False
+    LATE_SCALES: bool = False
+    ROUNDS_TO_BF16: bool = False
 
 
 @triton.jit
@@ -157,6 +168,19 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
 
 
 @triton.jit
+def _packed_mainloop(x, w, coords, x_rows, sizes, C: tl.constexpr):
+    expert, _, count, first_column = coords
+    n, k, up_offset, x_stride, w_expert_stride, _, _ = sizes
+    w_rows, w_valid = _weight_rows(first_column, tl.arange(0, C.BLOCK_N), n, up_offset, C)
+    w_rows = tl.where(w_valid, w_rows, 0).to(tl.int64 if C.INT64_OFFSETS else tl.int32)
+    x_ptrs = x + x_rows.to(tl.int64)[:, None] * x_stride
+    x_valid = tl.arange(0, x_rows.shape[0])[:, None] < count
+    w += expert.to(tl.int64) * w_expert_stride
+    acc = packed_mainloop(x_ptrs, x_valid, 1, w, w_rows, 2 * n if C.GATED else n, 0, k, k, C)
+    return acc.T if C.SWAP else acc
+
+
+@triton.jit
 def _store(out, values, first_row, count, first_column, n, C: tl.constexpr):
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
@@ -181,7 +205,10 @@ def _compute_tile(x, out, shared, coords, members, ROWS: tl.constexpr, C: tl.con
         x_rows = tl.load(tokens + first_row + row, row < count, 0)
     else:
         x_rows = members // top_k
-    acc = _mainloop(x, w, scales, coords, x_rows, sizes, ROWS, C)
+    if C.CODES != "":
+        acc = _packed_mainloop(x, w, coords, x_rows, sizes, C)
+    else:
+        acc = _mainloop(x, w, scales, coords, x_rows, sizes, ROWS, C)
     if weights is not None:
         index = first_row + row if members is None else members
         acc *= tl.load(weights + index, row < count, 0.0).to(tl.float32)[:, None]
@@ -292,7 +319,7 @@ def _plan_up(chunk: Chunk, tiles: Tiles, x: Rows) -> Rows:
     if tiles.short_tiles and not gemm.is_persistent:
         arguments |= {"short_x": x.start, "short_out": hidden.start}
     _launch(chunk, tiles, "w1", x, constants, **arguments, n=layer.n, top_k=layer.top_k)
-    if quantizes or not layer.scheme.is_quantized:
+    if quantizes or not layer.scheme.quantizes_activations:
         return hidden
     return chunk.quantize(hidden, "hidden8", "a2_scale", is_sorted=True)
 
@@ -322,9 +349,13 @@ def _launch(
     """With the weights `name`. `extra` constants and `own` arguments are up's or down's alone."""
     layer, target, w = chunk.layer, chunk.target, chunk.call.operands[name]
     gemm, gated = (tiles.up, layer.activation.gated) if name == "w1" else (tiles.down, False)
+    k, strides = weight_shape(chunk.call, name)[2], w.strides
+    if packing := packing_of(chunk.call, name):
+        extra = extra | packed_constants(packing, *gemm[:3], tiles.late_scales, target)
+        strides = (strides[0], 0, 0)
     constants = Constants(
         target.has_dependent_launch, tiles.block_m, gemm.block_n, gemm.block_k, SWAP=tiles.swap,
-        IS_PERSISTENT=gemm.is_persistent, EVEN_K=w.shape[2] % gemm.block_k == 0,
+        IS_PERSISTENT=gemm.is_persistent, EVEN_K=k % gemm.block_k == 0,
         INT64_OFFSETS=Operand(w.dtype, w.shape[1:], w.strides[1:]).span >= 2**31,
         SCALING=_scaling(layer, gemm, gated), W_TMA=gemm.tma, XCDS=xcd_count(target), **extra,
     )  # fmt: skip
@@ -335,10 +366,10 @@ def _launch(
     arguments.update(
         bias_and_scale_arguments(chunk.call, name, "w"),
         w=chunk.weight_descriptor(name, gemm, gated) if gemm.tma else Pointer(name),
-        w_expert_stride=w.strides[0], w_row_stride=w.strides[1], w_k_stride=w.strides[2],
+        w_expert_stride=strides[0], w_row_stride=strides[1], w_k_stride=strides[2],
         x_stride=x.matrix.strides[0], x_scale=x.scales,
         x_scale_stride=x.scale_strides[0], x_scale_k_stride=x.scale_strides[1],
-        table=Pointer("table"), k=w.shape[2], up_offset=layer.up_offset, C=constants,
+        table=Pointer("table"), k=k, up_offset=layer.up_offset, C=constants,
     )  # fmt: skip
     options = tiles.options(target, gemm.num_warps, gemm.num_stages)
     chunk.launch(grouped_gemm, programs, options, **arguments)
@@ -350,7 +381,7 @@ def _scaling(layer: Layer, gemm: Gemm, gated: bool) -> str:
     There it is by "halves" if each half of the tile lies in one scale block, else by "lanes".
     """
     if (block := layer.scheme.block) is None:
-        return "epilogue" if layer.scheme.is_quantized else "off"
+        return "epilogue" if layer.scheme.quantizes_activations else "off"
     if not gated:
         return "halves"
     if layer.activation.interleaved:

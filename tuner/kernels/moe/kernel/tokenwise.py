@@ -17,7 +17,7 @@ from tuner.kernels.moe.config import Tokenwise
 from tuner.kernels.moe.kernel.chunk import bias_and_scale_arguments, optional
 from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activation_constants
 from tuner.kernels.moe.kernel.routing import experts_of
-from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
+from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
 from tuner.kernels.quant.scheme import FP8_MAX
 from tuner.kernels.runtime.device import await_previous_kernel, narrow
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from tuner.kernels.moe.kernel.epilogue import activate_gated
 from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, advance, row_layout, swizzled
 from tuner.kernels.moe.kernel.hopper.queue import END, UP, mark_stored, read_work
-from tuner.kernels.quant.kernel import BLOCK, scale_for, to_fp8
+from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
 
 SUBTILE_N = gl.constexpr(64)  # columns that the epilogue stores at a time
 
