@@ -1,10 +1,10 @@
 """tuner's public calls, as compiled for six AMD chips, against their references.
 
 Compiling every default for every chip takes too long for CI: `python -m support.amdgcn` does that.
-Here each chip runs every kernel in every scheme that it has, and the chips take turns through that
-scheme's defaults.
+Here each chip runs every kernel, and the chips take turns through its schemes and their defaults.
 """
 
+from collections import Counter, defaultdict
 from itertools import islice
 
 import pytest
@@ -14,6 +14,7 @@ from support.amdgcn.process import CHIPS
 
 from tuner import Target, kernels
 from tuner.core import registry
+from tuner.kernels.quant.scheme import SCHEMES
 
 pytestmark = pytest.mark.slow
 
@@ -22,14 +23,16 @@ MAIN_KERNELS = ("tiled_gemm", "grouped_gemm", "attention_kernel")
 
 def share(seed):
     """The cases for one Triton, chip by chip. Another seed gives other ones."""
-    drawn = list(islice(cases.draws(seed), len(CHIPS)))
+    drawn, turns = list(islice(cases.draws(seed), len(CHIPS))), Counter()
     for place, arch in enumerate(CHIPS):
-        turn, by_scheme = seed * len(CHIPS) + place, {}
+        turn, kinds = seed * len(CHIPS) + place, defaultdict(lambda: defaultdict(list))
         for case in cases.defaults(arch):
-            by_scheme.setdefault((case.kernel, case.scheme), []).append(case)
-        for index, ((kernel, scheme), defaults) in enumerate(by_scheme.items()):
+            kinds[case.kernel, type(SCHEMES.get(case.scheme))][case.scheme].append(case)
+        for index, (kind, by_scheme) in enumerate(kinds.items()):
+            defaults = list(by_scheme.values())[(turns[kind] + seed) % len(by_scheme)]
             case = defaults[(2 * turn + index) % len(defaults)]
-            yield pytest.param(case, id=f"{arch}-{kernel}-{scheme}")
+            turns[kind] += 1
+            yield pytest.param(case, id=f"{arch}-{case.kernel}-{case.scheme}")
         variants = cases.variants(arch)
         yield pytest.param(variants[(turn + seed) % len(variants)], id=f"{arch}-variant")
         yield from (pytest.param(case, id=f"{arch}-drawn") for case in drawn if case.arch == arch)
@@ -57,6 +60,13 @@ def triton_version(runtime):
     import triton
 
     return triton.__version__
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_chips_share_out_every_scheme(seed):
+    defaults = [case for (case,), *_ in share(seed) if case.is_default]
+    for kernel in ("linear", "moe"):
+        assert {case.scheme for case in defaults if case.kernel == kernel} == set(SCHEMES)
 
 
 @pytest.mark.parametrize("case", list(share(0)))

@@ -1,4 +1,4 @@
-"""From a miss on an emulated gfx942, through the daemon's workers, to a served winner."""
+"""The daemon's workers on an emulated gfx942: from a miss to a served winner, and the self-test."""
 
 import json
 import os
@@ -39,8 +39,9 @@ def call(application):
     return json.loads(application.stdout.readline() or finish(application))
 
 
-@pytest.mark.slow
-def test_a_miss_is_tuned_and_the_application_moves_to_the_precompiled_winner(tmp_path):
+@pytest.fixture
+def site(tmp_path):
+    """A new home, on a machine with an emulated card."""
     folders = (ROOT / "tests/support/amdgcn/site", ROOT / "tests", ROOT)
     variables = {
         **dict.fromkeys(blind_environment(), "0"),
@@ -51,21 +52,38 @@ def test_a_miss_is_tuned_and_the_application_moves_to_the_precompiled_winner(tmp
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
     }
-    with Installation(tmp_path / "home", **variables) as site:
-        site.configure(trials=4, compile_workers=1, wait_for_idle=False, job_seconds=500)
-        site.run("daemon start")
-        application = site.spawn("-c", APPLICATION)
-        default, did_compile, default_instructions = call(application)
-        assert did_compile
+    with Installation(tmp_path / "home", **variables) as installation:
+        yield installation
 
-        site.run("wait --timeout 500")
-        (winner,) = site.json("list")
-        assert winner["target"] == "gfx942:8"
-        trials = site.json(f"show {LINEAR}")["trials"]
-        assert {trial["phase"] for trial in trials} == {"search", "final", "audit"}
 
-        served, did_compile, instructions = call(application)
-        assert served == winner["config"] != default
-        assert not did_compile
-        assert instructions < default_instructions
-        finish(application)
+@pytest.mark.slow
+def test_a_miss_is_tuned_and_the_application_moves_to_the_precompiled_winner(site):
+    site.configure(trials=4, compile_workers=1, wait_for_idle=False, job_seconds=500)
+    site.run("daemon start")
+    application = site.spawn("-c", APPLICATION)
+    default, did_compile, default_instructions = call(application)
+    assert did_compile
+
+    site.run("wait --timeout 500")
+    (winner,) = site.json("list")
+    assert winner["target"] == "gfx942:8"
+    trials = site.json(f"show {LINEAR}")["trials"]
+    assert {trial["phase"] for trial in trials} == {"search", "final", "audit"}
+
+    served, did_compile, instructions = call(application)
+    assert served == winner["config"] != default
+    assert not did_compile
+    assert instructions < default_instructions
+    finish(application)
+
+
+@pytest.mark.slow
+def test_the_self_test_passes(site):
+    """Of one kernel, for the sake of time. TUNER_TEST_WHOLE_SELF_TEST=1 runs them all."""
+    only = "" if os.environ.get("TUNER_TEST_WHOLE_SELF_TEST") else "--only attention"
+    site.configure(compile_workers=1)
+    report = site.json(f"doctor --self-test {only}")
+    (device,) = report["devices"]
+    assert report["ok"] and device["target"] == "gfx942:8" and device["checks"]
+    for check in device["checks"]:
+        assert 0 < check["error"] <= check["tolerance"] and check["registers"], check

@@ -48,7 +48,7 @@ def ask(site, monkeypatch):
 
 
 def test_a_bucket_shares_a_winner_and_neighbours_borrow_it(site, ask):
-    near, far = publish(site), publish(site, n=512, k=128, config={"block_n": 32})
+    near, far = publish(site), publish(site, n=512, k=128, config={"block_n": 32, "num_warps": 2})
     assert ask(m=9) == ask(m=16) == (near, "tuned")
     assert ask(m=17) == ask(n=4000) == ask(device="gfx942:80") == (near, "nearest")
     assert ask(n=500, k=128) == (far, "nearest")

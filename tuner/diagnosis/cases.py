@@ -33,8 +33,8 @@ _SHAPES = {
     ),
 }
 _SMALL_SHAPES = {
-    "linear": ("m=2 n=64 k=1024", "m=64 n=128 k=128", "m=8 n=37 k=75"),
-    "moe": ("m=2 experts=2 n=128 k=128 top_k=1", "m=64 experts=2 n=128 k=128 top_k=2"),
+    "linear": ("m=2 n=64 k=1024", "m=64 n=64 k=256", "m=8 n=37 k=75"),
+    "moe": ("m=2 experts=2 n=128 k=256 top_k=1", "m=64 experts=2 n=128 k=256 top_k=1"),
     "attention": (
         "seqs=2 q_len=1 kv_len=256 heads=4 kv_heads=1 head_dim=64",
         "seqs=1 q_len=32 kv_len=256 heads=2 kv_heads=1 head_dim=64",

@@ -71,11 +71,12 @@ def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
         return tl.inline_asm_elementwise(
             ASSEMBLY, "=r,r,r,r", [bits, mask, ones], tl.uint32, True, 1
         )
-    if C.VENDOR == "amd" and ONES != 0:
+    elif C.VENDOR == "amd" and ONES != 0:
         return bits & MASK | _opaque(tl.full(bits.shape, ONES, tl.uint32))
-    if C.VENDOR == "amd":  # or later shifts are folded into a multiplication, at quarter rate
+    elif C.VENDOR == "amd":  # or later shifts are folded into a multiplication, at quarter rate
         return _opaque(bits) & MASK
-    return bits & MASK | ONES
+    else:
+        return bits & MASK | ONES
 
 
 @triton.jit
@@ -86,11 +87,11 @@ def _spread(words, BIT: tl.constexpr, C: tl.constexpr):
         shift = 4 * tl.arange(0, 4).to(tl.uint32)
         shift = shift[None, None, :, None] if C.STRIDED else shift[None, None, None, :]
         return tl.where(shift < BIT, words << BIT, words >> (tl.maximum(shift, BIT) - BIT))
-    # a join keeps that of the load
-    evens = tl.join(words << BIT, words >> (8 - BIT))
-    odds = tl.join(words >> (4 - BIT), words >> (12 - BIT))
-    pairs = tl.join(evens, odds).reshape(words.shape[0], words.shape[1], 4, 4)
-    return pairs.permute(0, 1, 3, 2) if C.STRIDED else pairs
+    else:  # a join keeps that of the load
+        evens = tl.join(words << BIT, words >> (8 - BIT))
+        odds = tl.join(words >> (4 - BIT), words >> (12 - BIT))
+        pairs = tl.join(evens, odds).reshape(words.shape[0], words.shape[1], 4, 4)
+        return pairs.permute(0, 1, 3, 2) if C.STRIDED else pairs
 
 
 @triton.jit
@@ -104,10 +105,12 @@ def _bit_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
         codes = _spread(words, 0, C) & 0x000F000F
         if dtype == tl.bfloat16:
             return _masked(codes << 12 | codes << 6, 0x81C081C0, 0, C)
-        return _masked(codes << 12 | codes << 9, 0x8E008E00, 0, C)
-    if dtype == tl.bfloat16:
+        else:
+            return _masked(codes << 12 | codes << 9, 0x8E008E00, 0, C)
+    elif dtype == tl.bfloat16:
         return _masked(_spread(words, 0, C), 0x000F000F, 0x43004300, C)
-    return _masked(_spread(words, 4, C), 0x00F000F0, 0x54005400, C)
+    else:
+        return _masked(_spread(words, 4, C), 0x00F000F0, 0x54005400, C)
 
 
 @triton.jit
@@ -144,9 +147,10 @@ def _scale_values(stored, C: tl.constexpr):
         bits = stored.to(tl.uint16)
         halved = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
         return halved.to(tl.float32) * 256.0
-    if C.SCALES == "u8":
+    elif C.SCALES == "u8":
         return (stored.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    return stored.to(tl.float32)
+    else:
+        return stored.to(tl.float32)
 
 
 @triton.jit
@@ -154,7 +158,8 @@ def _offset_values(zeros, dtype: tl.constexpr):
     """What `_bit_pairs` would make of zero points."""
     if dtype == tl.bfloat16:
         return (zeros.to(tl.uint16) + 0x4300).to(dtype, bitcast=True)
-    return ((zeros.to(tl.uint16) << 4) + 0x5400).to(dtype, bitcast=True)
+    else:
+        return ((zeros.to(tl.uint16) << 4) + 0x5400).to(dtype, bitcast=True)
 
 
 @triton.jit
@@ -162,7 +167,8 @@ def _minus_offsets(values, factors, zeros, dtype: tl.constexpr):
     """values - factors * (what a zero point stands for), in float32."""
     if zeros is None:
         return values - factors * (136.0 if dtype == tl.bfloat16 else 72.0)
-    return values - factors * _offset_values(zeros, dtype).to(tl.float32)
+    else:
+        return values - factors * _offset_values(zeros, dtype).to(tl.float32)
 
 
 @triton.jit
