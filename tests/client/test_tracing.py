@@ -14,6 +14,7 @@ H100 = "sm_90:132"
 def compiled(site, monkeypatch):
     """Compiles a function, and counts its graphs in `compiled.graphs`."""
     monkeypatch.setenv("TUNER_HOME", str(site.home))
+    monkeypatch.setenv("TUNER_BACKENDS", "triton")  # or `linear` gets BLAS, which has no fields
     monkeypatch.setattr("tuner.client.lookup._selectors", {})
     torch.compiler.reset()
 

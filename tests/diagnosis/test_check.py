@@ -85,7 +85,8 @@ def upgraded(site, tmp_path):
 
 @pytest.mark.slow
 def test_check_and_compile_take_every_config_that_lookups_give(upgraded, tmp_path):
-    rows = upgraded.json(f"check {SKINNY}")
+    *rows, stand_in = upgraded.json(f"check {SKINNY}")
+    assert stand_in["source"] == "default" and stand_in["shared_bytes"]
     assert [(row["shape"]["m"], row["config"], row["source"]) for row in rows] == [
         (16, TILES, "nearest"),
         (12, TILES | {"block_n": 64}, "nearest"),

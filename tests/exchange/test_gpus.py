@@ -45,6 +45,7 @@ def test_what_is_at_hand_decides_between_several():
         ("gfx942", (), r"gfx942:228 \(MI300A\), gfx942:304 \(MI300X, MI325X"),
         ("gfx942", ("gfx942:38", "gfx942:76"), "choose from gfx942:38, gfx942:76$"),
         ("h100", (), "sm_90:114 .* sm_90:132"),
+        ("gfx1100", (), r"gfx1100:96 .*gfx1100:70 .*gfx1100:84"),
         ("gfx1103", (), "give gfx1103:UNITS"),
         ("a30", (), "give sm_80:UNITS"),
         *((junk, (), "not ARCH:UNITS") for junk in ("", "rtx", "nvidia", "gfx942:0", "mi300x:304")),

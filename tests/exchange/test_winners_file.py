@@ -154,6 +154,15 @@ def test_an_odd_winner_costs_only_itself(write, spoil):
     assert (reason[:10], count) == ("winner 2: ", 1)
 
 
+def test_strict_stores_nothing_beside_a_faulty_file(site, store, write):
+    text = document(winner())
+    files = write("good.json", text), write("cut.json", text[:-20])
+    assert "cut.json" in site.refusal("import --strict", *files)
+    assert store.results.winners() == []
+    site.run("import", *files)
+    assert len(store.results.winners()) == 1
+
+
 def test_a_failure_while_storing_leaves_nothing(site, store, write):
     site.sql("DROP TABLE hints")
     assert "hints" in site.refusal("import", write("w.json", document(winner())), status=1)

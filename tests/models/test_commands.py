@@ -93,6 +93,14 @@ def test_tune_skips_what_the_server_keeps_unless_it_is_asked(site, model):
     assert "4 shapes are skipped" in skipped
     assert "1 shapes to tune" in skipped
     assert "5 shapes to tune" in site.run(words, path, "--unserved", status=1).stderr
+    page = site.run(f"report - --quantization fp8 {OPTIONS}", path).stdout
+    assert "attention" in page and "qkv_proj" not in page
+
+
+@pytest.mark.slow
+def test_draft_tokens_reach_the_plan(site, model):
+    rows = site.json("plan --draft-tokens 3 --model", model())
+    assert 4 in {row["shape"].get("q_len") for row in rows}
 
 
 @pytest.mark.parametrize(

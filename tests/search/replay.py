@@ -94,7 +94,7 @@ def search(recording, at_once, seed, with_model=True, others=()):
         [recording.default],
         lambda _: True,
         Settings.trials,
-        tunable.cost_model(shape, target) if with_model else None,
+        tunable.search_cost_model(shape, target) if with_model else None,
         nearest_first(tunable, shape, target, earlier),
     )
     draw, compiling, tried = random.Random(seed), [], []

@@ -100,7 +100,7 @@ def test_the_kernels_models_rate_any_point_and_any_start(target):
         space = tunable.space(shape, target)
         drawn = [{n: draw.choice(values) for n, values in space.axes.items()} for _ in range(30)]
         configs = drawn + [config for config in space.starts if config.backend == "triton"]
-        times = tunable.cost_model(shape, target).estimate(configs)
+        times = tunable.search_cost_model(shape, target).estimate(configs)
         assert len(times) == len(configs)
         assert np.isfinite(times).all(), (kernel, fields)
         assert (times > 0).all(), (kernel, fields)
@@ -108,7 +108,7 @@ def test_the_kernels_models_rate_any_point_and_any_start(target):
 
 def linear_model(target, **fields):
     linear, shape = shape_of("linear", **fields)
-    return linear.cost_model(shape, target), linear.default(shape, target)
+    return linear.search_cost_model(shape, target), linear.default(shape, target)
 
 
 def clocks(model, config):
@@ -158,4 +158,6 @@ def test_the_models_know_their_binaries_names(kernel, fields):
         names = {
             launch.kernel.fn.__name__ for launch in tunable.plan(call, config, HOPPER).launches
         }
-        assert {loop.kernel for loop in tunable.cost_model(shape, HOPPER).loops(config)} <= names
+        assert {
+            loop.kernel for loop in tunable.search_cost_model(shape, HOPPER).loops(config)
+        } <= names

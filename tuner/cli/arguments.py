@@ -59,6 +59,7 @@ _MODEL_OPTIONS = (
         "--max-num-batched-tokens", type=_length, metavar="N", help="Tokens in a step; 16384."
     ),
     click.option("--block-size", type=int, metavar="N", help="Tokens in a page of the cache; 16."),
+    click.option("--draft-tokens", type=int, metavar="N", help="Of speculative decoding; 0."),
     click.option("--dtype", metavar="D", help="By default, the model's own."),
     click.option("--kv-cache-dtype", metavar="D", help="auto or fp8."),
     click.option("--quantization", metavar="Q", help="fp8, if the server quantizes as it loads."),

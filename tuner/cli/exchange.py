@@ -139,8 +139,11 @@ def _of_model(
 )
 @click.option("--target", metavar="T", help="What other tuners' files are taken for.")
 @click.option("--replace", is_flag=True, help="Let imported winners replace those that are here.")
+@click.option("--strict", is_flag=True, help="Store nothing if a file or an entry has a fault.")
 @json_option
-def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_json: bool) -> None:
+def import_files(
+    paths: tuple[Path, ...], target: str | None, replace: bool, strict: bool, as_json: bool
+) -> None:
     """Take in files or folders. A fault costs only the entry or the file that has it.
 
     tuner's JSON gives winners, vLLM's and SGLang's files give warm starts for the search, and
@@ -149,6 +152,9 @@ def import_files(paths: tuple[Path, ...], target: str | None, replace: bool, as_
     home = Home.from_environment()
     chosen = None if target is None else read_target(target, home)
     contents = importing.read_files(paths, chosen)
+    for content in contents if strict else ():
+        if content.problem or content.faults:
+            raise BadInput(f"{content.path}: {_describe(content)}")
     local = not chosen and any(content.shapes for content in contents)
     devices = cached_devices(home) if local else []
     targets = [chosen] if chosen else list(dict.fromkeys(device.target for device in devices))

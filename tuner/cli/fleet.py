@@ -14,7 +14,7 @@ import tuner
 from tuner.cli.arguments import read_plan, read_seconds, read_shapes
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.progress import conclude, print_layers, shown_progress
-from tuner.cli.tune import tunable_keys, tuning_options
+from tuner.cli.tune import launches_to_tune, tunable_keys, tuning_options
 from tuner.cli.winners import print_winners
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape
@@ -47,6 +47,7 @@ def tune(
     fields: tuple[str, ...],
     address: str,
     gpus: int | None,
+    unserved: bool,
     force: bool,
     budget: str | None,
     as_json: bool,
@@ -54,7 +55,7 @@ def tune(
 ) -> None:
     """Spread a model's shapes over the GPUs of a Ray cluster, for every target that it has."""
     address, seconds = cluster.read_address(address), read_seconds("--budget", budget)
-    shapes, labels = _shapes(kernel, fields, **model_options)
+    shapes, labels = _shapes(kernel, fields, unserved, **model_options)
     home, interrupted = Home.from_environment(), False
     settings = Settings.load(home)
     with Store(home) as store:
@@ -112,12 +113,14 @@ def move(file: Path | None, as_json: bool) -> None:
 
 
 def _shapes(
-    kernel: str | None, fields: Sequence[str], model: str | None, **options: Any
+    kernel: str | None, fields: Sequence[str], unserved: bool, model: str | None, **options: Any
 ) -> tuple[list[tuple[str, Shape]], list[str]]:
     """Each with its kernel's name; and the layers that they belong to."""
     if kernel is None and model is not None:
-        launches = read_plan(model, **options).launches
+        launches = launches_to_tune(read_plan(model, **options), unserved)
         return [(one.tunable.name, one.shape) for one in launches], [one.label for one in launches]
+    if unserved:
+        raise BadInput("--unserved goes with --model")
     ((tunable, shape),) = read_shapes(kernel, fields, model=model, **options)
     return [(tunable.name, shape)], [tunable.name]
 

@@ -51,7 +51,9 @@ def report(
         target = target and str(read_target(target, home, store))
     else:
         chip, plan = read_target(target, home, store), read_plan(model, **model_options)
-        planned = {Key.of(each.tunable, each.shape, chip): each.label for each in plan.launches}
+        launches = {Key.of(each.tunable, each.shape, chip): each for each in plan.launches}
+        tuned = store.results.winners_of(list(launches)) if store else {}
+        planned = {key: it.label for key, it in launches.items() if key in tuned or not it.problem}
         target, uncovered = str(chip), plan.uncovered
     findings = gather(
         store,

@@ -46,6 +46,9 @@ def tuning_options(command: Any) -> Any:
     options = (
         shape_arguments(required=False),
         model_options,
+        click.option(
+            "--unserved", is_flag=True, help="With --model, also the shapes that vLLM keeps."
+        ),
         click.option("--force", is_flag=True, help="Tune again what has a winner already."),
         click.option("--budget", metavar="TIME", help="Stop after this long, such as 5m."),
         json_option,
@@ -65,9 +68,6 @@ def tuning_options(command: Any) -> Any:
     help="Check the winners of an earlier Triton or kernel again, then search for the most used.",
 )
 @click.option("--no-search", is_flag=True, help="With --outdated: only check them again.")
-@click.option(
-    "--unserved", is_flag=True, help="With --model, also the shapes that vLLM keeps to itself."
-)
 @click.option("--target", metavar="T", help="Only on GPUs of this target. By default, on all.")
 def tune(
     kernel: str | None,
@@ -105,7 +105,9 @@ def tune(
     targets = list(dict.fromkeys(device.target for device in devices))
     sizes: dict[Key, list[int]] = {}
     if model is not None:
-        launches = _launches(read_plan(model, **model_options), targets, unserved)
+        plan = read_plan(model, **model_options)
+        warn_of(plan, targets)
+        launches = launches_to_tune(plan, unserved)
         layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}
     elif queued:
         refuse_model_options(model_options)
@@ -113,7 +115,7 @@ def tune(
     else:
         ((tunable, shape),) = read_shapes(kernel, fields, **model_options)
         layers = {Key.of(tunable, shape, chip): tunable.name for chip in targets}
-        if (size := tunable.size_of(shape)) is not None:
+        if (size := tunable.split_field_value(shape)) is not None:
             sizes = {key: [size] for key in layers}
     capabilities = Capabilities(devices)
     keys = tunable_keys({key: capabilities.problem(key) for key in layers})
@@ -154,10 +156,13 @@ def tune(
     conclude(missed, interrupted, bool(winners))
 
 
-def _launches(plan: ModelPlan, targets: Sequence[Target], unserved: bool) -> list[Launch]:
+def warn_of(plan: ModelPlan, targets: Sequence[Target]) -> None:
     for target in targets:
         for warning in plan.warnings(target):
             say(f"warning: {warning}", aside=True)
+
+
+def launches_to_tune(plan: ModelPlan, unserved: bool) -> list[Launch]:
     if unserved:
         return plan.launches
     for problem, count in plan.unserved.items():

@@ -109,7 +109,7 @@ def revoke(
     if (winner := store.results.winner(key)) is None:
         raise TunerError(f"{key} has no winner on {key.target}")
     tunable, shape = read_shape(kernel, fields)
-    store.results.revoke(winner, size := tunable.size_of(shape))
+    store.results.revoke(winner, size := tunable.split_field_value(shape))
     store.publisher.publish()
     config = config_at(size, winner.config, winner.overrides)
     say(f"revoked {shape_text(config)} for {key}; the shape is queued again")

@@ -50,7 +50,9 @@ def _select(kernel: str, device: Any, fields: dict[str, Any], uses: int) -> Sele
     with fork_guard():
         tunable = registry.find(kernel)
         shape, target = tunable.shape(fields), target_of(device, session.current().home)
-        selector = _Lookup(tunable, Key.of(tunable, shape, target), target, tunable.size_of(shape))
+        selector = _Lookup(
+            tunable, Key.of(tunable, shape, target), target, tunable.split_field_value(shape)
+        )
         selector.uses = uses
         selector.review()
         return selector

@@ -33,7 +33,7 @@ _Shipped = tuple[Shape, Config, Overrides]
 
 
 def stock_config(tunable: Tunable, shape: Shape, target: Target) -> Config | None:
-    stock = tunable.stock(shape, target)
+    stock = tunable.stock_library(shape, target)
     return None if stock is None or _variable("TUNER_BACKENDS") == TRITON else stock
 
 
@@ -52,7 +52,7 @@ def candidates(
     for each in heapq.merge(local, shipped, key=itemgetter(0)):
         if each.config in seen:
             continue
-        if only_trusted and not (each.is_own or tunable.trusts(bucket, each.shape)):
+        if only_trusted and not (each.is_own or tunable.trusts_winner_of(bucket, each.shape)):
             continue
         if each.is_own or (space := space or _space_of(tunable, key)).admits(each.config):
             seen.add(each.config)

@@ -83,7 +83,7 @@ class Tunable(ABC):
     @abstractmethod
     def cost(self, shape: Shape) -> Cost: ...
 
-    def cost_model(self, shape: Shape, target: Target) -> CostModel | None:
+    def search_cost_model(self, shape: Shape, target: Target) -> CostModel | None:
         """Optional, and internal: the search's prior. Only the daemon asks for it."""
         return None
 
@@ -118,11 +118,11 @@ class Tunable(ABC):
     def has_own_incumbent(self) -> bool:
         return type(self).incumbent is not Tunable.incumbent
 
-    def stock(self, shape: Shape, target: Target) -> Config | None:
+    def stock_library(self, shape: Shape, target: Target) -> Config | None:
         """The library that the user would call without tuner. It serves until a winner beats it."""
         return None
 
-    def trusts(self, bucket: Shape, other: Shape) -> bool:
+    def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
         """Whether the winner of `other` is a safer choice for `bucket` than `stock` is."""
         return other == bucket
 
@@ -174,13 +174,13 @@ class Tunable(ABC):
         counts = (field for field in self.fields if isinstance(field, Count))
         return {**bucket, **{count.name: count.low_end(bucket[count.name]) for count in counts}}
 
-    def samples(self, bucket: Shape) -> list[Shape]:
+    def shapes_to_race(self, bucket: Shape) -> list[Shape]:
         """The shapes below the top of `bucket` at which its finalists are raced too."""
         low = self.low_end(bucket)
         counts = (field.name for field in self.fields if isinstance(field, Count))
         return [low, {**bucket, **{name: (low[name] + bucket[name]) // 2 for name in counts}}]
 
-    def size_of(self, shape: Shape) -> int | None:
+    def split_field_value(self, shape: Shape) -> int | None:
         return shape[self.split_field] if self.split_field else None
 
     def shape(self, given: Mapping[str, Any]) -> Shape:

@@ -25,7 +25,7 @@ class Final:
     def __init__(self, trials: Trials, default: Config, sizes: Sequence[int]) -> None:
         self._trials, self._default, self._sizes = trials, default, sizes
         self._tunable, self._target, self._shape = trials.tunable, trials.target, trials.shape
-        self._stock = self._tunable.stock(self._shape, self._target)
+        self._stock = self._tunable.stock_library(self._shape, self._target)
 
     def run(self, incumbent: Config) -> Winner | None:
         """None if a finalist has failed. The race is then run again without it."""
@@ -94,7 +94,7 @@ class Final:
     def _samples(self, steps: int) -> list[Shape]:
         top, field = self._shape, self._tunable.split_field
         if field is None:
-            shapes = self._tunable.samples(top)
+            shapes = self._tunable.shapes_to_race(top)
         else:
             low, steps = self._tunable.low_end(top)[field], 1 if self._target == CPU else steps
             shapes = [{**top, field: n} for n in bucket.grid(low, top[field], steps, self._sizes)]
@@ -105,7 +105,7 @@ class Final:
         where = shape_text({name: shape[name] for name in bucketed_fields(self._tunable)})
         for config, time_us in times.items():
             self._trials.record(Trial(config, Phase.SAMPLE, Outcome.OK, time_us, detail=where))
-        size = self._tunable.size_of(shape)
+        size = self._tunable.split_field_value(shape)
         return bucket.Sample(times, size, size is not None and bucket.is_hot(size, self._sizes))
 
     def _race(

@@ -115,7 +115,7 @@ class Recheck:
         if self._tunable.has_own_incumbent:
             stock: Config | None = self._timer.incumbent(self._key, self._settings.trial_seconds)
         else:
-            stock = self._tunable.stock(self._top, self._target)
+            stock = self._tunable.stock_library(self._top, self._target)
         return None if stock is None or stock in bans or not self._is_allowed(stock) else stock
 
     def _probes(self, old: Verdict, stock: Config | None) -> list[Probe]:
@@ -132,7 +132,7 @@ class Recheck:
             shapes += [{**self._top, field: size} for size in sizes[2:]]
         probes = []
         for shape in (each for place, each in enumerate(shapes) if each not in shapes[:place]):
-            raced = [config_at(self._tunable.size_of(shape), *old)]
+            raced = [config_at(self._tunable.split_field_value(shape), *old)]
             raced += [] if stock is None or stock in raced else [stock]
             is_timed = has_rival or shape == self._top
             audited = everyone if shape in shapes[:2] else []

@@ -41,7 +41,7 @@ class Tuning:
         known = (config for config in served if config is not None and trials.is_allowed(config))
         borrowed = list(islice(known, _NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
-        stock = self._tunable.stock(self._shape, self._target)
+        stock = self._tunable.stock_library(self._shape, self._target)
         if stock is not None and trials.is_allowed(stock):
             trusted = filter(None, [history.winner, *history.trusted])
             incumbent = next(filter(trials.is_allowed, trusted), stock)
@@ -79,7 +79,7 @@ class Tuning:
             seeds,
             trials.is_allowed,
             trials_for(self._target, self._settings),
-            self._tunable.cost_model(self._shape, self._target),
+            self._tunable.search_cost_model(self._shape, self._target),
             nearest_first(self._tunable, self._shape, self._target, history.other_shapes),
         )
         for trial in history.trials:

@@ -45,7 +45,7 @@ def check_fit(
     """Of each config that lookups give within each shape's bucket, or else of `config`.
 
     A config is compiled for the largest size that it serves. With `every_binary`, also for smaller
-    ones and for an engine's layouts, and beside a library so is the default that stands in for it.
+    ones and for an engine's layouts.
     """
     started: list[tuple[Tunable, _Wanted, str | None, list[Future[Compiled]]]] = []
     for tunable, shape in shapes:
@@ -54,7 +54,7 @@ def check_fit(
         site = client.current().site(tunable, shape, target)
         default = _Wanted(Config(tunable.default(site.bucket, target)), "default", [site.bucket])
         if config is None:
-            wanted = _served(tunable, site, default, every_binary)
+            wanted = _served(tunable, site, default)
         else:
             wanted = [_Wanted(config, None, [site.bucket])]
         for each in wanted:
@@ -73,11 +73,9 @@ def check_fit(
     return [_fit(*each) for each in started]
 
 
-def _served(
-    tunable: Tunable, site: client.Site, default: _Wanted, with_stand_in: bool
-) -> list[_Wanted]:
+def _served(tunable: Tunable, site: client.Site, default: _Wanted) -> list[_Wanted]:
     top, field = site.bucket, tunable.split_field
-    shapes = [top, *tunable.samples(top)]
+    shapes = [top, *tunable.shapes_to_race(top)]
     if field is not None:
         sizes = range(tunable.low_end(top)[field], top[field] + 1)
         for _, run in groupby(sizes, site.choice):
@@ -87,12 +85,12 @@ def _served(
     shapes = list({shape_text(shape): shape for shape in shapes}.values())
     found: dict[Config, _Wanted] = {}
     for shape in shapes:
-        config, source = site.choice(tunable.size_of(shape))
+        config, source = site.choice(tunable.split_field_value(shape))
         found.setdefault(config, _Wanted(config, source, [])).shapes.append(shape)
     libraries = [each for each in found.values() if each.config.backend != TRITON]
     if libraries and libraries[0].source == "default":  # of an untuned shape, Triton's is asked
         return [default._replace(shapes=shapes)]
-    if libraries and with_stand_in:
+    if libraries:  # the default stands in for one during a capture
         found[default.config] = found.get(default.config, default)._replace(shapes=shapes)
     return list(found.values())
 

@@ -59,6 +59,10 @@ _OTHER_NAMES = {
     "gfx908:120": ["AMD_Instinct_MI100"],
     "gfx90a:104": ["AMD_Instinct_MI250"],
     "gfx90a:110": ["AMD_Instinct_MI250X"],
+    "gfx1100:70": ["AMD_Radeon_PRO_W7800"],
+    "gfx1100:80": ["AMD_Radeon_RX7900GRE"],
+    "gfx1100:84": ["AMD_Radeon_RX7900XT"],
+    "gfx1201:56": ["AMD_Radeon_RX9070"],
 }
 
 _ARCHITECTURES = {

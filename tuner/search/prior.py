@@ -49,7 +49,7 @@ def nearest_first(
         )
 
     for other, times in sorted(others, key=lambda pair: distance(pair[0])):
-        if model := tunable.cost_model(other, target):
+        if model := tunable.search_cost_model(other, target):
             yield ShapeTrials(model, times)
 
 

@@ -20,7 +20,7 @@ class Stocked(Toy):
     def default(self, shape, target):
         return STOCK
 
-    def stock(self, shape, target):
+    def stock_library(self, shape, target):
         return STOCK
 
     def space(self, shape, target):

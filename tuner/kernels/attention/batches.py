@@ -61,7 +61,7 @@ def low_end(bucket: Shape) -> Shape:
     )
 
 
-def samples(bucket: Shape) -> list[Shape]:
+def shapes_to_race(bucket: Shape) -> list[Shape]:
     """The low end, the middle, and the two corners where parallelism and work differ most."""
     low = low_end(bucket)
     middle = {name: cdiv(low[name] + bucket[name], 2) for name in ("seqs", "q_len", "kv_len")}

@@ -60,8 +60,10 @@ def space(shape: Shape, target: Target) -> Space:
 
     def keep_few(config: Config) -> bool:
         """These compile slowly, and ring buffers of other depths have not been seen to win."""
-        depth = config["block_n"] * config["num_stages"]
-        usual = depth >= 256 if config["block_m"] > CONSUMER_ROWS else config["block_n"] == 64
+        buffered_keys = config["block_n"] * config["num_stages"]
+        usual = (
+            buffered_keys >= 256 if config["block_m"] > CONSUMER_ROWS else config["block_n"] == 64
+        )
         return config["schedule"] == SPECIALIZED and usual and keep(config)
 
     return Space(_specialized_axes(shape), keep_few, starts())

@@ -42,7 +42,7 @@ class Attention(Family):
     takes_layout = staticmethod(arguments.takes_layout)
     bucket = staticmethod(batches.bucket)
     low_end = staticmethod(batches.low_end)
-    samples = staticmethod(batches.samples)
+    shapes_to_race = staticmethod(batches.shapes_to_race)
     cost = staticmethod(examples.cost)
     example = staticmethod(examples.example)
     default = staticmethod(space.default)
@@ -79,7 +79,7 @@ class Attention(Family):
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
         backend_rules.check_call(config.backend, call, self.shape_of(call), target)
 
-    def cost_model(self, shape: Shape, target: Target) -> Any:
+    def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
 
     def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:

@@ -47,11 +47,11 @@ class Linear(Family):
     def complete(self, shape: dict[str, Any]) -> None:
         complete_quant(shape, "k")
 
-    def stock(self, shape: Shape, target: Target) -> Config | None:
+    def stock_library(self, shape: Shape, target: Target) -> Config | None:
         """On no chip has the Triton default been measured to beat BLAS at every size."""
         return None if target.vendor == "cpu" or scheme_of(shape).is_quantized else space.BLAS
 
-    def trusts(self, bucket: Shape, other: Shape) -> bool:
+    def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
         """Batches that fit one row tile launch the same grid, and read the same weights."""
         if bucket["m"] <= _MIN_BLOCK_M and other.get("m") in range(_MIN_BLOCK_M + 1):
             other = {**other, "m": bucket["m"]}
@@ -75,7 +75,7 @@ class Linear(Family):
         weights = scheme_of(shape).stored_bytes(shape["dtype"], n, k)
         return Cost(2 * m * n * k, nbytes(shape["dtype"], m * (k + n)) + weights)
 
-    def cost_model(self, shape: Shape, target: Target) -> Any:
+    def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
 
     def example(self, shape: Shape, target: Target) -> Call:

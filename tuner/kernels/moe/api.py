@@ -44,9 +44,9 @@ def fused_moe(
     w1 and w2 may both come from `pack_weights`.
     """
     w1_packing = w2_packing = None
-    if type(w1) is PackedWeights:
+    if isinstance(w1, PackedWeights):
         w1, w1_packing = w1.data, w1.packing
-    if type(w2) is PackedWeights:
+    if isinstance(w2, PackedWeights):
         w2, w2_packing = w2.data, w2.packing
     if isinstance(activation, Enum):
         activation = activation.value

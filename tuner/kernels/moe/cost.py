@@ -33,7 +33,7 @@ class _Matrix(NamedTuple):
 
     name: str
     rows: int
-    depth: int
+    k: int
 
 
 def model(shape: Shape, target: Target) -> LoopModel:
@@ -75,7 +75,7 @@ class _Layer:
         gemm, config = Gemm(*fields), dict(zip(_SHARED_FIELDS, shared, strict=True))
         block_m, is_up = config["block_m"], matrix is self._up
         tiles, height = self._row_tiles(block_m, config["short_tiles"] and not gemm.is_persistent)
-        pairs, steps = int(self._counts.sum()), cdiv(matrix.depth, gemm.block_k)
+        pairs, steps = int(self._counts.sum()), cdiv(matrix.k, gemm.block_k)
         out_size = nbytes(self._shape["dtype"])
         scheme, is_late = scheme_of(self._shape), config["late_scales"]
         loop = gemm_loop(
@@ -87,8 +87,8 @@ class _Layer:
             programs=tiles * cdiv(matrix.rows, gemm.block_n),
             steps=steps,
             max_steps=steps,
-            dram_bytes=len(self._counts) * matrix.rows * matrix.depth * self._size
-            + pairs * (matrix.rows + matrix.depth) * out_size / 2,
+            dram_bytes=len(self._counts) * matrix.rows * matrix.k * self._size
+            + pairs * (matrix.rows + matrix.k) * out_size / 2,
             round_trips=1 + is_up,  # the tile's expert, then its tokens
             edge_bytes=pairs / tiles * gemm.block_n * out_size,
             programs_per_unit=gemm.programs_per_unit,
@@ -106,8 +106,8 @@ class _Layer:
         """Weights go straight to registers, once for each pair, and only occupancy hides that."""
         block_n, block_k = config[f"{matrix.name}_n"], config[f"{matrix.name}_k"]
         pairs, is_up = self._tokens * self._top_k, matrix is self._up
-        depth = matrix.depth * (1 if is_up else self._top_k)
-        steps, threads = cdiv(depth, block_k), config["warps"] * self._target.chip.wave
+        k = matrix.k * (1 if is_up else self._top_k)
+        steps, threads = cdiv(k, block_k), config["warps"] * self._target.chip.wave
         weights = block_n * block_k
         return Loop(
             "tokenwise_moe",
@@ -118,9 +118,9 @@ class _Layer:
             num_stages=1,
             shared_bytes=4 * block_n * config["warps"],
             registers=weights * (self._size / 4 + 1 / 8) / threads,
-            load_bytes=(block_n * self._size + 2) * depth / steps,
-            run_bytes=min(block_k, matrix.depth) * self._size,
-            dram_bytes=pairs * matrix.rows * matrix.depth * self._size,
+            load_bytes=(block_n * self._size + 2) * k / steps,
+            run_bytes=min(block_k, matrix.k) * self._size,
+            dram_bytes=pairs * matrix.rows * matrix.k * self._size,
             instructions=2.5 * weights + 32 * threads,
             barriers=0,
             round_trips=1 if is_up or config["path"] == "joined" else 2,

@@ -103,8 +103,8 @@ def _overflows_caches(weights: dict[str, Any]) -> bool:
 
 def _weights(shape: Shape, device: str) -> dict[str, Any]:
     experts, n, k = shape["experts"], shape["n"], shape["k"]
-    weights, scheme = {}, scheme_of(shape)
-    parts = ACTIVATIONS[shape["activation"]].parts
+    scheme, parts = scheme_of(shape), ACTIVATIONS[shape["activation"]].parts
+    weights: dict[str, Any] = {}
     for name, rows, columns in (("w1", parts * n, k), ("w2", k, n)):
         weights |= random_inputs(
             scheme, name, shape["dtype"], experts, rows, columns, device=device

@@ -72,7 +72,7 @@ class Moe(Family):
         flops = 2 * m * min(top_k, experts) * weights
         return Cost(flops, touched * each + tokens, experts * each + tokens)
 
-    def cost_model(self, shape: Shape, target: Target) -> Any:
+    def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
 
     def example(self, shape: Shape, target: Target) -> Call:

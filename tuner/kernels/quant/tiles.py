@@ -24,8 +24,14 @@ def packed_tiles(rows: int, scheme: QuantScheme, target: Target) -> list[PackedT
     """For batches of `rows`, a power of two from 16. The first is the default."""
     is_amd, has_room = target.vendor == "amd", not is_rdna(target)
     if rows <= 32:
-        depth, stages = (256 if is_amd and has_room else 128), (2 if is_amd else 4)
-        sizes = (64, depth, 4), (64, 384 - depth, 4), (128, 128, 4), (32, 256, 2), (128, 128, 8)
+        block_k, stages = (256 if is_amd and has_room else 128), (2 if is_amd else 4)
+        sizes = [
+            (64, block_k, 4),
+            (64, 384 - block_k, 4),
+            (128, 128, 4),
+            (32, 256, 2),
+            (128, 128, 8),
+        ]
         tiles = [PackedTile(rows, n, k, warps, stages) for n, k, warps in sizes]
         if scheme not in INT4_SCHEMES:
             return tiles
@@ -33,13 +39,13 @@ def packed_tiles(rows: int, scheme: QuantScheme, target: Target) -> list[PackedT
         # AMD chips scale bf16 weights in float32, at four times the instructions.
         return late + tiles[:2] if is_amd and _group(scheme) >= 64 else tiles + late[:2]
     if is_amd:  # its waves share rows of weights, which each would widen for itself
-        depth = 64 if has_room else 32
-        sizes = (128, depth, 8), (128, depth, 4), (64, 2 * depth, 4), (256, depth, 8)
+        block_k = 64 if has_room else 32
+        sizes = [(128, block_k, 8), (128, block_k, 4), (64, 2 * block_k, 4), (256, block_k, 8)]
         tiles = [PackedTile(min(rows, 128), n, k, warps, 2, False) for n, k, warps in sizes]
         tiles.append(PackedTile(64, 128, 64, 4, 2, late_scales=scheme in INT4_SCHEMES))
-        return tiles + [PackedTile(256, 128, depth, 8, 2, False)] * (rows >= 256)
+        return tiles + [PackedTile(256, 128, block_k, 8, 2, False)] * (rows >= 256)
     stages = 4 if target.chip.matrix == "wgmma" else 3
-    sizes = (128, 64, 8), (128, 64, 4), (64, 128, 4), (128, 128, 8), (256, 64, 8)
+    sizes = [(128, 64, 8), (128, 64, 4), (64, 128, 4), (128, 128, 8), (256, 64, 8)]
     tiles = [PackedTile(min(rows, 128), n, k, warps, stages) for n, k, warps in sizes]
     return tiles + [PackedTile(256, n, 64, n // 16, stages) for n in (128, 64) if rows >= 256]
 

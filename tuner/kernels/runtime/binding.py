@@ -46,7 +46,7 @@ class Binding(Selector):
         call = Call(operands, dict(zip(tunable.Options._fields, options, strict=True)))
         self._shape, target = tunable.shape_of(call), target_of(self._device)
         key = Key.of(tunable, self._shape, target)
-        super().__init__(tunable, key, target, tunable.size_of(self._shape))
+        super().__init__(tunable, key, target, tunable.split_field_value(self._shape))
         self._lay_out(call)
         self._launcher: Any = None
 
