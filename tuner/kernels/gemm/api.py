@@ -38,7 +38,7 @@ def linear(
     sizes = packing = None
     plain = out is None and config is None and w_scale is None and x_scale is None and not out_dtype
     if isinstance(w, PackedWeights):
-        w, packing = w.data, w.packing
+        packing, w = w.packing, w.data
     elif plain and not _is_compiling():
         # BLAS takes any layout and torch checks the rest, so its bindings have a short alias.
         try:

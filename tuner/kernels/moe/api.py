@@ -45,9 +45,9 @@ def fused_moe(
     """
     w1_packing = w2_packing = None
     if isinstance(w1, PackedWeights):
-        w1, w1_packing = w1.data, w1.packing
+        w1_packing, w1 = w1.packing, w1.data
     if isinstance(w2, PackedWeights):
-        w2, w2_packing = w2.data, w2.packing
+        w2_packing, w2 = w2.packing, w2.data
     if isinstance(activation, Enum):
         activation = activation.value
     tensors = (
