@@ -3,5 +3,7 @@
 engine      the declaration: its variable, its patches, and the snapshot that its ranks share
 lifecycle   keeps the daemon off the GPU while a worker starts, and announces the server
 winners     tuned configs for the engine's own kernels
+served      how a layer tells the calls that it will make
+incumbent   whether tuner's kernel replaces the engine's
 fallback    returns a layer to the engine's kernel
 """

@@ -52,7 +52,7 @@ class Engine:
 
     def parts_in(self, text: str) -> frozenset[str]:
         """What a value of the variable asks for."""
-        words = set(text.lower().replace(",", " ").split())
+        words = _words(text)
         if words == {OFF}:
             return frozenset()
         if not words <= {CONFIGS, KERNELS, *self.replacements}:
@@ -87,6 +87,11 @@ class Engine:
         for part in filter(parts.__contains__, self.patches):
             self._patch({name: partial(_call, ours) for name, ours in self.patches[part].items()})
         return parts
+
+    @cached_property
+    def forced(self) -> frozenset[str]:
+        """The parts that the variable names. Tuner's kernel serves those, faster or not."""
+        return self.parts & _words(os.environ.get(self.variable, ""))
 
     def _activate(self) -> None:
         """Processes that this one starts inherit its snapshot, so all ranks agree."""
@@ -128,6 +133,10 @@ class Engine:
                 for name, stock in replaced.items():
                     if getattr(user, "__dict__", {}).get(name) is stock:
                         setattr(user, name, vars(module)[name])
+
+
+def _words(text: str) -> set[str]:
+    return set(text.lower().replace(",", " ").split())
 
 
 def _call(function: str, module: ModuleType) -> None:

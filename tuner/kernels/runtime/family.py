@@ -60,17 +60,18 @@ class Family(PlannedTunable):
         return self._module("reference").inputs(shape, device)
 
     def reference(self, inputs: Any) -> Any:
-        return self._module("reference").reference(**self._arguments(inputs))
+        return self._module("reference").reference(**self.unpacked(inputs))
 
     def run(self, inputs: Any, config: Config) -> Any:
-        given = self._arguments(inputs)
+        given = self.unpacked(inputs)
         tensors, options = (
             tuple(kind(**{name: given[name] for name in kind._fields if name in given}))
             for kind in (self.Tensors, self.Options)
         )
         return self.operator(tensors, options, config)
 
-    def _arguments(self, inputs: Any) -> dict[str, Any]:
+    def unpacked(self, inputs: Any) -> dict[str, Any]:
+        """With the two fields that stand for each of its packed weights."""
         arguments = dict(inputs)
         for name, value in inputs.items():
             if hasattr(value, "packing"):
