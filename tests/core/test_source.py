@@ -35,6 +35,8 @@ def digest_of(folder, text, name="kernel.py"):
         ("The module", "Other words", False),
         ("of e4m3", 'it\'s "new"', False),
         ("  # a note", "", False),
+        ('"""The module', '# A licence.\n\n"""The module', False),
+        ("# a note\n", "\n    # above the docstring\n", False),
         ("At length", "In short", False),
         ("    # why\n", "\n\n", False),
         ("\n", "\r\n", False),

@@ -150,6 +150,7 @@ def test_status_shows_the_daemon_though_the_database_fails(site, tmp_path):
     assert "other.db" in said.stderr
     said = site.run("daemon status --json", status=1, TUNER_DATABASE_URL=url)
     assert json.loads(said.stdout)["pid"] == site.daemon().pid
+    assert (tmp_path / "other.db").read_text() == "not a database" * 100
 
 
 @pytest.mark.slow

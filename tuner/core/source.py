@@ -15,7 +15,7 @@ _DTYPES = Path(__file__).resolve().with_name("dtypes.py")
 
 _LONG_STRING = r'"""(?:[^"\\]+|\\.|"(?!""))*+"""'
 _LITERAL_OR_COMMENT = re.compile(
-    rf""":(?<!["'\s]:)[ \t]*(?:\#[^\n]*)?\n\s*{_LONG_STRING}(?=[ \t]*\n)  # a docstring
+    rf""":(?<!["'\s]:)(?:[ \t]*(?:\#[^\n]*)?\n)++[ \t]*{_LONG_STRING}(?=[ \t]*\n)  # a docstring
     |{_LONG_STRING}|'''.*?'''|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'
     |\#[^\n]*""".encode(),
     re.VERBOSE | re.DOTALL,

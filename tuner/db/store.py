@@ -66,6 +66,8 @@ class Store:
         """Open the file anew, and rebuild it if need be, which gives True. Other threads wait."""
         if (file := self.database.file) is None:
             return False
+        if not (file == self.home.database or lock_of(file).exists() or recovery.is_empty(file)):
+            self.verify()  # a mistyped URL may name anyone's file, which must stay where it is
         file.parent.mkdir(parents=True, exist_ok=True)
         with locked(lock_of(file)), self.database.exclusively():
             if told := recovery.repair(self.database, file, self.home, verify=verify):
