@@ -6,7 +6,7 @@ for good: they are cut from a reserve that was zeroed before the capture began.
 """
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 
@@ -53,15 +53,25 @@ class Counters:
     def _zeros(self, count: int) -> int:
         stream = torch.cuda.current_stream(self._device)
 
+        made: list[torch.Tensor] = []
+
         def allocate() -> torch.Tensor:
-            torch.cuda.set_device(self._device)  # a new thread would make a context on GPU 0
-            with torch.cuda.stream(stream):
-                return torch.zeros(count, dtype=torch.int32, device=self._device)
+            return torch.zeros(count, dtype=torch.int32, device=self._device)
+
+        def allocate_in_thread() -> None:
+            with suppress(Exception):  # the caller then meets the error itself
+                torch.cuda.set_device(self._device)  # a new thread would make a context on GPU 0
+                with torch.cuda.stream(stream):
+                    made.append(allocate())
 
         # The caller's own allocations may be routed into a pool that it later frees or audits,
         # as torch.compile's CUDA graphs do while they warm up. Another thread's are not.
-        with ThreadPoolExecutor(1) as elsewhere:
-            self._kept.append(elsewhere.submit(allocate).result())
+        # An executor would take no work once the main thread has returned.
+        elsewhere = threading.Thread(target=allocate_in_thread)
+        with suppress(RuntimeError):  # no thread can start during `atexit`
+            elsewhere.start()
+            elsewhere.join()
+        self._kept.append(made[0] if made else allocate())
         return self._kept[-1].data_ptr()
 
 
