@@ -11,6 +11,7 @@ import triton.language as tl
 import tuner
 from tuner.core import registry
 from tuner.core.miss import Miss
+from tuner.integrations.autotune.compare import _partials_error
 from tuner.worker.harness import Harness
 from tuner.worker.verify import Wrong
 
@@ -44,6 +45,17 @@ def partials(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, kind: tl.const
         tl.store(out + tl.program_id(0), tl.sum((values > 0).to(tl.int32)))
     else:
         tl.store(out + tl.program_id(0), tl.sum(values))
+
+
+@triton.jit
+def narrow(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, kind: tl.constexpr):
+    """With a fault, a program takes only the first half of its block."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK // (1 + FAULT))
+    values = tl.load(x + at)
+    if kind == "clipped":
+        tl.store(out + at, tl.minimum(values, 0.05))
+    else:
+        tl.store(out + at, (values - tl.sum(values) / values.numel) * (1 + 1e-6 * BLOCK))
 
 
 @pytest.fixture
@@ -180,3 +192,24 @@ def test_an_output_that_is_cut_short_is_no_partial_result(record):
         return ((128 if meta["BLOCK"] == 64 else 256) // meta["BLOCK"],)
 
     assert verdicts(record(double, [RIGHT] * 3, grid=grid))[0] == [True, True, False]
+
+
+@pytest.mark.parametrize("kind", ["clipped", "centered"])
+def test_an_output_with_gaps_is_no_partial_result(record, kind):
+    key = record(narrow, [0, 1], ("kind", kind))
+    assert verdicts(key)[0] == [True, False]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_partial_extremes_are_those_of_groups_and_not_a_sample(sign):
+    def error(coarse, fine):
+        before = torch.zeros(len(fine))
+        views = [torch.cat([sign * coarse, before[len(coarse) :]]), sign * fine, before]
+        return _partials_error(views, (len(coarse),), (len(fine),))
+
+    random = torch.Generator().manual_seed(0)
+    for length in range(5, 200):
+        fine = torch.randn(length, generator=random)
+        assert error(torch.stack([group.max() for group in fine.split(4)]), fine) == 0
+    samples = torch.randn(100, 1024, generator=random)
+    assert sum(error(fine[::2], fine) < 1e-3 for fine in samples) < 5

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
+from tuner.core.fields import next_power_of_two
 from tuner.integrations.autotune.replay import Outputs, Replay
 from tuner.worker.verify import Expected
 
@@ -13,6 +14,8 @@ _ROW, _CHUNK = 256, 2**24
 _FP8_ALLOWANCE = 64  # one step of its rounding is that many times the finest tolerance
 # Partial results of two tilings differ in number by at least this. A dropped tail does not.
 _MIN_PARTIALS_RATIO = 1.25
+# Among that many partial sums, most are further than this from the finer tiling's in their place.
+_ENOUGH_SUMS, _MIN_SUM_SHIFT = 8, 0.15
 
 
 class Result:
@@ -89,22 +92,39 @@ def _partials_error(views: list[Tensor], grid_a: tuple[int, ...], grid_b: tuple[
     if a.element_size() == 1 or a.is_complex():
         return math.inf
     # A hook may have cleared the rest of the buffer.
-    sides = [(a[(a != before) & (a != 0)], grid_a), (b[(b != before) & (b != 0)], grid_b)]
-    (coarse, coarse_grid), (fine, fine_grid) = sorted(sides, key=lambda side: len(side[0]))
+    sides = [(each, (each != before) & (each != 0), g) for each, g in ((a, grid_a), (b, grid_b))]
+    sides.sort(key=lambda side: int(side[1].count_nonzero()))
+    (a, in_a, coarse_grid), (b, in_b, fine_grid) = sides
+    coarse, fine, in_same_places = a[in_a], b[in_b], b[in_a]
     if not len(coarse) or len(fine) < _MIN_PARTIALS_RATIO * len(coarse):
         return math.inf
     if not any(map(int.__gt__, fine_grid, coarse_grid)):
         return math.inf
-    if len(coarse) > 1 and coarse.equal(fine[: len(coarse)]):  # the same output, cut short
-        return math.inf
+    if len(coarse) > 1 and (coarse.equal(in_same_places) or coarse.equal(fine[: len(coarse)])):
+        return math.inf  # the same output, with gaps or cut short
     if not bool(coarse.isfinite().all() & fine.isfinite().all()):
         return math.inf
-    has_same_extreme = bool((coarse.max() == fine.max()) | (coarse.min() == fine.min()))
-    is_proportional = len(fine) * math.prod(coarse_grid) == len(coarse) * math.prod(fine_grid)
-    if has_same_extreme and is_proportional and torch.isin(coarse.double(), fine.double()).all():
+    if len(fine) * math.prod(coarse_grid) == len(coarse) * math.prod(fine_grid) and any(
+        _are_maxima(sign * coarse.double(), sign * fine.double()) for sign in (1, -1)
+    ):
         return 0.0
+    # Rows that add up to zero, as a normalization's do, have the same sum with any left out.
+    shifts = (in_same_places.double() / coarse.double() - 1).abs()
+    if len(coarse) >= _ENOUGH_SUMS and shifts.median() < _MIN_SUM_SHIFT:
+        return math.inf
     if not a.is_floating_point():
         return 0.0 if coarse.sum() == fine.sum() else math.inf
     total = fine.sum(dtype=torch.float64)
     scale = torch.maximum(total.abs(), torch.linalg.vector_norm(fine, dtype=torch.float64))
     return float((coarse.sum(dtype=torch.float64) - total).abs() / scale)
+
+
+def _are_maxima(coarse: Tensor, fine: Tensor) -> bool:
+    """Whether `fine` can be cut into groups with these maxima. A mere sample of it seldom can.
+
+    Only the groups of the i largest maxima hold values above the next one.
+    """
+    group = next_power_of_two(-(-len(fine) // len(coarse)))  # the last tile may be short
+    floors = fine.sort(descending=True).values[::group]
+    largest = coarse.sort(descending=True).values[: len(floors)]
+    return bool((largest >= floors).all() & torch.isin(coarse, fine).all())
