@@ -70,6 +70,15 @@ def test_it_switches_only_to_a_compiled_winner_and_never_in_a_capture(publish):
     assert caller.config == WINNER
 
 
+def test_a_new_size_compiles_no_part_of_a_split_winner_that_has_come_since(publish):
+    first = Caller()
+    publish(Override(33, 39, BLAS), Override(40, 44, OTHER))
+    assert [(c.config, c.awaited) for c in map(Caller, (50, 40))] == [(BLAS, WINNER), (BLAS, OTHER)]
+    first.compiled = {WINNER}
+    first.review()
+    assert [Caller(size).config for size in (41, 33)] == [WINNER, BLAS]
+
+
 def test_each_size_of_a_split_bucket_starts_on_its_own_config(publish):
     publish(Override(33, 40, OTHER))
     assert [Caller(size).config for size in (64, 40, 41)] == [WINNER, OTHER, WINNER]

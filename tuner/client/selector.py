@@ -100,11 +100,23 @@ class Selector:
     def _candidates(self, site: Site) -> Iterator[Config]:
         chosen, running = site.choice(self.size).config, site.running
         # While a bucket awaits its winner's binary, another size must not be first to compile it.
-        if running is not None and not site.is_banned(running) and not site.is_chosen(running):
+        if (
+            running is not None
+            and running != chosen
+            and not site.is_banned(running)
+            and (not site.is_chosen(running) or self._is_awaited(site, chosen))
+        ):
             yield running
         if not site.is_banned(chosen):
             yield chosen
         yield from sorted(self.fallbacks(site), key=site.is_banned)  # a banned one beats none
+
+    def _is_awaited(self, site: Site, config: Config) -> bool:
+        """Whether it has come since the first launch, and is still to be compiled."""
+        try:
+            return site.is_new(config) and not self.is_ready(config)
+        except Exception:  # `_try` rejects it
+            return False
 
     def _try(self, config: Config, only_if_ready: bool = False) -> bool:
         if config in self.rejected or not self.may_load(config):

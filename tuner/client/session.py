@@ -55,6 +55,9 @@ class _Chosen(NamedTuple):
     choice: Choice
     overrides: Overrides
 
+    def serves(self, config: Config) -> bool:
+        return config == self.choice.config or any(config == o.config for o in self.overrides)
+
 
 _NOTHING_CHOSEN = _Chosen(None, frozenset(), Choice(Config(), "default"), ())
 
@@ -66,7 +69,7 @@ class Site:
         self._session, self._tunable, self._target = session, tunable, target
         self.key, self.bucket = key, key.bucket
         self._running: Config | None = None
-        self._chosen = _NOTHING_CHOSEN
+        self._chosen = self._first = _NOTHING_CHOSEN  # now, and at the first launch
         self._sizes: dict[int, int] = {}  # uses, by size
         self._uses = 0
         self._reported: dict[str, tuple[int, float]] = {}  # by file: uses, and when
@@ -79,6 +82,8 @@ class Site:
     @running.setter
     def running(self, config: Config | None) -> None:
         if config != self._running:
+            if self._running is None:
+                self._first = _Chosen(None, *self._chosen[1:])  # which keeps no snapshot open
             self._running = config
             self._session.note_running(self.key, config)
 
@@ -97,8 +102,11 @@ class Site:
 
     def is_chosen(self, config: Config) -> bool:
         """For any size, as of the last `choice`."""
-        _, _, choice, overrides = self._chosen
-        return config == choice.config or any(config == each.config for each in overrides)
+        return self._chosen.serves(config)
+
+    def is_new(self, config: Config) -> bool:
+        """Whether it was chosen for no size when this key was first launched."""
+        return not self._first.serves(config)
 
     def count_size(self, size: int, uses: int) -> None:
         """The daemon races the finalists at the sizes that are used most."""
