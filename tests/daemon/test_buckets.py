@@ -24,6 +24,13 @@ def test_a_config_that_wins_only_at_the_top_does_not_replace_the_default(site):
     assert "across the bucket" in shown["reason"]
 
 
+def test_a_config_that_is_wrong_once_within_the_bucket_is_banned(site):
+    site.run("tune slipping m=64")
+    shown = site.json("show slipping m=64")
+    assert [ban["config"] for ban in shown["banned"]] == [{"tile": "top"}]
+    assert site.sql("SELECT round FROM jobs") == [(1,)]
+
+
 def test_a_bucket_is_split_at_a_reported_size_and_stays_so_in_an_export(site, tmp_path):
     assert served(site, 52) == [("even", "default")]
     site.run("daemon start")

@@ -118,7 +118,10 @@ class Final:
     def _find_failing_racer(
         self, racers: Sequence[Config], failure: Trial, sample: Shape | None = None
     ) -> None:
-        """A failed race does not say whose fault it was. So each is audited, then raced alone."""
+        """Only a wrong result says whose fault it was. Else each is audited, then raced alone."""
+        if failure.outcome is Outcome.WRONG:  # which may be too rare to be seen again
+            self._trials.record(failure)
+            return
         if None in [self._audit(config) for config in racers]:
             return
         for config in racers:

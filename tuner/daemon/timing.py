@@ -103,14 +103,15 @@ class TimingClient:
     def race(
         self, key: Key, configs: Sequence[Config], seconds: float, sample: Shape | None = None
     ) -> dict[Config, list[float]] | Trial:
-        """Each config's time in each round. Or the failure, as if it were the first config's.
+        """Each config's time in each round. Or the failure, as `recheck` gives it.
 
         At a `sample` of the bucket the race is short, and each config is checked there first.
         """
         patient = self._admission.waits_for_idle
         reply = self._ask("race", key, seconds, configs=configs, patient=patient, sample=sample)
         if "rounds" not in reply:
-            return _trial(configs[0], Phase.SAMPLE if sample else Phase.FINAL, reply)
+            config = Config(reply.get("config", configs[0]))
+            return _trial(config, Phase.SAMPLE if sample else Phase.FINAL, reply)
         return dict(zip(configs, reply["rounds"], strict=True))
 
     def recheck(self, key: Key, probes: Sequence[Probe], seconds: float) -> Rechecked | Trial:

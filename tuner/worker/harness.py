@@ -57,8 +57,9 @@ class Harness:
         """A short race at another shape, on inputs that are made for it and then let go."""
         there = Harness(self._tunable, sample, self._device)
         for config in configs:
-            output = there._run_poisoned(there._input_sets[0], config)
-            there._gate.check(output, f"at {shape_text(sample)}")
+            with _blamed_on(config):
+                output = there._run_poisoned(there._input_sets[0], config)
+                there._gate.check(output, f"at {shape_text(sample)}")
         timers = [there._timer(config) for config in configs]
         return measure.race(timers, rounds=_SAMPLE_ROUNDS, seconds=_SAMPLE_SECONDS)
 

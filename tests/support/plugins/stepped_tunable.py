@@ -1,6 +1,8 @@
 """Config `top` is fastest above 48 rows and slowest below. Times are sleeps."""
 
+import os
 import time
+from pathlib import Path
 
 from toy_tunable import Toy
 
@@ -29,4 +31,17 @@ class Splittable(Stepped):
     name, split_field = "splittable", "m"
 
 
-STEPPED, SPLITTABLE = Stepped(), Splittable()
+class Slipping(Stepped):
+    """`top` is wrong only once in a home, in the middle of the bucket."""
+
+    name = "slipping"
+
+    def run(self, inputs, config):
+        marker = Path(os.environ["TUNER_HOME"], "slipped")
+        if config["tile"] == "top" and len(inputs[0]) == 48 and not marker.exists():
+            marker.touch()
+            return inputs[0]
+        return super().run(inputs, config)
+
+
+STEPPED, SPLITTABLE, SLIPPING = Stepped(), Splittable(), Slipping()
