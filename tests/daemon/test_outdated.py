@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 
 import pytest
 from support.installation import ROOT, until
@@ -88,6 +89,26 @@ def test_searches_follow_once_for_the_most_used(site):
     assert site.json("tune --outdated") == []
     assert sum(row["superseded"] for row in site.json("list")) == 3
     assert site.run("list").stdout.count("(superseded)") == 3
+
+
+def test_a_revocation_outlasts_an_upgrade_until_it_is_undone(site):
+    plant(site, "fast", n=1)
+    with Store(Home(site.home)) as store:
+        (first,) = store.results.winners()
+        store.results.revoke(replace(first, key=first.key._replace(build="triton-3.1.0")))
+        store.publisher.publish()
+    assert site.json("lookup stocked m=64")["config"] == STOCK
+    assert [row["config"] for row in site.json("tune --outdated")] == [STOCK]
+    assert "lifted the ban on tile=fast" in site.run("revoke stocked m=64 --undo").stdout
+    assert [row["config"] for row in site.json("tune stocked m=64 --force")] == [FAST]
+
+
+def test_an_outdated_winner_can_be_revoked(site):
+    plant(site, "fast", n=1, overrides=[(33, 40, "also_fast")])
+    for tile in ("also_fast", "fast"):
+        assert f"revoked tile={tile} " in site.run("revoke stocked m=40").stdout
+    assert site.json("lookup stocked m=40")["config"] == STOCK
+    assert "has no winner" in site.refusal("revoke stocked m=40", status=1)
 
 
 def test_a_spent_budget_loses_nothing(site):

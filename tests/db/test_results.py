@@ -121,3 +121,16 @@ def test_a_job_s_neighbours_are_those_that_an_application_would_borrow(store, mo
     store.results.record(claimed(store, wanted), trial(B, Outcome.WRONG, detail="far off"))
     assert store.results.neighbours(TOY, wanted, 8) == [C, A]
     assert store.results.wrong_configs() == {wanted: {B: "far off"}}
+
+
+def test_an_outdated_winner_that_has_failed_stays_out_until_it_has_won_again(store):
+    old, failed, new = (key(source=source) for source in ("old", "failed", "new"))
+    tuned(store, old)
+    job = claimed(store, failed)
+    for config in (A, B):
+        store.results.record(job, trial(config, Outcome.WRONG))
+    assert store.results.bans(new, unchecked=True).keys() == {A}
+    assert published(store).bans(new.unversioned) == {A} and store.results.winner(old)
+    tuned(store, new)
+    assert published(store).bans(new.unversioned) == set()
+    assert store.results.bans(failed).keys() == {A, B}

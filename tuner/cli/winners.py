@@ -1,6 +1,7 @@
 """`tuner list`, `tuner show` and `tuner revoke`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -22,7 +23,9 @@ from tuner.core.fields import shape_text
 from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.space import Config, config_at
+from tuner.core.target import Target
 from tuner.core.trial import Phase, Trial, Winner
+from tuner.daemon.jobstore import predecessors
 from tuner.daemon.status import judged_by, wrong_configs
 from tuner.db import Store
 from tuner.exchange.keys import Standing, Versions
@@ -106,7 +109,7 @@ def revoke(
     if undo:
         _lift_bans(key, store, every)
         return
-    if (winner := store.results.winner(key)) is None:
+    if (winner := store.results.winner(key) or _outdated_winner(key, store)) is None:
         raise TunerError(f"{key} has no winner on {key.target}")
     tunable, shape = read_shape(kernel, fields)
     store.results.revoke(winner, size := tunable.split_field_value(shape))
@@ -115,9 +118,24 @@ def revoke(
     say(f"revoked {shape_text(config)} for {key}; the shape is queued again")
 
 
+def _outdated_winner(key: Key, store: Store) -> Winner | None:
+    """As applications get it under `key`."""
+    tunable, bans = registry.of(key), store.results.bans(key, unchecked=True)
+
+    def is_served(config: Config) -> bool:
+        return config not in bans and tunable.allows(config, key.bucket, Target.parse(key.target))
+
+    for winner in predecessors(store.results, key, Versions().successor):
+        if is_served(winner.config):
+            overrides = tuple(each for each in winner.overrides if is_served(each.config))
+            return replace(winner, key=key, overrides=overrides)
+    return None
+
+
 def _lift_bans(key: Key, store: Store, every: bool) -> None:
     if not (lifted := store.results.lift_bans(key, only_revoked=not every)):
-        others = "; --all lifts the bans from failed trials" if store.results.bans(key) else ""
+        bans = store.results.bans(key, unchecked=True)
+        others = "; --all lifts the bans from failed trials" if bans else ""
         raise TunerError(f"nothing is revoked for {key} on {key.target}{others}")
     store.publisher.publish()
     for config in lifted:

@@ -91,9 +91,12 @@ class Site:
         """For one size of the kernel's `split_field`, or else for the top of the bucket."""
         snapshot, chosen = self._session.snapshot(), self._chosen
         if snapshot is not chosen.snapshot:
-            if (bans := snapshot.bans(self.key)) != chosen.bans:
+            winner, bans = snapshot.winner(self.key), snapshot.bans(self.key)
+            if winner is None:
+                bans |= snapshot.bans(self.key.unversioned)
+            if bans != chosen.bans:
                 self._reported.clear()
-            choice, overrides = self._choose(snapshot, bans)
+            choice, overrides = self._choose(snapshot, winner, bans)
             allowed = tuple(each for each in overrides if self._is_allowed(each.config, bans))
             chosen = self._chosen = _Chosen(snapshot, bans, choice, allowed)
         if not chosen.overrides:
@@ -146,12 +149,14 @@ class Site:
         if not self._session.spool.write(name, miss):
             self._reported.pop(name, None)
 
-    def _choose(self, snapshot: Snapshot, bans: _Bans) -> tuple[Choice, Overrides]:
+    def _choose(
+        self, snapshot: Snapshot, winner: Config | None, bans: _Bans
+    ) -> tuple[Choice, Overrides]:
         def is_allowed(config: Config) -> bool:
             return self._is_allowed(config, bans)
 
         tunable = self._tunable
-        if (winner := snapshot.winner(self.key)) is not None and is_allowed(winner):
+        if winner is not None and is_allowed(winner):
             overrides = snapshot.overrides(self.key) if tunable.split_field else ()
             return Choice(winner, "tuned"), overrides
         stock = stock_config(tunable, self.bucket, self._target)

@@ -31,6 +31,11 @@ class Key(NamedTuple):
         shape: Shape = json.loads(self.shape)
         return shape
 
+    @property
+    def unversioned(self) -> "Key":
+        """It holds the bans that follow a shape to other versions of its kernel and of Triton."""
+        return Key(self.target, self.kernel, self.shape, "", "")
+
     def __str__(self) -> str:
         """As the command line takes it. The key may come from a spool, so its shape may be junk."""
         try:

@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -18,6 +18,7 @@ from tuner.core.space import Config
 from tuner.core.trial import Trial, Winner
 from tuner.db import Store
 from tuner.db.queue import ClaimFilter, Job
+from tuner.db.results import Results
 from tuner.exchange.keys import Versions
 from tuner.exchange.warm_start import warm_starts_for
 
@@ -41,7 +42,7 @@ class Predecessor(NamedTuple):
     """What a recheck starts from."""
 
     winner: Winner | None  # the newest outdated one of the job's shape
-    bans: frozenset[Config]  # under the job's own key
+    bans: frozenset[Config]  # of the shape, under any version
 
 
 class JobStore(Protocol):
@@ -92,8 +93,11 @@ class LocalJobStore:
         )
 
     def predecessor(self, job: Job) -> Predecessor:
-        winner = next(self._results.outdated_winners(job.key), None) or self._respelled(job.key)
-        return Predecessor(winner, frozenset(self._results.bans(job.key)))
+        bans = self._results.bans(job.key, unchecked=True)
+        winner = next(predecessors(self._results, job.key, self._successor), None)
+        if winner is not None:  # its shape may have been spelled otherwise
+            bans |= self._results.bans(winner.key, unchecked=True)
+        return Predecessor(winner, frozenset(bans))
 
     def record(self, job: Job, trial: Trial) -> bool:
         return self._results.record(job, trial)
@@ -120,10 +124,11 @@ class LocalJobStore:
     def waiting_out_outages(self, goes_on: Callable[[], bool]) -> AbstractContextManager[None]:
         return self._store.database.waiting_out_outages(goes_on)
 
-    def _respelled(self, key: Key) -> Winner | None:
-        """An outdated winner from before the kernel changed its fields or buckets."""
-        for winner in self._results.outdated_winners(key, of_any_shape=True):
-            with suppress(TunerError):
-                if self._successor(winner.key) == key:
-                    return winner
-        return None
+
+def predecessors(results: Results, key: Key, successor: Callable[[Key], Key]) -> Iterator[Winner]:
+    """Its outdated winners, and then those from before the kernel changed its fields or buckets."""
+    yield from results.outdated_winners(key)
+    for winner in results.outdated_winners(key, of_any_shape=True):
+        with suppress(TunerError):
+            if winner.key.shape != key.shape and successor(winner.key) == key:
+                yield winner

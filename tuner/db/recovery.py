@@ -12,6 +12,7 @@ from tuner.db import schema
 from tuner.db.engine import Damaged, Database, parts_of
 from tuner.db.publisher import Feed
 from tuner.db.queue import Queue
+from tuner.db.results import CARRIED
 from tuner.db.salvage import Salvage, configs_of, salvage, served_first, stamp_of
 from tuner.db.tables import bans, hints, key_of, origin, winners
 
@@ -49,8 +50,9 @@ def repair(database: Database, file: Path, home: Home, *, verify: bool) -> str |
         return None
     found = salvage(home, aside)
     restored = _restore(database, found)
+    banned = sum(not row["reason"].startswith(CARRIED) for row in found.bans.values())
     notes = [
-        f"{cause}, so it was rebuilt: {restored} winners and {len(found.bans)} bans were restored",
+        f"{cause}, so it was rebuilt: {restored} winners and {banned} bans were restored",
         "trials, starting points and queued misses may be lost",
         *[f"{found.unkeyed} winners have no key or time, and count as outdated"]
         * bool(found.unkeyed),

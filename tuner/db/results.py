@@ -26,8 +26,10 @@ from tuner.db.queue import RECHECKS, Job, Queue
 from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
 
 RECHECKED = "rechecked: "  # starts the reason of a winner that no search has found under its key
+CARRIED = "under another version, "  # starts the reason of a ban under `Key.unversioned`
 
 _REVOKED = "revoked"
+REVOCATIONS = (_REVOKED, CARRIED + _REVOKED)
 _ROWS_PER_READ = 1000
 _DETAILS = ("config", "time_us", "default_us", "error", "reason", "stock_us", "overrides")
 _WINNER_COLUMNS = [winners.c[name] for name in (*Key._fields, *_DETAILS)]
@@ -73,6 +75,8 @@ class Results:
             # A recheck gives way to a winner that was searched for or imported meanwhile.
             if job.priority not in RECHECKS or not list(rows_of(connection, winners, [job.key])):
                 self.put(connection, [(winner, bucketed)])
+                passed = bans.c.config.in_([config.text for config in winner.configs])
+                _delete_bans(connection, bans.c.id == key_id(job.key.unversioned), passed)
             return True
 
     def put(self, connection: Connection, new: Iterable[tuple[Winner, Collection[str]]]) -> None:
@@ -104,15 +108,12 @@ class Results:
 
     def lift_bans(self, key: Key, *, only_revoked: bool) -> list[Config]:
         """The configs that may be tried again. If there are any, the key is queued for that."""
-        ours = [bans.c.id == key_id(key), *[bans.c.reason == _REVOKED] * only_revoked]
+        ours = [_of_shape(key), *[bans.c.reason.in_(REVOCATIONS)] * only_revoked]
         with self._database.write() as connection:
             if lifted := list(map(_config, connection.execute(select(bans).where(*ours)))):
                 self._queue.reopen(connection, key, anew=True)
-                next_revision(connection)
-                connection.execute(delete(bans).where(*ours))
-                # A snapshot is never told of a ban's end. Under a new name, all are written afresh.
-                connection.execute(update(origin).values(database=uuid.uuid4().hex))
-            return lifted
+                _delete_bans(connection, *ours)
+            return list(dict.fromkeys(lifted))
 
     def winner(self, key: Key) -> Winner | None:
         return self.winners_of([key]).get(key)
@@ -181,7 +182,7 @@ class Results:
         """The allowed configs that an application would borrow for `key`, best first."""
         shape, target = key.bucket, Target.parse(key.target)
         with self._database.read() as connection:
-            banned = self._bans(connection, key)
+            banned = self._bans(connection, key, unchecked=True)
             found = candidates(StoredWinners(connection), tunable, key, only_trusted)
             ranked = (each.config for each in found)
             allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
@@ -234,9 +235,13 @@ class Results:
                 times[row.id][Config(json.loads(row.config))] = row.time_us
         return [(json.loads(shapes[id]), its_times) for id, its_times in times.items()]
 
-    def bans(self, key: Key) -> dict[Config, str]:
+    def bans(self, key: Key, *, unchecked: bool = False) -> dict[Config, str]:
+        """Its own, and its shape's revocations under any version.
+
+        What is served `unchecked`, without a search, must also not have failed under another.
+        """
         with self._database.read() as connection:
-            return self._bans(connection, key)
+            return self._bans(connection, key, unchecked)
 
     def bans_of(self, keys: Iterable[Key]) -> dict[Key, set[Config]]:
         by_id, found = {key_id(key): key for key in keys}, defaultdict(set)
@@ -276,17 +281,44 @@ class Results:
         with self._database.write() as connection:
             connection.execute(delete(trials).where(trials.c.number <= newest - kept))
 
-    def _bans(self, connection: Connection, key: Key) -> dict[Config, str]:
-        rows = connection.execute(select(bans).where(bans.c.id == key_id(key)))
-        return {_config(row): row.reason for row in rows}
+    def _bans(self, connection: Connection, key: Key, unchecked: bool = False) -> dict[Config, str]:
+        rows = connection.execute(select(bans).where(_of_shape(key)))
+        return {
+            _config(row): row.reason
+            for row in sorted(rows, key=lambda row: row.id == key_id(key))  # its own reasons last
+            if unchecked or row.id == key_id(key) or row.reason in REVOCATIONS
+        }
 
     def _ban(self, connection: Connection, key: Key, config: Config, reason: str) -> None:
+        """A revocation outlasts an upgrade. So does the failure of an outdated winner."""
         row = {"id": key_id(key), "config": config.text}
         ban = {**row, "reason": reason, "revision": next_revision(connection)}
         connection.execute(self._database.insert(bans).on_conflict_do_nothing(), ban)
-        stored = select(winners).where(winners.c.id == row["id"])
-        if (held := connection.execute(stored).first()) and config in _winner(held).configs:
+        place = {"target": key.target, "kernel": key.kernel, "shape": key.shape}
+        stored = connection.execute(select(winners).filter_by(**place))
+        holders = {each.id for each in stored if config in _winner(each).configs}
+        if row["id"] in holders:
             connection.execute(delete(winners).where(winners.c.id == row["id"]))
+        if reason == _REVOKED or holders - {row["id"]}:
+            carried = ban | {"id": key_id(key.unversioned), "reason": CARRIED + reason}
+            upsert = self._database.insert(bans).on_conflict_do_update(
+                index_elements=["id", "config"],
+                set_={"reason": carried["reason"]},
+                where=bans.c.reason.not_in(REVOCATIONS),
+            )
+            connection.execute(upsert, carried)
+
+
+def _of_shape(key: Key) -> Any:
+    return bans.c.id.in_([key_id(key), key_id(key.unversioned)])
+
+
+def _delete_bans(connection: Connection, *rules: Any) -> None:
+    if connection.scalar(select(bans.c.id).where(*rules).limit(1)):
+        next_revision(connection)
+        connection.execute(delete(bans).where(*rules))
+        # A snapshot is never told of a ban's end. Under a new name, all are written afresh.
+        connection.execute(update(origin).values(database=uuid.uuid4().hex))
 
 
 def next_revision(connection: Connection) -> int:

@@ -16,6 +16,7 @@ from tuner.core.target import Target
 from tuner.core.trial import Winner
 from tuner.db import Store, tables
 from tuner.db.queue import State
+from tuner.db.results import REVOCATIONS
 from tuner.exchange import engine_files, files, vendor_csv, warm_start, winners_file
 from tuner.exchange.engine_files import FileName, Table
 from tuner.exchange.files import Content
@@ -120,10 +121,13 @@ def _new_winners(
 ) -> list[Winner]:
     held = {row.id: row.config for row in tables.rows_of(connection, tables.winners, winners)}
     banned = {(row.id, row.config) for row in tables.rows_of(connection, tables.bans, winners)}
+    of_shapes = tables.rows_of(connection, tables.bans, {key.unversioned for key in winners})
+    banned |= {(row.id, row.config) for row in of_shapes if row.reason in REVOCATIONS}
     new, versions = [], Versions()
     for key, winner in winners.items():
         its_id, config = key_id(key), winner.config.text
-        if (its_id, config) in banned:
+        ids = its_id, key_id(key.unversioned)
+        if any((its, each.text) in banned for its in ids for each in winner.configs):
             outcomes["banned"] += 1
         elif held.get(its_id) == config:
             outcomes["unchanged"] += 1
