@@ -92,9 +92,14 @@ def test_an_older_snapshot_stands_in_for_a_damaged_one(home):
     assert f"{damaged} is damaged too" in incidents.take_losses(home)[0]
 
 
-def test_a_database_that_has_lost_its_last_changes_gets_them_back(home, tmp_path):
+@pytest.mark.parametrize("since", ["nothing", "a rebuild", "a lifted ban"])
+def test_a_database_that_has_lost_its_last_changes_gets_them_back(home, tmp_path, since):
     shutil.copy(home.database, tmp_path / "backup")
+    if since == "a rebuild":
+        home.database.unlink()
     with Store(home) as store:
+        if since == "a lifted ban":
+            store.results.lift_bans(key(1), only_revoked=True)
         store.results.revoke(SPLIT, 10)
         tuned(store, key(3))
         store.publisher.publish()
@@ -127,6 +132,18 @@ def test_winners_that_another_database_lacks_are_kept_aside(home, url, open_stor
     assert published(open_store()).winner(key(1)) is None
     assert "lacks 2 of the winners" in incidents.take_losses(home)[0]
     assert Snapshot(served_snapshot(Home(home.root / "replaced"))).winner(key(2)) == B
+
+
+def test_bans_and_newer_winners_that_another_database_lacks_are_reported(store):
+    tuned(store, key())
+    store.results.revoke(winner(key(), C))
+    published(store)
+    sql(store, "DELETE FROM bans")
+    sql(store, "UPDATE winners SET tuned_at = 1")
+    sql(store, "UPDATE origin SET database = 'restored'")
+    published(store)
+    (loss,) = incidents.take_losses(store.home)
+    assert "of the bans" in loss and "older winners for 1 of the shapes" in loss
 
 
 @pytest.mark.parametrize("parts", [("",), ("", "-wal"), ("", "-wal", "-shm")])

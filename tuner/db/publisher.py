@@ -1,5 +1,6 @@
 """Writes snapshots: a copy of the last one, with what has changed since."""
 
+import math
 import os
 import secrets
 import shutil
@@ -25,8 +26,9 @@ from tuner.core.snapshot import (
     snapshots_in,
 )
 from tuner.db.engine import Damaged, Database
+from tuner.db.lineage import Stamp, is_later
 from tuner.db.locks import locked
-from tuner.db.salvage import Stamp, readable_rows, stamp_of
+from tuner.db.salvage import readable_rows, stamp_of
 from tuner.db.tables import bans, origin, winners
 
 _KEPT = 3  # a reader may have read the pointer just before it moved
@@ -131,20 +133,32 @@ class Publisher:
         return verified[1]
 
     def _keep_if_dropped(self, served: Path, changes: Changes) -> None:
-        """Another database, or an older state of this one, may lack winners that are served."""
+        """Another database, or an older state of this one, may lack what is served."""
         if matches_checksum(served) is False:
             return
         known = {row[0] for row in (*changes.winners, *changes.bans)}
-        if dropped := sum(row["id"] not in known for row in readable_rows(served, "winners")):
+        rows = list(readable_rows(served, "winners"))
+        dropped, unbanned, older = sum(row["id"] not in known for row in rows), 0, 0
+        if not is_later(changes.stamp, stamp_of(served) or ("", 0)):  # which may have lifted bans
+            bans_served = {(row["id"], row["config"]) for row in readable_rows(served, "bans")}
+            unbanned = len(bans_served - {ban[:2] for ban in changes.bans})
+            tuned_at = {row[0]: row[_COLUMNS.index("tuned_at")] for row in changes.winners}
+            older = sum(tuned_at.get(row["id"], math.inf) < row.get("tuned_at", 0) for row in rows)
+        findings = {
+            f"lacks {dropped} of the winners, which are no longer served": dropped,
+            f"lacks {unbanned} of the bans, so those configs may be served again": unbanned,
+            f"has older winners for {older} of the shapes": older,
+        }
+        if found := [text for text, count in findings.items() if count]:
             aside = Home(self._home.folder("replaced"))
             kept = Path(shutil.copyfile(served, aside.folder("snapshots") / served.name))
             _prune(aside.snapshots, kept, None)
             text = (
-                f"the database lacks {dropped} of the winners in {served}, which are no longer"
-                f" served; `TUNER_HOME={aside.root} TUNER_DATABASE_URL= tuner export FILE` saves"
-                " them for `tuner import`"
+                f"compared with {served}, the database {', and '.join(found)};"
+                f" `TUNER_HOME={aside.root} TUNER_DATABASE_URL= tuner export FILE` saves"
+                " those winners for `tuner import`"
             )
-            incidents.record(self._home, text, is_loss=True)
+            incidents.record(self._home, text, is_loss=bool(dropped or unbanned))
 
 
 def _write(folder: Path, base: Path | None, changes: Changes) -> Path:

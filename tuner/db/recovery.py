@@ -1,7 +1,6 @@
 """Makes a SQLite file usable: creates it, migrates it, or rebuilds it from the home's snapshots."""
 
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from sqlalchemy import delete, select, tuple_, update
 from tuner.core.home import Home
 from tuner.db import schema
 from tuner.db.engine import Damaged, Database, parts_of
+from tuner.db.lineage import is_later, renamed
 from tuner.db.publisher import Feed
 from tuner.db.queue import Queue
 from tuner.db.results import CARRIED
@@ -79,8 +79,8 @@ def _is_behind(database: Database, home: Home) -> bool:
     with database.read() as connection:
         if not connection.dialect.has_table(connection, origin.name):
             return bool(published and published[1])
-    name, revision = Feed(database).stamp()
-    return bool(published and published[1] > revision and (published[0] == name or not revision))
+    stamp = Feed(database).stamp()
+    return bool(published and (is_later(published, stamp) or (published[1] and not stamp[1])))
 
 
 def _set_aside(database: Database, file: Path) -> Path | None:
@@ -106,8 +106,9 @@ def _restore(database: Database, found: Salvage) -> int:
     """In one transaction. Under a new name, the next snapshot is written afresh."""
     queue = Queue(database)
     with database.write() as connection:
-        revision = max(found.revision, connection.scalar(select(origin.c.revision)) or 0) + 1
-        connection.execute(update(origin).values(database=uuid.uuid4().hex, revision=revision))
+        own = connection.execute(select(origin)).one()
+        name, revision = renamed(*found.names, own.database), max(found.revision, own.revision) + 1
+        connection.execute(update(origin).values(database=name, revision=revision))
         upsert = database.insert(winners)
         replacing = upsert.on_conflict_do_update(
             index_elements=["id"],
@@ -126,9 +127,11 @@ def _restore(database: Database, found: Salvage) -> int:
         for key in found.open_jobs:
             queue.reopen(connection, key, anew=False)
         restored = set(found.winners)
+        # A backup may hold a ban that was lifted since.
+        banned = set(map(tuple, connection.execute(select(bans.c.id, bans.c.config))))
         with_bans = select(winners).where(winners.c.id.in_(select(bans.c.id)))
         for row in connection.execute(with_bans).all():
-            if any((row.id, config) in found.bans for config in configs_of(row._asdict())):
+            if any((row.id, config) in banned for config in configs_of(row._asdict())):
                 connection.execute(delete(winners).where(winners.c.id == row.id))
                 queue.reopen(connection, key_of(row), anew=True)
                 restored.discard(row.id)

@@ -2,7 +2,6 @@
 
 import json
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -21,6 +20,7 @@ from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
 from tuner.db.engine import Database
+from tuner.db.lineage import renamed
 from tuner.db.neighbours import StoredWinners
 from tuner.db.queue import RECHECKS, Job, Queue
 from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
@@ -318,7 +318,8 @@ def _delete_bans(connection: Connection, *rules: Any) -> None:
         next_revision(connection)
         connection.execute(delete(bans).where(*rules))
         # A snapshot is never told of a ban's end. Under a new name, all are written afresh.
-        connection.execute(update(origin).values(database=uuid.uuid4().hex))
+        name = connection.execute(select(origin.c.database)).scalar_one()
+        connection.execute(update(origin).values(database=renamed(name)))
 
 
 def next_revision(connection: Connection) -> int:

@@ -29,9 +29,9 @@ from tuner.core.snapshot import (
 )
 from tuner.core.space import Config, read_overrides
 from tuner.db.engine import connect_read_only
+from tuner.db.lineage import Stamp
 from tuner.db.tables import bans, hints, winners
 
-Stamp = tuple[str, int]  # a database, and its revision
 Row = dict[str, Any]
 
 _UNKNOWN = "unknown"
@@ -53,6 +53,7 @@ class Salvage:
     hints: list[Row] = field(default_factory=list)
     open_jobs: list[Key] = field(default_factory=list)
     revision: int = 0
+    names: list[str] = field(default_factory=list)  # of the snapshots' databases
     unkeyed: int = 0  # winners whose source and build are not known
     damaged: list[Path] = field(default_factory=list)  # snapshots
 
@@ -114,8 +115,10 @@ def salvage(home: Home, database: Path | None) -> Salvage:
             for row in readable_rows(snapshot, "winners")
         )
         found.winners = _checked_winners(rows) | found.winners
+        if stamp := stamp_of(snapshot):
+            found.names.insert(0, stamp[0])  # an intact one's first
         if is_intact(snapshot):
-            found.revision = (stamp_of(snapshot) or ("", 0))[1]
+            found.revision = stamp[1] if stamp else 0
             break
         found.damaged.append(snapshot)
     # A damaged snapshot's rows may be wrong, and the database's may not have been published.

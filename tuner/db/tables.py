@@ -48,7 +48,7 @@ def rows_of(connection: Connection, table: Table, keys: Iterable[Key]) -> Iterat
 
 
 # One row. `revision` counts the changes to winners and bans, so snapshots can catch up.
-# `database` is a random name. A snapshot is built only on one with the same.
+# `database` is its name (see lineage.py). A snapshot is built only on one with the same.
 origin = Table(
     "origin",
     metadata,
