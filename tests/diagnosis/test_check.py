@@ -31,11 +31,6 @@ def test_a_config_that_the_chip_rules_out_is_no_bad_input(site):
     assert "no tensor descriptors" in site.refusal(words, json.dumps(config), status=1)
 
 
-def test_fp8_on_a_chip_without_it_is_named(site):
-    words = "check --target gfx1100 linear m=16 n=128 k=128 dtype=bf16 quant=fp8_block"
-    assert "fp8" in site.refusal(words, status=1)
-
-
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

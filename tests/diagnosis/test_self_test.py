@@ -118,10 +118,9 @@ def test_each_scheme_has_cases_and_none_is_left_out_by_accident(target):
     assert caches == {"bf16", "fp16", "fp32", "fp8"}
 
 
-def test_a_scheme_that_the_chip_lacks_is_skipped_and_an_engine_s_kernel_left_to_the_race():
+def test_an_engine_s_kernel_is_left_to_the_race():
     cases = cases_for(Target.parse("gfx1100:96"), ["linear", "vllm-moe"])
     assert {case.kernel for case in cases} == {"linear"}
-    assert all(bool(case.skipped) == ("fp8" in case.name) for case in cases)
 
 
 @pytest.mark.parametrize(

@@ -114,9 +114,9 @@ def test_defaults_fit_and_use_the_matrix_unit_in_prefill(arch):
 
 
 def test_an_architecture_that_the_table_lacks_gets_cautious_defaults_and_a_space():
-    target = Target.parse("gfx1152:8")
+    target = Target.parse("gfx1030:8")
     assert target.chip.matrix == "none"
-    for (kernel, fields), binaries in compile_defaults([LARGE[0], SMALL[1], SMALL[2]], "gfx1152"):
+    for (kernel, fields), binaries in compile_defaults([LARGE[0], SMALL[1], SMALL[2]], "gfx1030"):
         assert max(binary["shared_bytes"] for binary in binaries) <= 65536
         tunable = registry.find(kernel)
         shape = tunable.bucket(tunable.shape({**fields, "dtype": "bf16"}))

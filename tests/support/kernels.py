@@ -1,5 +1,6 @@
 """What kernel tests share. They run on the GPU if there is one, else on the interpreter."""
 
+import dataclasses
 import json
 import os
 import random
@@ -7,9 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from tuner import Config
+from tuner import Config, Target
+from tuner.core import registry
 from tuner.core.target import CPU
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,6 +26,16 @@ def local_target():
     from tuner.devices.torch_probe import target_of
 
     return target_of(0)
+
+
+def without_fp8(monkeypatch):
+    """The interpreter loses its fp8, and the kernels what they have planned for it."""
+    if DEVICE != "cpu":
+        pytest.skip("needs the interpreter")
+    monkeypatch.setattr(Target, "chip", dataclasses.replace(CPU.chip, fp8="none"))
+    for name in ("linear", "moe"):
+        operator = registry.find(name).operator
+        monkeypatch.setattr(operator, "bindings", type(operator.bindings)())
 
 
 def relative_error(actual, expected):

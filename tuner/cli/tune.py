@@ -215,7 +215,9 @@ def tunable_keys(problems: Mapping[Key, str | None]) -> list[Key]:
 
 
 def unsupported(key: Key) -> str | None:
-    if key.kernel in tunables.TUNABLES and tunables.vllm_folder() is None:
+    if key.kernel not in tunables.TUNABLES:
+        return None
+    if tunables.vllm_folder() is None:
         return "vLLM is not installed here; run tuner from the server's environment"
     fp8 = isinstance(SCHEMES.get(key.bucket.get("quant", "")), Fp8Scheme)
     if fp8 and (target := Target.parse(key.target)).chip.fp8 == "none":

@@ -91,7 +91,7 @@ def _fitted(block_m: int, gemm: Gemm, shape: Shape, target: Target) -> dict[str,
     block_scaled = scheme_of(shape).block is not None  # which needs a second accumulator
     while block_m * block_n * (1 + block_scaled) > _MAX_ACCUMULATORS * warps * target.chip.wave:
         warps, block_n = (2 * warps, block_n) if warps < 8 else (warps, block_n // 2)
-    stage_bytes = gemm._replace(block_n=block_n).stage_bytes(block_m, shape)
+    stage_bytes = gemm._replace(block_n=block_n).stage_bytes(block_m, shape, target)
     if block_scaled:
         stage_bytes += 4 * (block_m + block_n)  # the scales
     # Only the newest pipelines keep a buffer for the stage that is being multiplied.

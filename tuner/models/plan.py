@@ -66,8 +66,8 @@ class ModelPlan:
             found.append(f"{arch} has no bf16, so vLLM serves in fp16 there: give --dtype fp16.")
         if target.chip.fp8 == "none" and schemes - {UNQUANTIZED}:
             found.append(
-                f"{arch} cannot multiply fp8, so the checkpoint's fp8 layers cannot be tuned for "
-                "it. A server there dequantizes them, or refuses to start."
+                f"{arch} cannot multiply fp8, so tuner's kernels widen the checkpoint's weights. "
+                "A server there may dequantize them, or refuse to start."
             )
         if target.chip.fp8 == "none" and any(shape.get("kv_dtype") == "fp8" for shape in shapes):
             found.append(f"{arch} has no fp8 for the KV cache: set --kv-cache-dtype to 16 bits.")

@@ -2,7 +2,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.kernels import DEVICE, cross_compile, local_target, relative_error, sample_configs
+from support.kernels import (
+    DEVICE,
+    cross_compile,
+    local_target,
+    relative_error,
+    sample_configs,
+    without_fp8,
+)
 
 from tuner import BadInput, Config, Target, kernels
 from tuner.kernels.gemm.tunable import TUNABLE
@@ -100,10 +107,16 @@ def test_bad_scales_are_named():
             kernels.linear(**{"x": x, "w": w8, **arguments})
 
 
-def test_chip_without_fp8_says_so():
-    shape = TUNABLE.shape({"m": 4, "n": 64, "k": 64, "dtype": "fp8"})
-    target = Target.parse("gfx1100:96")
-    assert "cannot multiply fp8" in TUNABLE.problem(TUNABLE.default(shape, target), shape, target)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("scale_shape", [(), (256,), (2, 1)])
+def test_a_chip_without_fp8_widens_every_code_exactly(dtype, scale_shape, monkeypatch):
+    without_fp8(monkeypatch)
+    codes = torch.arange(256, device=DEVICE).byte()[:, None].repeat(1, 32)
+    w = codes.masked_fill(codes & 0x7F == 0x7F, 0).view(torch.float8_e4m3fn)
+    x, scale = torch.eye(32, dtype=dtype, device=DEVICE), torch.full(scale_shape, 0.5).to(DEVICE)
+    assert torch.equal(kernels.linear(3 * x, w, w_scale=scale), (1.5 * w.float().T).to(dtype))
+    with pytest.raises(BadInput, match="cannot multiply fp8, so x must be"):
+        kernels.linear(x.to(w.dtype), w, w_scale=scale, x_scale=torch.ones((), device=DEVICE))
 
 
 @pytest.mark.parametrize("quant", ["none", *QUANTS])
@@ -114,10 +127,10 @@ def test_example_is_the_call_that_tuning_makes(quant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_89", "sm_90"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_89", "sm_90"])
 def test_defaults_compile_and_fit(arch):
     shapes = [{"m": m, "n": 1536, "k": 7168, "dtype": "bf16", "quant": "block"} for m in (2, 4096)]
-    for _, gemm in cross_compile([("linear", shape, arch, None) for shape in shapes]):
+    for *_, gemm in cross_compile([("linear", shape, arch, None) for shape in shapes]):
         assert gemm["shared_bytes"] <= Target.parse(f"{arch}:1").chip.shared_bytes
         assert gemm["matrix_unit"]
         assert arch.startswith("sm") or gemm["spills"] == 0

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.kernels import DEVICE, local_target, relative_error
+from support.kernels import DEVICE, local_target, relative_error, without_fp8
 from support.moe import (
     assert_matches,
     assert_right,
@@ -18,6 +18,7 @@ from tuner import BadInput, kernels
 from tuner.kernels.moe import kernel
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.reference import reference
+from tuner.kernels.quant.reference import dequantize
 
 ON_CPU = DEVICE == "cpu"
 TMA = local_target().has_tma
@@ -184,6 +185,16 @@ def test_fp8(scheme, activation, n, config):
     if local_target().chip.fp8 == "none":
         pytest.skip("needs fp8")
     assert_right(quantized(layer(3, 2, n, 272, 2, activation=activation), scheme), config)
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "channel", "block"])
+def test_a_chip_without_fp8_widens_the_weights_and_leaves_the_activations(scheme, monkeypatch):
+    without_fp8(monkeypatch)
+    call = quantized(layer(5, 2, 128, 272, 2), scheme)
+    twin = {name: value for name, value in call.items() if not name.endswith("_scale")}
+    twin |= {name: dequantize(call[name], call[f"{name}_scale"]) for name in ("w1", "w2")}
+    for config in (None, tiles(up_n=256)):
+        assert relative_error(kernels.fused_moe(**call, config=config), expected(twin)) < 6e-3
 
 
 def test_fp8_with_fixed_activation_scales():

@@ -23,7 +23,7 @@ def test_across_the_space(m, seed):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
     target = Target.parse(f"{arch}:64")
-    quants = ["none"] if target.chip.fp8 == "none" else ["none", "fp8_tensor", "fp8_block"]
+    quants = ["none", "fp8_tensor", "fp8_block"]
     sizes = [{}, {"n": 1, "k": 7, "dtype": "fp32"}, {"experts": 1024, "n": 352, "k": 2880}]
     for shape in (qwen(m, quant=q, **s) for m in (1, 4, 64, 2**17) for q in quants for s in sizes):
         for config in (TUNABLE.default(shape, target), *TUNABLE.fallbacks(shape, target)):
@@ -42,7 +42,7 @@ def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
         (streamed(stages=5), {}, "sm_90", "overflow shared memory"),
         (streamed(), {}, "gfx942", "is for Hopper"),
         (tiles(up_tma=True), {}, "sm_80", "no tensor descriptors"),
-        (tiles(), {"quant": "fp8_tensor"}, "gfx1100", "cannot multiply fp8"),
+        (tokenwise(), {"quant": "fp8_block", "m": 1}, "gfx1100", "takes no fp8 on gfx1100"),
         (tiles(path="unsorted"), {"m": 128}, "sm_90", "up to 512"),
         (tokenwise("joined"), {}, "gfx942", "out of order"),
     ],

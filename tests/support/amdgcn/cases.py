@@ -13,7 +13,6 @@ from support.amdgcn.process import CHIPS, EMULATED_UNITS
 from support.kernels import sample_configs
 from tuner import Config, Target, kernels
 from tuner.core import registry
-from tuner.core.errors import BadInput
 from tuner.kernels.quant.scheme import SCHEMES
 from tuner.worker.verify import Gate, Poison
 
@@ -97,8 +96,8 @@ class _Layer(NamedTuple):
         return Case(arch, self.kernel, fields, config, is_default=is_default, layer=self.fields)
 
 
-def _layers(arch):
-    for quant in filter(lambda name: _has_scheme(arch, name), SCHEMES):
+def _layers():
+    for quant in SCHEMES:
         types, step = {"quant": quant, "dtype": "bf16"}, getattr(SCHEMES[quant], "group", 0) or 16
         for m, (n, k) in product((3, 24, 48, 4096), ((896, 4864), (28672, 4096))):
             small = {"m": min(m, 150), "n": 272, "k": 640}
@@ -116,18 +115,10 @@ def _layers(arch):
             yield _Layer("attention", fields, small, {})
 
 
-def _has_scheme(arch, name):
-    try:
-        SCHEMES[name].weight_dtype("bf16", Target(arch, CHIPS[arch]))
-    except BadInput:
-        return False
-    return True
-
-
 def defaults(arch):
     """One case for each distinct default of each kernel, scheme and head size."""
     distinct = {}
-    for layer in _layers(arch):
+    for layer in _layers():
         config = registry.find(layer.kernel).default(layer.bucket(), Target(arch, CHIPS[arch]))
         case = layer.case(arch, config, is_default=True)
         distinct.setdefault((case.kernel, case.scheme, case.fields.get("head_dim"), config), case)
@@ -140,7 +131,7 @@ def draws(seed, archs=tuple(CHIPS)):
         rng = random.Random(f"{seed} {index}")
         turn, place = divmod(index, len(archs))
         arch, kernel = archs[place], list(_FUNCTIONS)[(turn + place) % len(_FUNCTIONS)]
-        layer = rng.choice([each for each in _layers(arch) if each.kernel == kernel])
+        layer = rng.choice([each for each in _layers() if each.kernel == kernel])
         tunable = registry.find(kernel)
         real, emulated = Target(arch, CHIPS[arch]), Target(arch, EMULATED_UNITS)
         for config in sample_configs(tunable, layer.bucket(), real, count=1, seed=rng.random()):

@@ -27,8 +27,8 @@ class Tiles(TritonConfig):
     def persistent(self) -> bool:
         return self.schedule == "persistent"
 
-    def stage_bytes(self, shape: Shape) -> int:
-        return tile_bytes(shape, self.block_m, self.block_n, self.block_k)
+    def stage_bytes(self, shape: Shape, target: Target) -> int:
+        return tile_bytes(shape, target, self.block_m, self.block_n, self.block_k)
 
     def check(self, shape: Shape, target: Target) -> None:
         self.require("block_m", "block_n", least=16, most=256, power_of_two=True)
@@ -40,10 +40,9 @@ class Tiles(TritonConfig):
             raise BadInput(
                 f"schedule must be one of {', '.join(SCHEDULES)}, not {quoted(self.schedule)}"
             )
-        if self.stage_bytes(shape) > target.chip.shared_bytes:
+        if self.stage_bytes(shape, target) > target.chip.shared_bytes:
             raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
         scheme = scheme_of(shape)
-        scheme.weight_dtype(shape["dtype"], target)
         scheme.check_tile(self.block_n, self.block_k)
         check_late_scales(scheme, self.late_scales, self.swap)
         if self.schedule == "pointers":

@@ -21,11 +21,11 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
     block_m, block_n, block_k = tile = config["block_m"], config["block_n"], config["block_k"]
     split_k, is_persistent = config["split_k"], config["schedule"] == "persistent"
     size, w_size, out_size = (
-        operand_bytes(shape),
+        operand_bytes(shape, target),
         weight_bytes(shape, 8) / 8,
         nbytes(shape["dtype"]),
     )
-    scheme, is_late = scheme_of(shape), config.get("late_scales", False)
+    scheme, is_late = scheme_of(shape).on(target), config.get("late_scales", False)
     rows, k_tiles = m / cdiv(m, block_m), cdiv(k, block_k)
     # Each split stores its partial sums and counts itself in. The last one reads them all.
     partial_bytes = 4 * rows * block_n * (split_k + 1) * (split_k > 1)

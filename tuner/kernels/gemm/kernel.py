@@ -13,7 +13,7 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
 from tuner.kernels.gemm.config import Tiles
-from tuner.kernels.quant.kernel.fp8 import BLOCK, quantize
+from tuner.kernels.quant.kernel.fp8 import BLOCK, quantize, widen_fp8
 from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
 from tuner.kernels.quant.scheme import UNQUANTIZED, Scales, packing_of
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow, remap_xcd
@@ -80,6 +80,7 @@ def _mainloop(x, w, scales, strides, tile, start, end, sizes, C: tl.constexpr):
     x_row_stride, x_k_stride, w_row_stride, w_k_stride = strides
     m0, n0, offs_m, offs_n = tile
     m, n, k = sizes
+    PROMOTES: tl.constexpr = x_scale is not None or C.BLOCK_SCALED
     acc = tl.zeros((C.BLOCK_N, C.BLOCK_M) if C.SWAP else (C.BLOCK_M, C.BLOCK_N), tl.float32)
     for k0 in range(start, end, C.BLOCK_K):
         if C.TMA:
@@ -93,16 +94,22 @@ def _mainloop(x, w, scales, strides, tile, start, end, sizes, C: tl.constexpr):
                 x_mask, w_mask = x_mask & (offs_k < k), w_mask & (offs_k < k)
             w_tile = tl.load(w + offs_n[:, None] * w_row_stride + offs_k * w_k_stride, w_mask, 0.0)
             x_tile = tl.load(x + offs_m[:, None] * x_row_stride + offs_k * x_k_stride, x_mask, 0.0)
-        partial = acc if w_scale is None else tl.zeros_like(acc)
+        if w_tile.dtype == tl.uint8:
+            w_tile = widen_fp8(w_tile, x_tile.dtype)
+        partial = tl.zeros_like(acc) if PROMOTES else acc
         product = dot(w_tile, x_tile.T, partial) if C.SWAP else dot(x_tile, w_tile.T, partial)
-        if w_scale is None:
+        if not PROMOTES:
             acc = product
         elif C.BLOCK_SCALED:
             block = k0 // BLOCK
-            x_scales = x_scale + offs_m * x_scale_row_stride + block * x_scale_k_stride
+            if x_scale is not None:
+                x_scales = x_scale + offs_m * x_scale_row_stride + block * x_scale_k_stride
             w_scales = w_scale + n0 // BLOCK * w_scale_row_stride + block * w_scale_k_stride
-            scale = tl.load(x_scales, offs_m < m, 0.0) * tl.load(w_scales)
-            acc += product * (scale[None, :] if C.SWAP else scale[:, None])
+            if x_scale is None:
+                acc += product * tl.load(w_scales)
+            else:
+                scale = tl.load(x_scales, offs_m < m, 0.0) * tl.load(w_scales)
+                acc += product * (scale[None, :] if C.SWAP else scale[:, None])
         else:
             acc += product
     return acc
@@ -163,8 +170,9 @@ def tiled_gemm(
                 acc += tl.load(
                     slices + each * tile_size, offs_m[:, None] < m, 0.0, cache_modifier=".cg"
                 )
-        if w_scale is not None and not C.BLOCK_SCALED:
+        if x_scale is not None and not C.BLOCK_SCALED:
             acc *= tl.load(x_scale + offs_m * x_scale_row_stride, offs_m < m, 0.0)[:, None]
+        if w_scale is not None and not C.BLOCK_SCALED:
             acc *= tl.load(w_scale + offs_n * w_scale_row_stride, offs_n < n, 0.0)[None, :]
         if bias is not None:
             acc += tl.load(bias + offs_n * bias_stride, offs_n < n, 0.0).to(tl.float32)[None, :]
@@ -213,6 +221,8 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
             return _persistent(call, tiles, target)
         return _tiled(call, "x", _UNSCALED, _UNSCALED, tiles, target)
     of_w = weight_scales(call)
+    if of_w.scheme.on(target).is_widened:
+        return _tiled(call, "x", _UNSCALED, of_w, tiles, target)
     if of_x := given_activation_scales(call):
         return _tiled(call, "x", of_x, of_w, tiles, target)
 
@@ -231,7 +241,7 @@ def _tiled(
     call: Call, x_name: str, of_x: Scales, of_w: Scales, tiles: Tiles, target: Target
 ) -> Plan:
     x, w, out = (as_matrix(call.operands[name]) for name in (x_name, "w", "out"))
-    count, split, scaled = _tile_count(out, tiles), tiles.split_k > 1, of_w is not _UNSCALED
+    count, split = _tile_count(out, tiles), tiles.split_k > 1
     partials = Operand.dense("fp32", count, tiles.split_k, tiles.block_m, tiles.block_n)
     if split and partials.span > _MAX_PARTIALS:
         raise Unfit("split_k would need more than 256 MiB of scratch memory")
@@ -239,8 +249,8 @@ def _tiled(
     arguments = {
         **_common_arguments(call, x_name, tiles),
         "out": Pointer("out"),
-        "x_scale": Pointer(f"{x_name}_scale") if scaled else None,
-        "w_scale": Pointer("w_scale") if scaled else None,
+        "x_scale": Pointer(f"{x_name}_scale") if of_x.scheme.is_quantized else None,
+        "w_scale": Pointer("w_scale") if of_w.scheme.is_quantized else None,
         "partials": Pointer("partials") if split else None,
         "counters": Pointer(COUNTERS) if split else None,
         "x_scale_row_stride": of_x.row,
@@ -264,6 +274,8 @@ def _tiled(
             **packed_constants(packing, *tile, tiles.late_scales, target) if packing else {},
         ),
     }
+    if of_w.scheme.on(target).is_widened:
+        arguments["w"] = Pointer("w", as_bytes=True)
     options = tiles.options(target, tiles.num_warps, tiles.num_stages)
     launch = Launch(tiled_gemm, (count * tiles.split_k,), arguments, options)
     return Plan([launch], {"partials": partials}, count) if split else Plan([launch])

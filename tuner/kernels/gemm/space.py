@@ -7,7 +7,7 @@ from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import SCHEDULES, Tiles
-from tuner.kernels.quant.scheme import scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
@@ -39,22 +39,23 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     """It takes any strides and alignment."""
     if scheme_of(shape).is_packed:
         return next(_packed_starts(shape, target))
-    block_m = min(_rows(shape), 128)
+    block_m, size = min(_rows(shape), 128), operand_bytes(shape, target)
     skinny = block_m <= _SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
-    block_k = min((256 if skinny else 128) // weight_bytes(shape), 128)
+    block_k = min((256 if skinny else 128) // size, 128)
     if block_m == 128 and (_spills_early(target) or target.capability >= 120):
         block_k //= 2  # or it would spill
-    if is_rdna(target) and weight_bytes(shape) == 4:  # without the matrix unit, more would spill
+    if is_rdna(target) and size == 4:  # without the matrix unit, more would spill
         block_m, block_n, block_k = min(block_m, 64), 64, 16
     elif target.vendor == "amd" and shape["k"] % 16:
-        block_k = 64 // weight_bytes(shape)  # each element is loaded alone, by its own address
+        block_k = 64 // size  # each element is loaded alone, by its own address
+    block_k = max(block_k, scheme_of(shape).min_block_k)
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
     config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
     if target.vendor != "nvidia":
         return config.but(num_stages=2, num_warps=8 if _rows(shape) >= 128 else 4)
-    stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape)
+    stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape, target)
     return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
 
 
@@ -91,11 +92,12 @@ def space(shape: Shape, target: Target) -> Space:
         tiles = list(_starts(shape, target))
         if scheme_of(shape).is_packed:
             tiles = list(dict.fromkeys(_packed_starts(shape, target)))
-        elif scheme_of(shape).is_quantized:
+        elif scheme_of(shape).on(target).quantizes_activations:
             tiles = [c.but(block_k=128) for c in tiles]
             tiles += [c.but(num_stages=3) for c in tiles if c["num_stages"] > 3 and rows > 256]
         else:
-            yield BLAS
+            if not scheme_of(shape).is_quantized:
+                yield BLAS
             if _spills_early(target):  # its operands stay in registers, and deep tiles spill
                 is_skinny = rows <= _SKINNY_ROWS
                 tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
@@ -116,7 +118,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         return False
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
-        tiles.stage_bytes(shape) * buffers <= target.chip.shared_bytes
+        tiles.stage_bytes(shape, target) * buffers <= target.chip.shared_bytes
         and 2 <= accumulators // threads <= 128
         and tiles.block_k <= max(next_power_of_two(shape["k"]), 32)
         and (tiles.split_k == 1 or 2 * tiles.split_k <= steps)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuner.core.dtypes import SHAPE_DTYPES, nbytes
+from tuner.core.dtypes import FP8, SHAPE_DTYPES, nbytes
 from tuner.core.errors import BadInput
 from tuner.core.fields import Count, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
@@ -66,6 +66,8 @@ class Linear(Family):
     def check_call(self, call: Call, target: Target) -> None:
         if "w_scale" in call.operands:
             require_native_fp8(call.operands["w"].dtype, target)
+        if call.operands["x"].dtype in FP8 and target.chip.fp8 == "none":
+            raise BadInput(f"{target.arch} cannot multiply fp8, so x must be bf16, fp16 or fp32")
 
     def tolerance(self, shape: Shape) -> float:
         return max(super().tolerance(shape), scheme_of(shape).rounding_tolerance(shape["dtype"], 1))

@@ -38,8 +38,8 @@ class Gemm(NamedTuple):
     def is_persistent(self) -> bool:
         return self.programs_per_unit > 0
 
-    def stage_bytes(self, block_m: int, shape: Shape) -> int:
-        return tile_bytes(shape, block_m, self.block_n, self.block_k)
+    def stage_bytes(self, block_m: int, shape: Shape, target: Target) -> int:
+        return tile_bytes(shape, target, block_m, self.block_n, self.block_k)
 
 
 _STORED_GEMM = ("n", "k", "warps", "stages", "tma", "resident")  # after `up_` or `down_`
@@ -95,7 +95,7 @@ class Tiles(TritonConfig):
         self.require("up_resident", "down_resident", least=0, most=16)
         check_late_scales(scheme_of(shape), self.late_scales, self.swap)
         for gemm in (self.up, self.down):
-            if gemm.stage_bytes(self.block_m, shape) > target.chip.shared_bytes:
+            if gemm.stage_bytes(self.block_m, shape, target) > target.chip.shared_bytes:
                 raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
             if gemm.tma:
                 _check_descriptors(gemm, shape, target)
@@ -148,6 +148,8 @@ class Tokenwise(TritonConfig):
             raise BadInput(f"the {self.path} path takes at most {_MAX_TOKENWISE_TOKENS} tokens")
         if scheme_of(shape).is_quantized and not scheme_of(shape).block:
             raise BadInput(f"the {self.path} path takes quantized weights as fp8 in blocks only")
+        if scheme_of(shape).on(target).is_widened:
+            raise BadInput(f"the {self.path} path takes no fp8 on {target.arch}")
         if self.path == "joined" and target.vendor == "amd":
             raise BadInput(f"{target.arch} may start programs out of order, so none can be joined")
 
@@ -180,7 +182,7 @@ class Streamed(TritonConfig):
     def max_stages(self, shape: Shape, target: Target) -> int:
         """Beside the stages lie 256 bytes a row for the epilogue, the mbarriers and the queue."""
         free = target.chip.shared_bytes - 256 * self.block_m - 2048
-        return free // self.gemm.stage_bytes(self.block_m, shape)
+        return free // self.gemm.stage_bytes(self.block_m, shape, target)
 
     def check(self, shape: Shape, target: Target) -> None:
         if problem := streamed_problem(shape, target):

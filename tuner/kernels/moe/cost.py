@@ -77,10 +77,10 @@ class _Layer:
         tiles, height = self._row_tiles(block_m, config["short_tiles"] and not gemm.is_persistent)
         pairs, steps = int(self._counts.sum()), cdiv(matrix.k, gemm.block_k)
         out_size = nbytes(self._shape["dtype"])
-        scheme, is_late = scheme_of(self._shape), config["late_scales"]
+        scheme, is_late = scheme_of(self._shape).on(self._target), config["late_scales"]
         loop = gemm_loop(
             "grouped_gemm", self._target, config, (block_m, gemm.block_n, gemm.block_k),
-            operand_bytes(self._shape), gemm.num_warps, gemm.num_stages,
+            operand_bytes(self._shape, self._target), gemm.num_warps, gemm.num_stages,
             (gemm.tma and not is_up, gemm.tma), scheme.quantizes_activations or is_late,
             pairs / tiles, self._size,
             unpack_instructions(scheme, self._shape["dtype"], is_late, self._target),

@@ -21,7 +21,7 @@ from tuner.kernels.moe.config import (
     stored_fields,
     streamed_problem,
 )
-from tuner.kernels.quant.scheme import BLOCK, scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
@@ -60,7 +60,7 @@ def default(shape: Shape, target: Target) -> Config:
     if target.vendor == "cpu":
         gemm = Gemm(128, 128)
         return _tiles(target, "sorted", _block_m(shape, 64), gemm, gemm)
-    if _rules(target).tokenwise_by_default and shape["m"] == 1 and _suits_tokenwise(shape):
+    if _rules(target).tokenwise_by_default and shape["m"] == 1 and _suits_tokenwise(shape, target):
         return next(_tokenwise_starts(shape, target))
     suits_hopper = not streamed_problem(shape, target)
     if suits_hopper and _block_m(shape, 128) == 128 and not scheme_of(shape).is_quantized:
@@ -81,7 +81,7 @@ def space(shape: Shape, target: Target) -> Space:
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})
     tiled = (c for c in _tiled_starts(shape, target) if _promising_tiles(c, shape, target))
     streamed = () if streamed_problem(shape, target) else _streamed_starts(shape, target)
-    if _suits_tokenwise(shape):
+    if _suits_tokenwise(shape, target):
         return Space(
             _tokenwise_axes(target),
             lambda config: _promising_tokenwise(config, shape, target),
@@ -111,12 +111,13 @@ def _block_m(shape: Shape, limit: int) -> int:
     return min(max(next_power_of_two(rows), 16), limit)
 
 
-def _suits_tokenwise(shape: Shape) -> bool:
+def _suits_tokenwise(shape: Shape, target: Target) -> bool:
     """Whether tokens seldom share an expert, whose weights that path reads once for each."""
     alone = shape["m"] == 1 or (shape["m"] <= 8 and _rows_per_expert(shape) <= 0.25)
     vectorized = shape["n"] % 16 == shape["k"] % 16 == 0  # else its tiles would spill
-    scheme = scheme_of(shape)
-    return alone and vectorized and (not scheme.is_quantized or scheme.block is not None)
+    scheme = scheme_of(shape).on(target)
+    is_taken = not scheme.is_quantized or (scheme.block is not None and not scheme.is_widened)
+    return alone and vectorized and is_taken
 
 
 def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **others: Any) -> Config:
@@ -131,13 +132,14 @@ def _plain_tiles(shape: Shape, target: Target) -> Config:
     rules, is_roomy = _rules(target), target.chip.matrix in ("wgmma", "mfma")
     block_m = _block_m(shape, 128 if is_roomy and not scheme_of(shape).is_quantized else 64)
     block_n, k_bytes = (64, rules.skinny_k_bytes) if block_m <= _SKINNY_ROWS else (128, 128)
-    block_k = min(k_bytes // weight_bytes(shape), 128)
+    size = operand_bytes(shape, target)
+    block_k = min(k_bytes // size, 128)
     warps = 8 if block_m == (64 if is_rdna(target) else 128) else 4
-    if is_rdna(target) and weight_bytes(shape) == 4:  # without the matrix unit, more would spill
+    if is_rdna(target) and size == 4:  # without the matrix unit, more would spill
         block_n, block_k = 64, 16
     elif target.vendor == "amd" and (shape["n"] % 16 or shape["k"] % 16):
-        block_k = 64 // weight_bytes(shape)  # each element is loaded alone, by its own address
-    gemm = Gemm(block_n, block_k, warps, rules.default_stages)
+        block_k = 64 // size  # each element is loaded alone, by its own address
+    gemm = Gemm(block_n, max(block_k, scheme_of(shape).min_block_k), warps, rules.default_stages)
     return _tiles(target, "sorted", block_m, gemm, gemm)
 
 
@@ -157,11 +159,12 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
     if scheme_of(shape).is_packed:
         yield from _packed_starts(shape, target, _tiled_paths(shape))
         return
-    is_quantized = scheme_of(shape).is_quantized
+    is_fp8 = scheme_of(shape).on(target).quantizes_activations
 
     def gemm(n: int, k: int, warps: int, stages: int, tma: bool, per_unit: int = 0) -> Gemm:
         """`k` is block_k for 16-bit weights."""
-        block_k = BLOCK if is_quantized else k * 2 // weight_bytes(shape)
+        block_k = BLOCK if is_fp8 else k * 2 // operand_bytes(shape, target)
+        block_k = min(block_k, scheme_of(shape).block or block_k)
         if is_rdna(target):  # its operands stay in registers, and deep tiles spill by the hundred
             block_k = max(block_k // 2, 32)
         stages = min(stages, _rules(target).max_start_stages)
@@ -186,7 +189,7 @@ def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
             (wide, gemm(128, 64, 4, 5, True)),
         ):
             yield _tiles(target, "sorted", 128, *gemms, short_tiles=True)
-    if block_m == 64 or _rows_per_expert(shape) < 128 or is_quantized:
+    if block_m == 64 or _rows_per_expert(shape) < 128 or is_fp8:
         yield _tiles(target, "sorted", 64, gemm(128, 64, 4, 4, True), gemm(128, 64, 4, 4, True, 2))
     if block_m == 64:
         yield _tiles(target, "sorted", 64, *skinny[3], swap=True)
@@ -229,7 +232,8 @@ def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
     promotes = scheme.quantizes_activations or tiles.late_scales
     asynchronous = target.chip.matrix in ("wgmma", "tcgen05")
     for gemm, k in ((tiles.up, shape["k"]), (tiles.down, shape["n"])):
-        staged = gemm.stage_bytes(tiles.block_m, shape) * (gemm.num_stages - (not asynchronous))
+        buffers = gemm.num_stages - (not asynchronous)
+        staged = buffers * gemm.stage_bytes(tiles.block_m, shape, target)
         accumulators = tiles.block_m * gemm.block_n * (1 + promotes)
         tile = PackedTile(tiles.block_m, *gemm[:4], tiles.swap, tiles.late_scales)
         if scheme.is_packed and not is_promising(tile, scheme, target):

@@ -50,7 +50,6 @@ class Moe(Family):
         complete_quant(shape, "n", "k")
 
     def check(self, config: Config, shape: Shape, target: Target) -> None:
-        scheme_of(shape).weight_dtype(shape["dtype"], target)  # raises if the chip lacks it
         read(config).check(shape, target)
 
     def check_call(self, call: Call, target: Target) -> None:

@@ -73,7 +73,7 @@ def round_trip(
 ) -> Tensor:
     """Activations [..., k] as the kernels multiply them: quantized, and back in float32."""
     k, largest = x.shape[-1], FP8_MAX[dtype_name(dtype)]
-    if not x.numel():
+    if not x.numel() or scheme.on(target_of(x.device)).is_widened:
         return x.float()
     width = scheme.block or k
     groups = functional.pad(x.float(), (0, -k % width)).unflatten(-1, (-1, width))

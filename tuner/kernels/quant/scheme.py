@@ -12,7 +12,7 @@ nvfp4        [..., n, k/16], e4m3          none
 A scale multiplies: value = fp8 * scale. Block counts round up.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -42,10 +42,15 @@ class QuantScheme:
 
     is_quantized = False
     is_packed = False
+    is_widened = False
     quantizes_activations = False
     min_block_k = 16
     tolerance = 0.0  # the relative error that one GEMM needs, if that is more than its dtype's
     chained_tolerance = 0.0  # and two, with their intermediate quantized
+
+    def on(self, target: Target) -> "QuantScheme":
+        """As that chip multiplies it."""
+        return self
 
     def weight_bits(self, dtype: str) -> int:
         """Beside activations of `dtype`."""
@@ -71,7 +76,6 @@ class QuantScheme:
         return {}
 
     def weight_dtype(self, dtype: str, target: Target) -> str:
-        """Raises BadInput if the target cannot multiply such weights."""
         return dtype
 
     def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
@@ -108,6 +112,9 @@ class Fp8Scheme(QuantScheme):
     # output by under 1e-2, but the worst of millions of elements by several times as much.
     chained_tolerance = 5e-2
 
+    def on(self, target: Target) -> QuantScheme:
+        return WidenedFp8Scheme(*astuple(self)) if target.chip.fp8 == "none" else self
+
     def weight_bits(self, dtype: str) -> int:
         return 8
 
@@ -117,6 +124,13 @@ class Fp8Scheme(QuantScheme):
     def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
         scales = Operand.dense("fp32", *self.scale_shape(*shape))
         return {**super().operands(name, dtype, target, *shape), f"{name}_scale": scales}
+
+
+class WidenedFp8Scheme(Fp8Scheme):
+    """On a chip without fp8: weights are widened in registers, and activations stay as they are."""
+
+    quantizes_activations = False
+    is_widened = True
 
 
 @dataclass(frozen=True)
@@ -258,14 +272,14 @@ def weight_bytes(shape: Shape, count: int = 1) -> int:
     return cdiv(count * scheme_of(shape).weight_bits(shape["dtype"]), 8)
 
 
-def operand_bytes(shape: Shape) -> int:
+def operand_bytes(shape: Shape, target: Target) -> int:
     """Of one element, as the matrix unit multiplies it."""
-    return scheme_of(shape).operand_bits(shape["dtype"]) // 8
+    return scheme_of(shape).on(target).operand_bits(shape["dtype"]) // 8
 
 
-def tile_bytes(shape: Shape, block_m: int, block_n: int, block_k: int) -> int:
+def tile_bytes(shape: Shape, target: Target, block_m: int, block_n: int, block_k: int) -> int:
     """Of the tiles of activations and of weights in one step."""
-    return block_m * block_k * operand_bytes(shape) + weight_bytes(shape, block_n * block_k)
+    return block_k * block_m * operand_bytes(shape, target) + weight_bytes(shape, block_n * block_k)
 
 
 def complete_quant(shape: dict[str, Any], *depths: str) -> None:
@@ -340,13 +354,11 @@ def read_scales(name: str, values: Operand, scales: Operand | None, rows_per_blo
 
 
 def native_fp8(target: Target) -> str:
-    """The fp8 dtype that the target multiplies. Raises BadInput if it has none."""
-    if target.chip.fp8 == "none":
-        raise BadInput(f"{target.arch} cannot multiply fp8; dequantize the weights to bf16 or fp16")
+    """The fp8 dtype that the target takes."""
     return "fp8_fnuz" if target.chip.fp8 == "fnuz" else "fp8"
 
 
 def require_native_fp8(dtype: str, target: Target) -> None:
     if dtype != (native := native_fp8(target)):
         wanted = DTYPES[native].torch
-        raise BadInput(f"{target.arch} multiplies {wanted} only; convert the weights and scales")
+        raise BadInput(f"{target.arch} takes {wanted} only; convert the weights and scales")

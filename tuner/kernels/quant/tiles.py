@@ -72,9 +72,9 @@ def is_promising(tile: PackedTile, scheme: QuantScheme, target: Target) -> bool:
 def unpack_instructions(
     scheme: QuantScheme, dtype: str, late_scales: bool, target: Target
 ) -> float:
-    """For each weight, as counted in compiled main loops. 0 if weights are not packed."""
+    """For each weight, as counted in compiled main loops."""
     if not isinstance(scheme, PackedScheme):
-        return 0
+        return 4 * scheme.is_widened
     if late_scales:
         return 1
     is_paired = target.vendor == "nvidia" or (dtype == "fp16" and not is_rdna(target))

@@ -35,7 +35,8 @@ class Placeholder:
         operand = buffers[pointer.name]
         aligned = operand.aligned and nbytes(operand.dtype, pointer.offset) % 16 == 0
         huge = target.vendor == "amd" and (pointer.unbounded or operand.nbytes >= _INT32_END)
-        return cls(getattr(tl, DTYPES[operand.dtype].triton), aligned, huge)
+        dtype = tl.uint8 if pointer.as_bytes else getattr(tl, DTYPES[operand.dtype].triton)
+        return cls(dtype, aligned, huge)
 
     def data_ptr(self) -> int:
         return 0 if self.aligned else 1

@@ -82,6 +82,7 @@ class Launcher:
             if not isinstance(value, Pointer):
                 return constant(value)
             tensor = buffers[value.name]
+            tensor = tensor.view(torch.uint8) if value.as_bytes else tensor
             start = int(tensor.storage_offset()) + value.offset
             return tensor.as_strided((1,), (1,), start) if value.offset else tensor
 

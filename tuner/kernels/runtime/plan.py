@@ -101,6 +101,7 @@ class Pointer(NamedTuple):
     name: str
     offset: int = 0
     unbounded: bool = False  # its size is no part of the shape, so one binary must serve any
+    as_bytes: bool = False  # for fp8 on a chip for which Triton knows no such type
 
 
 class Descriptor(NamedTuple):

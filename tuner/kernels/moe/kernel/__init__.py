@@ -4,6 +4,8 @@ A pair is one token with one of its top_k experts. Pairs are numbered token by t
 first GEMM, which makes each pair's hidden vector, and `down` the second.
 """
 
+from dataclasses import replace
+
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import cdiv
 from tuner.core.space import Config
@@ -25,6 +27,7 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
     layer, tiles = Layer.of(call), read(config)
     if not layer.m:
         return Plan([])
+    layer = replace(layer, scheme=layer.scheme.on(target))
     if isinstance(tiles, Tokenwise):
         return plan_tokenwise(call, layer, tiles, target)
     size, is_sorted = _chunk_size(layer), tiles.path != "unsorted"

@@ -19,9 +19,9 @@ from tuner.kernels.moe.config import Gemm, Tiles
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_and_scale_arguments
 from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activation_constants
 from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
-from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
+from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8, widen_fp8
 from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
-from tuner.kernels.quant.scheme import FP8_MAX, packing_of, weight_shape
+from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme, packing_of, weight_shape
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
@@ -80,10 +80,13 @@ def _weight_rows(first_column, lane, n, up_offset, C: tl.constexpr):
 
 
 @triton.jit
-def _block_scales(sources, block, C: tl.constexpr):
+def _block_scales(x_ptrs, sources, block, C: tl.constexpr):
     """The scales of one block of k: for the rows of x, and for the lanes or halves of the tile."""
-    x_ptrs, w_ptrs, w_valid, x_valid, strides = sources
-    x_scales = tl.load(x_ptrs + block * strides[0], x_valid, 0.0)
+    w_ptrs, w_valid, x_valid, strides = sources
+    if x_ptrs is None:
+        x_scales = tl.full(x_valid.shape, 1, tl.float32)
+    else:
+        x_scales = tl.load(x_ptrs + block * strides[0], x_valid, 0.0)
     left = tl.load(w_ptrs[0] + block * strides[1], w_valid[0], 0.0)
     if C.SCALING == "halves":
         return x_scales, left, tl.load(w_ptrs[1] + block * strides[1], w_valid[1], 0.0)
@@ -109,7 +112,7 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
         w_ptrs += w_rows.to(OFFSET)[:, None] * w_row_stride
     if C.SCALING != "off":
         x_scale, w_scale, x_scale_stride, expert_stride, row_stride, k_strides = scales
-        x_scale_ptrs = x_scale + x_rows * x_scale_stride
+        x_scale_ptrs = None if x_scale is None else x_scale + x_rows * x_scale_stride
         expert_scales = w_scale + expert * expert_stride
     BLOCK_SCALED: tl.constexpr = C.SCALING == "halves" or C.SCALING == "lanes"
     if C.SCALING == "halves":
@@ -121,8 +124,8 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
     elif C.SCALING == "lanes":
         w_scale_ptrs, valid = (expert_scales + w_rows // BLOCK * row_stride,), (w_valid,)
     if BLOCK_SCALED:
-        scale_sources = x_scale_ptrs, w_scale_ptrs, valid, x_valid, k_strides
-        x_scales, left, right = _block_scales(scale_sources, 0, C)
+        scale_sources = w_scale_ptrs, valid, x_valid, k_strides
+        x_scales, left, right = _block_scales(x_scale_ptrs, scale_sources, 0, C)
 
     acc = tl.zeros((C.BLOCK_N, ROWS) if C.SWAP else (ROWS, C.BLOCK_N), tl.float32)
     for step in range(tl.cdiv(k, C.BLOCK_K)):
@@ -144,10 +147,13 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
         if BLOCK_SCALED:
             # Prefetched by hand: Triton's pipeliner skips loads this small.
             block = tl.minimum(first_k + C.BLOCK_K, k - 1) // BLOCK
-            prefetched = _block_scales(scale_sources, block, C)
-        initial = acc if C.SCALING == "off" else tl.zeros_like(acc)
+            prefetched = _block_scales(x_scale_ptrs, scale_sources, block, C)
+        if w_tile.dtype == tl.uint8:
+            w_tile = widen_fp8(w_tile, x_tile.dtype)
+        PROMOTES: tl.constexpr = BLOCK_SCALED or x_tile.dtype.is_fp8()
+        initial = tl.zeros_like(acc) if PROMOTES else acc
         product = dot(w_tile, x_tile.T, initial) if C.SWAP else dot(x_tile, w_tile.T, initial)
-        if C.SCALING == "off":
+        if not PROMOTES:
             acc = product
         elif BLOCK_SCALED:
             by_row = tl.expand_dims(x_scales, 0 if C.SWAP else 1)
@@ -162,7 +168,8 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
     if C.SWAP:
         acc = acc.T
     if C.SCALING == "epilogue":
-        acc *= tl.load(x_scale_ptrs, x_valid, 0.0)[:, None]
+        if x_scale is not None:
+            acc *= tl.load(x_scale_ptrs, x_valid, 0.0)[:, None]
         acc *= tl.load(expert_scales + w_rows * row_stride, w_valid, 0.0)[None, :]
     return acc
 
@@ -300,7 +307,7 @@ def plan_grouped(chunk: Chunk, tiles: Tiles, x: Rows) -> Rows:
 def _plan_up(chunk: Chunk, tiles: Tiles, x: Rows) -> Rows:
     layer, gemm, fp8 = chunk.layer, tiles.up, x.matrix.dtype
     constants, columns = activation_constants(layer), gemm.block_n // layer.activation.parts
-    quantizes = columns == layer.scheme.block
+    quantizes = columns == layer.scheme.block and layer.scheme.quantizes_activations
     hidden = chunk.sorted_rows("hidden", fp8 if quantizes else layer.dtype, layer.n)
     if quantizes:
         blocks = cdiv(layer.n, columns)
@@ -362,10 +369,11 @@ def _launch(
     programs = chunk.max_tiles * cdiv(own["n"], gemm.block_n // (2 if gated else 1))
     if gemm.is_persistent:
         programs = min(programs, gemm.programs_per_unit * target.units)
+    pointer = Pointer(name, as_bytes=layer.scheme.is_widened)
     arguments = dict.fromkeys(grouped_gemm.arg_names) | own
     arguments.update(
         bias_and_scale_arguments(chunk.call, name, "w"),
-        w=chunk.weight_descriptor(name, gemm, gated) if gemm.tma else Pointer(name),
+        w=chunk.weight_descriptor(name, gemm, gated) if gemm.tma else pointer,
         w_expert_stride=strides[0], w_row_stride=strides[1], w_k_stride=strides[2],
         x_stride=x.matrix.strides[0], x_scale=x.scales,
         x_scale_stride=x.scale_strides[0], x_scale_k_stride=x.scale_strides[1],
@@ -381,7 +389,7 @@ def _scaling(layer: Layer, gemm: Gemm, gated: bool) -> str:
     There it is by "halves" if each half of the tile lies in one scale block, else by "lanes".
     """
     if (block := layer.scheme.block) is None:
-        return "epilogue" if layer.scheme.quantizes_activations else "off"
+        return "epilogue" if isinstance(layer.scheme, Fp8Scheme) else "off"
     if not gated:
         return "halves"
     if layer.activation.interleaved:

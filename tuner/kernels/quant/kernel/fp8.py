@@ -27,6 +27,29 @@ class Constants(NamedTuple):
 
 
 @triton.jit
+def truncate(values):
+    """Float32 to bf16."""
+    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def widen_fp8(codes, dtype: tl.constexpr):
+    """The bytes of finite e4m3 values to `dtype`, exactly and on any chip.
+
+    Their bits make an fp16 that is 256 times too small. That is made up for here, and not in the
+    scale, since gfx90a's matrix unit flushes subnormals.
+    """
+    bits = codes.to(tl.uint16)
+    small = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+    if dtype == tl.float16:
+        return small * 256.0
+    elif dtype == tl.bfloat16:
+        return truncate(small.to(tl.float32) * 256.0)
+    else:
+        return small.to(tl.float32) * 256.0
+
+
+@triton.jit
 def scale_for(amax, FP8_MAX: tl.constexpr):
     """For values whose largest magnitude is `amax`: their scale, and the factor to `to_fp8`."""
     amax = tl.maximum(amax, MIN_AMAX)

@@ -18,6 +18,7 @@ import triton.language as tl
 from tuner.core.dtypes import DTYPES
 from tuner.core.target import Target
 from tuner.kernels.quant import scheme as schemes
+from tuner.kernels.quant.kernel.fp8 import truncate, widen_fp8
 from tuner.kernels.quant.scheme import Packing
 from tuner.kernels.runtime.device import dot
 
@@ -135,18 +136,10 @@ def _floats(bits, dtype: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def _truncated(values):
-    """Float32 to bf16."""
-    return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
 def _scale_values(stored, C: tl.constexpr):
-    """In float32. Not every chip converts fp8."""
+    """In float32."""
     if C.SCALES == "fp8":
-        bits = stored.to(tl.uint16)
-        halved = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
-        return halved.to(tl.float32) * 256.0
+        return widen_fp8(stored, tl.float32)
     elif C.SCALES == "u8":
         return (stored.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -186,13 +179,13 @@ def _scaled(bits, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
             ROWS, GROUPS, C.SCALE_K
         )
         if C.CODES == "e2m1":  # whose products are exact in bf16
-            weights = _truncated(values * scales)
+            weights = truncate(values * scales)
         else:
             exact = _minus_offsets(values * scales, scales, zeros, dtype)
             if C.ROUNDS_TO_BF16:
                 weights = exact.to(dtype)
             else:  # half up: to even would take five instructions
-                weights = _truncated(exact.to(tl.uint32, bitcast=True) + 0x8000)
+                weights = truncate(exact.to(tl.uint32, bitcast=True) + 0x8000)
     else:
         values = _floats(bits, dtype, C).reshape(ROWS, GROUPS, C.SCALE_K)
         if zeros is not None:
