@@ -1,6 +1,5 @@
 """What several commands take: a kernel and its fields or a model, a target, a span of time."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from tuner.db import Store
     from tuner.models import ModelPlan
 
-_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 target_option = click.option(
     "--target", metavar="T", help="Such as gfx942:304 or mi300x. By default, the first GPU's."
@@ -149,16 +147,6 @@ def named_target(text: str, at_hand: Callable[[], Iterable[Target]]) -> Target:
     if ":" not in text and target.vendor != "cpu":
         say(f"{text.strip()} is taken as {target}", aside=True)
     return target
-
-
-def read_seconds(name: str, text: str | None) -> float:
-    """`90`, `90s`, `5m` or `1.5h`. Without a text, there is no limit."""
-    if text is None:
-        return math.inf
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _UNITS:
-        raise BadInput(f"{name} must be a time such as 90, 90s, 5m or 2h, not {quoted(text)}")
-    return float(match[1]) * _UNITS[match[2]]
 
 
 def write_output(path: Path, pieces: Iterable[str]) -> None:

@@ -16,12 +16,13 @@ from tuner.benchmark.peers import PEERS
 from tuner.benchmark.results import Results
 from tuner.benchmark.runner import Runner
 from tuner.benchmark.suite import Case
-from tuner.cli.arguments import read_seconds, read_shape, shape_arguments, write_output
+from tuner.cli.arguments import read_shape, shape_arguments, write_output
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.progress import shown_progress
 from tuner.cli.tune import unsupported
 from tuner.client.hold import Hold
 from tuner.core.build import triton_build
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.target import CPU, Device

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tuner.cli.arguments import read_seconds
 from tuner.cli.output import MAJORITY_NOTE, json_option, print_json, say
 from tuner.core import incidents
+from tuner.core.durations import read_seconds
 from tuner.core.errors import TunerError
 from tuner.core.fields import shape_text
 from tuner.core.home import Home

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tuner
-from tuner.cli.arguments import read_plan, read_seconds, read_shapes
+from tuner.cli.arguments import read_plan, read_shapes
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.progress import conclude, print_layers, shown_progress
 from tuner.cli.tune import launches_to_tune, tunable_keys, tuning_options
 from tuner.cli.winners import print_winners
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape
 from tuner.core.home import Home

@@ -13,19 +13,22 @@ from tuner.cli.output import say
 from tuner.client.pinning import pin_snapshot
 from tuner.client.session import mode_from_environment
 from tuner.core import registry
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.home import Home, write_atomically
 from tuner.daemon import control
 from tuner.integrations import startup
+from tuner.integrations.engines.engine import TUNE
 
 _PTH_NAME = "triton_tuner_auto.pth"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--kernels", is_flag=True, help="Put tuner's kernels in the place of vLLM's.")
+@click.option("--tune", metavar="TIME", help="Tune a server's model as it starts, such as for 4m.")
 @click.option("--frozen", is_flag=True, help="Pin all its processes to the winners of this moment.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(kernels: bool, frozen: bool, command: tuple[str, ...]) -> None:
+def run(kernels: bool, tune: str | None, frozen: bool, command: tuple[str, ...]) -> None:
     """Run a command, and have the daemon tune its @triton.autotune kernels, and vLLM's own."""
     home, mode = Home.from_environment(), mode_from_environment()
     folder = str(startup.SITE_FOLDER)
@@ -37,10 +40,15 @@ def run(kernels: bool, frozen: bool, command: tuple[str, ...]) -> None:
         startup.ENGINES_VARIABLE: registry.engine_table(),
         **{engine.variable: engine.setting(kernels) for engine in registry.engines()},
     }
+    if tune is not None:
+        read_seconds("--tune", tune)
+        environment[TUNE] = tune
+    elif os.environ.get(TUNE, "").strip():
+        read_seconds(TUNE, os.environ[TUNE])
     if mode == "frozen" or ((frozen or kernels) and mode != "off"):
         environment["TUNER_MODE"] = "frozen"
         environment["TUNER_SNAPSHOT"] = os.environ.get("TUNER_SNAPSHOT") or pin_snapshot(home)
-    if mode != "off" and sys.stderr.isatty() and not control.is_running(home):
+    if mode != "off" and tune is None and sys.stderr.isatty() and not control.is_running(home):
         say("tuner: no daemon is running, so misses wait for `tuner daemon start`", aside=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
         signal.signal(number, signal.SIG_DFL)

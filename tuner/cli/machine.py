@@ -2,8 +2,8 @@
 
 import click
 
-from tuner.cli.arguments import read_seconds
 from tuner.cli.output import json_option, print_json, print_table, say
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.devices.detection import survey

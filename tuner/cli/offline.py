@@ -10,6 +10,7 @@ import click
 from tuner.cli.arguments import model_options, read_shapes, read_target, shape_arguments
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.client.session import mode_from_environment
+from tuner.core.build import own_cache
 from tuner.core.errors import BadInput, TunerError, quoted
 from tuner.core.fields import shape_text
 from tuner.core.home import Home
@@ -17,7 +18,6 @@ from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
 from tuner.daemon.cleanup import trim_cache
 from tuner.daemon.compilers import Compilers
-from tuner.daemon.precompile import own_cache
 from tuner.devices import cached_devices
 from tuner.diagnosis.fit import Fit, check_fit
 from tuner.exchange.gpus import resolve_target

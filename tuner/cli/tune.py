@@ -11,7 +11,6 @@ from tuner.cli.arguments import (
     model_options,
     named_target,
     read_plan,
-    read_seconds,
     read_shapes,
     refuse_model_options,
     shape_arguments,
@@ -26,6 +25,7 @@ from tuner.cli.progress import (
     shown_progress,
 )
 from tuner.cli.winners import print_winners
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.key import Key

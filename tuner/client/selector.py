@@ -83,7 +83,7 @@ class Selector:
 
     def load_first(self, site: Site) -> None:
         """Load the first candidate that works, even if that takes a compile."""
-        if not any(map(self._try, self._candidates(site))):
+        if not any(map(self._try, self.candidates(site))):
             last = next(reversed(self.rejected.values()), "none can be loaded now")
             raise TunerError(f"no config of {self.tunable.name} launches here: {last}")
 
@@ -97,7 +97,8 @@ class Selector:
         site.running = self.config
         return winner if is_awaited and winner not in self.rejected else None
 
-    def _candidates(self, site: Site) -> Iterator[Config]:
+    def candidates(self, site: Site) -> Iterator[Config]:
+        """What a first call tries, in order."""
         chosen, running = site.choice(self.size).config, site.running
         # While a bucket awaits its winner's binary, another size must not be first to compile it.
         if (

@@ -103,6 +103,11 @@ class Site:
             return chosen.choice
         return Choice(config_at(size, chosen.choice.config, chosen.overrides), chosen.choice.source)
 
+    def overrides(self) -> Overrides:
+        """The ranges of sizes that do not get the config of the bucket's top."""
+        self.choice()
+        return self._chosen.overrides
+
     def is_chosen(self, config: Config) -> bool:
         """For any size, as of the last `choice`."""
         return self._chosen.serves(config)

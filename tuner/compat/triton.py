@@ -6,8 +6,8 @@ Unless `IS_KNOWN`, kernels are launched as `kernel[grid](...)`, which costs more
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,22 @@ _CACHED_DESCRIPTORS = 256
 def cache_folder() -> str:
     folder: str = triton.knobs.cache.dir
     return folder if folder.startswith("/") else str(Path(folder).absolute())
+
+
+@contextmanager
+def caching_in(folder: str) -> Iterator[None]:
+    """Setting the knob itself would change the environment too, which other threads read."""
+    if folder == cache_folder():
+        yield
+        return
+    knobs = vars(triton.knobs.cache)
+    before = {"dir": knobs["dir"]} if "dir" in knobs else {}
+    knobs["dir"] = folder
+    try:
+        yield
+    finally:
+        knobs.pop("dir", None)
+        knobs.update(before)
 
 
 def pin_cache_key(kernel: Any, key: str) -> None:

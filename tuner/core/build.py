@@ -134,3 +134,10 @@ def _switches() -> str:
 
 def _short_digest(lines: Iterable[bytes]) -> str:
     return hashlib.blake2b(b"\n".join(lines), digest_size=4).hexdigest()
+
+
+def own_cache() -> Path:
+    """The Triton cache that this environment names."""
+    home = os.environ.get("TRITON_HOME") or "~"
+    cache = os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache"
+    return Path(os.path.abspath(os.path.expanduser(cache)))  # noqa: PTH100, PTH111

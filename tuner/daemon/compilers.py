@@ -47,7 +47,7 @@ class Compiled(NamedTuple):
 class Compilers:
     def __init__(self, settings: Settings, cache: Path) -> None:
         self.cache, self._seconds = cache, settings.compile_seconds
-        self.size = settings.compile_workers or _automatic_size()
+        self.size = pool_size(settings)
         self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="compile")
         self._lock = threading.Lock()
         self._idle: dict[Worker, str] = {}  # with the architecture that each has compiled for
@@ -177,8 +177,10 @@ class Compilers:
                 worker.stop()
 
 
-def _automatic_size() -> int:
+def pool_size(settings: Settings) -> int:
     """One core is left for the timing worker. A container's quota counts, not its host's cores."""
+    if settings.compile_workers:
+        return settings.compile_workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

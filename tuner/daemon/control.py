@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
+from tuner.core.children import python_command
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.files import read_regular, try_lock
 from tuner.core.home import Home, write_atomically
-from tuner.daemon.process import python_command
 from tuner.settings import Settings
 
 READY = "ready"  # a detached daemon's last line to the process that started it

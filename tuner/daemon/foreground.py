@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from tuner.client.hold import is_held
+from tuner.core.build import own_cache
 from tuner.core.key import Key
 from tuner.core.snapshot import key_id
 from tuner.core.target import CPU, Device
@@ -21,7 +22,7 @@ from tuner.daemon.compilers import Compilers
 from tuner.daemon.intake import Intake, unread
 from tuner.daemon.jobstore import LocalJobStore
 from tuner.daemon.outdated import Survey
-from tuner.daemon.precompile import Precompiler, own_cache
+from tuner.daemon.precompile import Precompiler
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.queue import IDLE, RECHECKS, RENEW_SECONDS, Job, Priority, State
@@ -83,16 +84,19 @@ def tune(
     seconds: float = float("inf"),
     also_compile: Sequence[Key] = (),
     sizes: Mapping[Key, Sequence[int]] | None = None,
+    precompile: bool = True,
 ) -> Mapping[Key, Job]:
     """Start `keys` in order, and return their jobs once all have ended or `seconds` have passed.
 
-    Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
+    Their winners, and those of `also_compile`, are then compiled into the user's Triton cache,
+    unless the caller will do that itself.
     """
     store.queue.request(keys, anew=True)
     store.queue.note_sizes(sizes or {})
     with _scheduler(store, settings, devices, keys) as scheduler:
         _run(store, scheduler, keys, seconds, show)
-        _precompile(store, scheduler, {*keys, *also_compile})
+        if precompile:
+            _precompile(store, scheduler, {*keys, *also_compile})
     return store.queue.find(keys)
 
 

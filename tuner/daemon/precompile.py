@@ -6,7 +6,6 @@ compiler. Its miss report names its cache and its arguments' layout, and is kept
 """
 
 import logging
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ from time import monotonic
 from filelock import FileLock, Timeout
 
 from tuner.core import registry
+from tuner.core.build import own_cache
 from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.home import Home
 from tuner.core.key import Key
@@ -41,13 +41,6 @@ _MAX_FAULTS, _RETRY_SECONDS = 3, 5.0  # an application's cache may never become 
 
 def pending_count(home: Home) -> int:
     return sum(1 for _ in (home.root / _FOLDER).glob("*/*.json"))
-
-
-def own_cache() -> Path:
-    """The Triton cache that this environment names."""
-    home = os.environ.get("TRITON_HOME") or "~"
-    cache = os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache"
-    return Path(os.path.abspath(os.path.expanduser(cache)))  # noqa: PTH100, PTH111
 
 
 class Precompiler:

@@ -6,18 +6,16 @@ import re
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import psutil
 
-import tuner
+from tuner.core.children import python_command
 from tuner.core.errors import TunerError
 from tuner.core.trial import Outcome
 
@@ -68,16 +66,6 @@ class Starved(MachineFault):
     """It missed its time limit while it was waiting for a core."""
 
     outcome = Outcome.UNFIT
-
-
-def python_command(module: str, *arguments: str) -> list[str]:
-    """Runs this very copy of tuner, whatever the child's working folder holds."""
-    root = str(Path(tuner.__file__).parent.parent)
-    start = (
-        f"import runpy, sys; {root!r} in sys.path or sys.path.insert(0, {root!r}); "
-        f"runpy.run_module({module!r}, run_name='__main__')"
-    )
-    return [sys.executable, "-P", "-c", start, *arguments]
 
 
 class Worker:

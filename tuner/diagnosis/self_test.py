@@ -16,6 +16,7 @@ from tuner.benchmark.peers import PEERS
 from tuner.benchmark.results import Results
 from tuner.benchmark.runner import Runner
 from tuner.core import registry
+from tuner.core.build import own_cache
 from tuner.core.errors import TunerError
 from tuner.core.fields import Shape
 from tuner.core.home import Home
@@ -25,7 +26,6 @@ from tuner.core.target import CPU, Device
 from tuner.core.trial import Outcome, Trial
 from tuner.daemon.admission import Admission
 from tuner.daemon.compilers import Compiled, Compilers
-from tuner.daemon.precompile import own_cache
 from tuner.daemon.process import DidNotStart, Postponed
 from tuner.daemon.timing import Probe, TimingClient
 from tuner.diagnosis.cases import Case, cases_for, is_small

@@ -29,8 +29,9 @@ _MAX_LISTED = 10  # findings of one check
 _MAX_JSON_BYTES = 32 * 2**20
 _HELD_SECONDS = 2.0  # a lock that is held for longer is not just in use
 _FOLDERS = (
-    "autotuned", "cache", "devices", "holds", incidents.FOLDER, "locks", "logs", "pending",
-    "pinned", "recordings", "replaced", server_records.FOLDER, "snapshots", "spool",
+    "autotuned", "budgets", "cache", "devices", "holds", incidents.FOLDER, "locks", "logs",
+    "pending", "pinned", "races", "recordings", "replaced", server_records.FOLDER, "snapshots",
+    "spool",
 )  # fmt: skip
 _FILES = ("daemon.*", "tuner.db*", "settings.toml", "locks/*", "logs/*", "snapshots/*")
 _OPENED_FOR_WRITING = ("*.lock", "tuner.db", "tuner.db-*", "locks/*", "logs/daemon.log")

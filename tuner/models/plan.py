@@ -17,15 +17,18 @@ from tuner.models.calls import Call, Calls
 from tuner.models.config import Section
 from tuner.models.projections import QUANTIZED_PROBLEM
 from tuner.models.quantization import read_quantization
-from tuner.models.serving import BLOCK_SIZE, MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Serving
+from tuner.models.serving import (
+    BLOCK_SIZE,
+    MAX_NUM_BATCHED_TOKENS,
+    MAX_NUM_SEQS,
+    STEPS_PER_IMAGE,
+    Serving,
+)
 from tuner.models.source import load_config
 from tuner.models.walk import add_model
 
 _UNSTATED_CONTEXT = 2048
-_FLOPS_PER_BYTE = 200  # about where a data-centre GPU stops waiting for memory
-_BUSY_SEQS = 256  # larger steps than their decode hold prompts, and are rarer in proportion
 _MAX_DRAFT_TOKENS = 256
-_STEPS_PER_IMAGE = 16
 _MIN_BF16_CAPABILITY = 80
 
 
@@ -191,8 +194,5 @@ def _rank(calls: Iterable[Call], serving: Serving, uncovered: list[str]) -> list
 
 
 def _weight(call: Call, tunable: Tunable, bucket: Shape, serving: Serving) -> float:
-    """The least time of a call, times how often a server makes it."""
-    cost, steps = tunable.cost(bucket), min(_BUSY_SEQS * serving.decode_len / call.tokens, 1)
-    if call.layer.startswith("vision "):
-        steps /= _STEPS_PER_IMAGE
-    return max(cost.bytes, cost.flops / _FLOPS_PER_BYTE) * call.repeats * steps
+    weight = serving.weight(tunable.cost(bucket), call.tokens) * call.repeats
+    return weight / STEPS_PER_IMAGE if call.layer.startswith("vision ") else weight

@@ -1,16 +1,21 @@
 """How a model is served, and the batches that vLLM's scheduler then makes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from tuner.core.fields import cdiv
-from tuner.kernels.attention.batches import MAX_DECODE_QUERIES, is_even
+from tuner.core.fields import cdiv, next_power_of_two
+from tuner.core.tunable import Cost
+from tuner.kernels.attention.batches import KV_LEN, MAX_DECODE_QUERIES, is_even
 
 # The largest of vLLM's defaults, so that a plan covers `vllm serve` and `LLM()` on any card.
 MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, BLOCK_SIZE = 1024, 16384, 16
 
+STEPS_PER_IMAGE = 16
+
+_FLOPS_PER_BYTE = 200  # about where a data-centre GPU stops waiting for memory
+_DECODING_SEQS = 256  # larger steps than their decode hold prompts, and are rarer in proportion
 _MIN_PROMPT, _MIN_PATCHES = 32, 256
 _COMMON_PROMPTS = (512, 2048)
 _FEW_SEQS, _BUSY_SEQS, _BUSY_CONTEXT = 4, 64, 4096
@@ -53,6 +58,37 @@ class Serving:
 
     def patch_counts(self) -> list[int]:
         return doublings(_MIN_PATCHES, MAX_NUM_BATCHED_TOKENS)
+
+    def weight(self, cost: Cost, tokens: int) -> float:
+        """The least time of a call, times how often a server makes it. It has no unit."""
+        steps = min(_DECODING_SEQS * self.decode_len / tokens, 1)
+        return max(cost.bytes, cost.flops / _FLOPS_PER_BYTE) * steps
+
+    def common_batches(self) -> list[Batch]:
+        """Of attention, as a server launches them."""
+        kinds = self.decodes, self.prompts, self.continuations
+        return self._launched(batch for kind in kinds for batch in kind(self.max_model_len))
+
+    def every_kind_of_batch(self) -> list[Batch]:
+        """Even and uneven, for each power of two of each length. Each is the smallest of its kind.
+
+        Keys and binaries change only at powers of two, so these have all that the server reaches.
+        """
+        budget, context = self.max_num_batched_tokens, self.max_model_len
+        return self._launched(
+            Batch(seqs, q_len, kv_len, tokens)
+            for seqs, q_len in product(_low_ends(self._max_seqs), _low_ends(min(budget, context)))
+            if q_len + seqs - 1 <= budget
+            for tokens in (q_len + seqs - 1, min(seqs * q_len, budget))
+            for kv_len in doublings(next_power_of_two(q_len), next_power_of_two(context))
+        )
+
+    def _launched(self, batches: Iterable[Batch]) -> list[Batch]:
+        found: dict[Batch, None] = {}
+        for seqs, q_len, kv_len, tokens in batches:
+            q_len, kv_len = keyed_lengths(seqs, tokens, q_len, kv_len, self.max_model_len)
+            found[Batch(seqs, q_len, KV_LEN.bucket(kv_len), tokens)] = None
+        return list(found)
 
     def decodes(self, context: int) -> Iterator[Batch]:
         """Graphs are captured with the longest context that is allowed, whatever they replay.
@@ -142,3 +178,8 @@ def keyed_lengths(seqs: int, tokens: int, q_len: int, kv_len: int, context: int)
 def doublings(first: int, last: int) -> list[int]:
     steps = (cdiv(last, first) - 1).bit_length()
     return [*(first << step for step in range(steps)), last]
+
+
+def _low_ends(last: int) -> list[int]:
+    """1, 2, 3, 5, 9 and so on: the first size after each power of two."""
+    return [top // 2 + 1 for top in doublings(1, next_power_of_two(last))]

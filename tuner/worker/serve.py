@@ -1,28 +1,25 @@
 """A worker's side of the pipe: one JSON request on a line, then one JSON reply on a line."""
 
-import ctypes
 import json
 import os
 import resource
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from tuner.core import registry
 from tuner.core.build import triton_build
+from tuner.core.children import die_with_parent
 from tuner.core.errors import TunerError, summary
 from tuner.core.key import Key, source_digest
 from tuner.core.tunable import Tunable
 
 Reply = dict[str, Any]
 
-_PR_SET_PDEATHSIG = 1
-
 
 def serve(start: Callable[[], Any]) -> None:
     """Each request calls a method of what `start` returns. An exception is replied as `failure`."""
-    _die_with_parent()
+    die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # compilers and kernels print
@@ -55,9 +52,3 @@ def _failure(error: BaseException) -> str:
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)
     return summary(next((e for e in chain if isinstance(e, OSError | MemoryError)), error))
-
-
-def _die_with_parent() -> None:
-    """A closed pipe is not enough: a hung compiler or kernel would never notice it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -6,10 +6,11 @@ TUNER_TEST_VLLM names one folder for each release to test, separated as in PATH.
 import json
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
-from support.installation import PLUGINS, ROOT, Installation
+from support.installation import PLUGINS, ROOT, Installation, finish
 
 from tuner.core import registry
 from tuner.core.errors import BadInput
@@ -56,7 +57,10 @@ def play(server, command, *scenarios):
 @pytest.mark.slow
 def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     names = ("experts", "windowed", "encoder", "tower", "compiled_linear")
-    found, log = play(server, "run --kernels --", *names, "left_to_vllm", "holds")
+    found, log = play(
+        server, "run --kernels --", *names[:3], "calls", *names[3:], "left_to_vllm", "holds"
+    )
+    assert_binaries_were_forecast(server, found.pop("calls"))
     assert {name: found[name]["error"] < 1e-4 for name in names} == dict.fromkeys(names, True), (
         found
     )
@@ -75,6 +79,45 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     misses = [json.loads(path.read_text())["key"] for path in server.home.glob("spool/*.json")]
     attention = [json.loads(key["shape"]) for key in misses if key["kernel"] == "attention"]
     assert {shape["head_dim"] for shape in attention} == {32, 24, 16, 40}
+
+
+@pytest.mark.slow
+def test_two_ranks_tune_their_model_together_and_start_on_its_winners(server):
+    server.configure(trials=1)
+    found, log = play(server, "run --kernels --tune 20m --", "small_server")
+    assert found["small_server"]["error"] < 1e-4
+    winners = server.json("list")
+    assert {row["kernel"] for row in winners} == {"attention", "moe", "linear"}
+    assert f"{len(winners)} of {len(winners)} shapes are tuned" in log, log
+    assert not list(server.home.glob("spool/*.json"))
+    (stopped,) = server.json("daemon status")["servers"]
+    assert stopped["ranks"] == 2
+    assert stopped["current"] == stopped["shapes"] > 0
+
+
+def assert_binaries_were_forecast(server, calls):
+    """Were those calls made on a GPU."""
+    code = """
+        import json, sys, tuner
+        from tuner.core import registry
+        from tuner.kernels.runtime.binaries import specializations
+        from tuner.kernels.runtime.plan import Call
+
+        def binaries(name, data, target=tuner.Target.parse("sm_90:132")):
+            tunable = registry.find(name)
+            call = tunable.with_outputs(Call.from_json(data))
+            bucket = tunable.bucket(tunable.shape_of(call))
+            plan = tunable.plan(call, tunable.default(bucket, target), target)
+            return {str(bucket), *(each.signature for each in specializations(plan, call, target))}
+
+        calls = json.load(open(sys.argv[1]))
+        known = {each for call in calls["forecast"] for each in binaries(*call)}
+        assert {name for name, _ in calls["made"]} == {"attention", "moe", "linear"}
+        for call in calls["made"]:
+            assert binaries(*call) <= known, call
+    """
+    (file := server.home / "calls.json").write_text(json.dumps(calls))
+    finish(server.spawn("-c", textwrap.dedent(code), file, TRITON_INTERPRET="0"))
 
 
 @pytest.mark.slow
@@ -163,6 +206,10 @@ def test_the_plugin_is_inert_until_asked_for_and_never_raises(site):
     assert misspelt.stdout == "True None\n"
     assert "kernals" in misspelt.stderr
     assert "kernals" in site.refusal("run -- true", TUNER_VLLM="kernals")
+    assert "--tune must be a time" in site.refusal("run --tune soon -- true")
+    unclear = site.python(code, TUNER_VLLM="kernels", TUNER_TUNE="soon")
+    assert unclear.stdout == "False frozen\n"
+    assert "TUNER_TUNE must be a time" in unclear.stderr
 
 
 def test_a_vllm_whose_insides_have_moved_costs_a_warning(site, tmp_path):

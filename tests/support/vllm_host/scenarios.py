@@ -15,6 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 PROMPTS = [list(range(3, 43)), [5, 9, 2]]  # the first is longer than a step, a page and a window
+FORECAST = []
 SIZES = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
     "num_attention_heads": 4, "max_position_embeddings": 64, "initializer_range": 0.2,
@@ -35,7 +36,31 @@ def start(kind, sizes, auto=AutoModelForCausalLM, **options):
             "max_num_batched_tokens": 32, "enforce_eager": True, "kv_cache_memory_bytes": 2**21,
             "block_size": 16, "compilation_config": {"mode": 0, "custom_ops": ["none"]},
         }  # fmt: skip
-        return LLM(folder, served_model_name=kind, **usual | options), reference
+        engine = LLM(folder, served_model_name=kind, **usual | options)
+    if "tensor_parallel_size" not in options:
+        engine.collective_rpc(note_forecast)
+    return engine, reference
+
+
+def note_forecast(worker):
+    from tuner.core.target import CPU
+    from tuner.integrations.engines.workload import Workload
+    from tuner.integrations.vllm import layers
+
+    workload = Workload(layers.served(layers.layers_of(worker)), CPU)
+    FORECAST.extend((tunable.name, call.to_json()) for tunable, call in workload.calls())
+
+
+def calls():
+    """Those that the scenarios before this one were expected to make, and those that they made."""
+    from tuner.core import registry
+
+    made = [
+        (name, binding._call.to_json())
+        for name in ("attention", "moe", "linear")
+        for binding in registry.find(name).operator.bindings.values()
+    ]
+    return {"forecast": FORECAST, "made": made}
 
 
 def generate(kind, sizes, prompts=PROMPTS, **options):
@@ -56,9 +81,16 @@ def generate(kind, sizes, prompts=PROMPTS, **options):
     return {"error": worst}
 
 
-def experts(prompts=PROMPTS):
+def experts(prompts=PROMPTS, **options):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    return generate("qwen3_moe", sizes | {"num_key_value_heads": 2, "head_dim": 32}, prompts)
+    sizes |= {"num_key_value_heads": 2, "head_dim": 32}
+    return generate("qwen3_moe", sizes, prompts, **options)
+
+
+def small_server():
+    """Its limits leave few shapes to tune."""
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 2}
+    return experts([[5, 9, 2]], tensor_parallel_size=2, **limits)
 
 
 def short_experts():

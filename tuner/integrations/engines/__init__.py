@@ -4,6 +4,8 @@ engine      the declaration: its variable, its patches, and the snapshot that it
 lifecycle   keeps the daemon off the GPU while a worker starts, and announces the server
 winners     tuned configs for the engine's own kernels
 served      how a layer tells the calls that it will make
+workload    all the calls of a loaded model, and what they cost
+preparation tunes and compiles those while the server starts
 incumbent   whether tuner's kernel replaces the engine's
 fallback    returns a layer to the engine's kernel
 """

@@ -16,11 +16,14 @@ from typing import Any
 
 from tuner import client
 from tuner.client.pinning import pin_snapshot
+from tuner.core.build import own_cache
+from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, quoted, summary
 from tuner.core.tunable import Tunable
 from tuner.integrations.startup.hook import when_imported
 
 CONFIGS, KERNELS, OFF = "configs", "kernels", "off"
+TUNE, SERVER_PID = "TUNER_TUNE", "TUNER_SERVER_PID"
 
 Patch = Callable[[ModuleType], None]
 
@@ -93,12 +96,29 @@ class Engine:
         """The parts that the variable names. Tuner's kernel serves those, faster or not."""
         return self.parts & _words(os.environ.get(self.variable, ""))
 
+    @cached_property
+    def tuning_seconds(self) -> float:
+        """How long a start may tune its model for."""
+        try:
+            return read_seconds(TUNE, os.environ.get(TUNE, "").strip() or "0")
+        except BadInput as error:
+            client.warn_once(f"{error}; nothing is tuned at the start")
+            return 0.0
+
+    @cached_property
+    def triton_cache(self) -> str:
+        """The user's. It is first read before the engine or Inductor can point it elsewhere."""
+        return str(own_cache())
+
     def _activate(self) -> None:
         """Processes that this one starts inherit its snapshot, so all ranks agree."""
         try:
             if not self.parts:
                 return
             os.environ[self.variable] = self.setting()
+            self.triton_cache  # noqa: B018
+            if self.tuning_seconds:
+                os.environ.setdefault(SERVER_PID, str(os.getpid()))
             if not (pinned := os.environ.get("TUNER_SNAPSHOT")) or not Path(pinned).exists():
                 if pinned:  # as on another node
                     client.warn_once(f"{pinned} is not here; this rank has this machine's winners")

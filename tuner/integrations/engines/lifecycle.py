@@ -12,6 +12,7 @@ from tuner.client.hold import Hold
 from tuner.core.errors import summary
 
 Method = Callable[..., Any]
+Task = Callable[[Any], None]  # it takes the worker
 
 _HOLD = "tuner_hold"
 
@@ -34,12 +35,14 @@ def stopped(worker: Any) -> None:
     reporter.flush()
 
 
-def start_step(method: Method, then: Callable[[Any], None] | None = None) -> Method:
+def start_step(method: Method, first: Task | None = None, then: Task | None = None) -> Method:
     """Wraps a worker's method. A failed start may leave its process alive, so it releases."""
 
     @wraps(method)
     def step(worker: Any, *args: Any, **kwargs: Any) -> Any:
         try:
+            if first is not None:
+                call_or_warn(first, worker)
             result = method(worker, *args, **kwargs)
         except BaseException:
             release_gpu(worker)

@@ -10,6 +10,7 @@ ENGINE = Engine(
     patches={
         CONFIGS: {
             "vllm.v1.worker.worker_base": f"{__name__}.start:watch_workers",
+            "vllm.v1.engine.core_client": f"{__name__}.start:wait_for_tuning",
             "vllm.ray.ray_env": f"{__name__}.start:pass_on_to_ray",
             f"{_LAYERS}.fused_moe.fused_moe": f"{__name__}.configs:serve_functional_moe",
             f"{_LAYERS}.fused_moe.experts.triton_moe": f"{__name__}.configs:serve_modular_moe",

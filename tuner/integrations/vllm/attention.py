@@ -4,6 +4,7 @@ It extends vLLM's Triton backend and keeps its name, so the cache's layout, the 
 metadata and CUDA graphs stay vLLM's own. Only the reading is replaced.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,15 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
 
+from tuner.core.fields import cdiv
 from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
-from tuner.integrations.vllm.vision import insisting_model
+from tuner.integrations.engines.served import Served, call_of, with_rows
+from tuner.integrations.vllm.vision import insisting_model, packed_calls, slices_of_qkv
 from tuner.kernels.attention.api import flash_attn_varlen_func
-from tuner.models.serving import keyed_lengths
+from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.tensors import dtype_name, operand_of
+from tuner.models.serving import Batch, keyed_lengths
 
 _MAX_HEAD_DIM = 512
 _FP8_CACHES = ("fp8", "fp8_e4m3")
@@ -63,6 +69,9 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config_or_none()
         self._context = getattr(config and config.model_config, "max_model_len", 0)
+        self._cache_config = config and config.cache_config
+        self._inputs: list[Operand] = []  # an encoder's q, k and v, as first seen
+        self._is_non_causal = bool(config and config.attention_config.use_non_causal)
         self._graphed_tokens = _largest_graph_of_any_batch(config)
         self._is_fp8 = self.kv_cache_dtype in _FP8_CACHES
         if self.use_alibi_sqrt or self.chunk_lookback >= 0:
@@ -78,6 +87,8 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
         attn_metadata: Any, output: Tensor, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         batch = attn_metadata
+        if self.attn_type in _UNCACHED and not self._inputs:
+            self._inputs = list(map(operand_of, (query, key, value)))
         # A tensor as `causal` gives each sequence a mask of its own.
         if batch is not None and type(batch.causal) is bool and not problem_of(self):
             try:
@@ -100,22 +111,61 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
     def _attend_to_cache(
         self, layer: Any, q: Tensor, cache: Tensor, batch: Any, out: Tensor
     ) -> None:
-        k, v = self._pages(cache)
-        scales = {}
-        if self._is_fp8:
-            k, v = k.view(self.fp8_dtype), v.view(self.fp8_dtype)
-            each = len(batch.seq_lens), self.num_kv_heads
-            scales["k_descale"] = layer._k_scale.expand(each)
-            scales["v_descale"] = layer._v_scale.expand(each)
         seqs, tokens = len(batch.seq_lens), batch.num_actual_tokens
         # Such a graph may be captured on even sequences, and replayed with all tokens in one.
         longest = tokens if tokens <= self._graphed_tokens else batch.max_query_len
         q_len, kv_len = keyed_lengths(seqs, tokens, longest, batch.max_seq_len, self._context)
         flash_attn_varlen_func(
-            q, k, v, batch.query_start_loc, None, q_len, kv_len, out=out,
+            q, cu_seqlens_q=batch.query_start_loc, max_seqlen_q=q_len, max_seqlen_k=kv_len, out=out,
             block_table=batch.block_table, seqused_k=batch.seq_lens,
-            **self._mask_and_scale(batch.causal), **scales,
+            **self._cached(layer, cache, seqs), **self._mask_and_scale(batch.causal),
         )  # fmt: skip
+
+    def served(self, layer: Any) -> Served:
+        q = Operand.dense(dtype_name(layer.dtype), 1, self.num_heads, self.head_size)
+        if self.attn_type in _UNCACHED:
+            inputs = self._inputs or slices_of_qkv(self, q.dtype)
+            within = partial(packed_calls, inputs, self._mask_and_scale(False))
+            return Served("attention", TUNABLE, within, bool(self._inputs))
+        cache = layer.kv_cache if layer.kv_cache.numel() else self._forecast_cache(layer)
+        k, v = (operand_of(self._cached(layer, cache, 1)[name]) for name in "kv")
+        is_causal = self.attn_type == AttentionType.DECODER and not self._is_non_causal
+
+        def calls_at(batch: Batch) -> list[Call]:
+            seqs, pages = batch.seqs, cdiv(self._context, k.shape[1])
+            call = call_of(
+                TUNABLE, q=with_rows(q, batch.q_tokens), k=k, v=v,
+                cu_seqlens_q=Operand.dense("i32", seqs + 1), seqused_k=Operand.dense("i32", seqs),
+                block_table=Operand.dense("i32", seqs, pages), max_seqlen_q=batch.q_len,
+                max_seqlen_k=batch.kv_len, **self._descales(layer, seqs),
+                **self._mask_and_scale(is_causal),
+            )  # fmt: skip
+            return [call]
+
+        return Served("attention", TUNABLE, calls_at)
+
+    def _forecast_cache(self, layer: Any) -> Tensor:
+        """As it will most likely be laid out. It has no memory."""
+        page, heads, dim = self._cache_config.block_size, self.num_kv_heads, self.head_size
+        like = {"dtype": layer.kv_cache_torch_dtype, "device": "meta"}
+        if not hasattr(self._cache_config, "kv_cache_layout"):
+            return torch.empty((2, 2, page, heads, dim), **like)
+        order = (0, 1, 2, 3)
+        if self._cache_config.kv_cache_layout:
+            order = self._cache_config.get_resolved_kv_cache_layout().layer_view_order
+        return torch.empty_permuted((2, heads, page, 2 * dim), order, **like)
+
+    def _cached(self, layer: Any, cache: Tensor, seqs: int) -> dict[str, Any]:
+        k, v = self._pages(cache)
+        if self._is_fp8:
+            k, v = k.view(self.fp8_dtype), v.view(self.fp8_dtype)
+        return {"k": k, "v": v, **self._descales(layer, seqs)}
+
+    def _descales(self, layer: Any, seqs: int) -> dict[str, Tensor]:
+        if not self._is_fp8:
+            return {}
+        each = seqs, self.num_kv_heads
+        return {"k_descale": layer._k_scale.expand(each), "v_descale": layer._v_scale.expand(each)}
 
     def _pages(self, cache: Tensor) -> tuple[Tensor, ...]:
         """Keys and values as [pages, page, kv_heads, dim]."""

@@ -8,9 +8,13 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
+from tuner.integrations.engines.served import Served, call_of, with_rows
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.api import fused_moe
+from tuner.kernels.moe.tunable import TUNABLE
 from tuner.kernels.quant.scheme import BLOCK
+from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.tensors import dtype_name, operand_of
 
 __all__ = ["TritonExperts", "TunerExperts", "problem"]
 
@@ -35,6 +39,7 @@ def problem(config: Any, quantized: bool) -> str | None:
 class TunerExperts(TritonExperts):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._routing: list[Operand] = []  # x, the weights and the ids, as first seen
         if self.block_shape is not None and list(self.block_shape) != [BLOCK, BLOCK]:
             set_problem(self, f"tuner's kernel has no fp8 in blocks of {self.block_shape}")
 
@@ -60,6 +65,8 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
             weighed = others["apply_router_weight_on_input"]
             weights = torch.ones_like(topk_weights) if weighed else topk_weights
             try:
+                if not self._routing:
+                    self._routing = list(map(operand_of, (hidden_states, weights, topk_ids)))
                 fused_moe(
                     hidden_states, w1, w2, weights, topk_ids, out=output, activation=activation,
                     expert_map=expert_map, **self._scales_and_biases(), **self._clamp(activation),
@@ -73,6 +80,23 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
             output, hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts,
             expert_map, **others,
         )  # fmt: skip
+
+    def served(self, layer: Any) -> Served:
+        def calls_at(rows: int) -> list[Call]:
+            x, weights, ids = self._routing or (
+                Operand.dense(dtype_name(self.moe_config.in_dtype), 1, layer.w2_weight.shape[1]),
+                Operand.dense("fp32", 1, layer.top_k),
+                Operand.dense("i32", 1, layer.top_k),
+            )
+            call = call_of(
+                TUNABLE, x=with_rows(x, rows), w1=layer.w13_weight, w2=layer.w2_weight,
+                topk_weights=with_rows(weights, rows), topk_ids=with_rows(ids, rows),
+                activation=layer.activation.value, expert_map=layer.expert_map,
+                **self._scales_and_biases(), **self._clamp(layer.activation),
+            )  # fmt: skip
+            return [call]
+
+        return Served("moe", TUNABLE, calls_at)
 
     def _scales_and_biases(self) -> dict[str, Any]:
         names = ("w1_bias", "w2_bias", "w1_scale", "w2_scale", "a1_scale", "a2_scale")

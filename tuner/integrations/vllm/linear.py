@@ -9,7 +9,11 @@ from vllm import envs
 
 from tuner.compat.torch import is_autocasting
 from tuner.integrations.engines.fallback import fall_back, problem_of
+from tuner.integrations.engines.served import Served, call_of
 from tuner.kernels.gemm.api import linear
+from tuner.kernels.gemm.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.tensors import dtype_name
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MARK = "is_tuners"
@@ -24,13 +28,23 @@ def replace_heads(module: Any) -> None:
     _replace(module.UnquantizedEmbeddingMethod)
 
 
-def problem(layer: Any) -> str | None:
-    """Why a layer does not run on tuner's kernel."""
+def served(layer: Any) -> Served | str:
+    """Or why the layer does not run on tuner's kernel."""
     if not hasattr(getattr(layer.quant_method, "apply", None), _MARK):
         return f"they use {type(layer.quant_method).__name__}"
-    if _batch_invariant:
-        return "tuner's kernel has no batch invariance"
-    return problem_of(layer) if _is_matrix(layer.weight) else "their weight is no plain matrix"
+    if not _is_matrix(w := layer.weight.data):
+        return "their weight is no plain matrix"
+    # A layer that is split by rows adds its bias on one rank only.
+    is_added = not getattr(layer, "skip_bias_add", False) and not (
+        hasattr(layer, "input_is_parallel") and layer.tp_rank
+    )
+    bias = getattr(layer, "bias", None) if is_added else None
+
+    def calls_at(rows: int) -> list[Call]:
+        x = Operand.dense(dtype_name(w.dtype), rows, w.shape[1])
+        return [call_of(TUNABLE, x=x, w=w, bias=bias)]
+
+    return problem_of(layer) or Served("linear", TUNABLE, calls_at)
 
 
 def _is_matrix(weight: Tensor) -> bool:

@@ -1,23 +1,35 @@
-"""A vLLM worker's start: the daemon keeps off the GPU, and the log says what is in place."""
+"""A vLLM worker's start: tuning, compiling, keeping the daemon off the GPU, and the log.
+
+The engine calls each step on all ranks and waits for them, so the end of a step is a barrier.
+"""
 
 import logging
+import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import cache, partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.client import servers
 from tuner.integrations.engines import lifecycle
 from tuner.integrations.engines.engine import CONFIGS
 from tuner.integrations.vllm import ENGINE
 
+if TYPE_CHECKING:
+    from tuner.integrations.vllm.warm_up import WarmUp
+
 log = logging.getLogger("vllm.tuner")  # so that it is printed as vLLM's own lines are
+
+_WARM_UP = "tuner_warm_up"
 
 
 def pass_on_to_ray(ray_env: Any) -> None:
     """Ray's workers inherit no environment, and vLLM copies only what it knows."""
     ray_env.DEFAULT_ENV_VAR_PREFIXES.add("TUNER_")
+
+
+def wait_for_tuning(core_client: Any) -> None:
+    """A front end gives up on an engine that takes too long to start."""
+    core_client.VLLM_ENGINE_READY_TIMEOUT_S += math.ceil(ENGINE.tuning_seconds)
 
 
 def watch_workers(worker_base: Any) -> None:
@@ -41,9 +53,12 @@ def _watch_steps(worker_class: type) -> None:
     wrappers: dict[str, Any] = {
         "init_device": step,
         "load_model": step,
-        "determine_available_memory": step,
-        "initialize_from_config": step,
-        "compile_or_warm_up_model": partial(step, then=_warmed_up),
+        # By this step, which was renamed, the model and its page size are final.
+        "get_kv_cache_spec": partial(step, first=_tune),
+        "get_kv_cache_layer_configs": partial(step, first=_tune),
+        "determine_available_memory": partial(step, first=_start_compiling),
+        "initialize_from_config": partial(step, first=_start_compiling),  # a model without a cache
+        "compile_or_warm_up_model": partial(step, first=_load_binaries, then=_warmed_up),
         "extend_kv_cache": partial(step, then=lifecycle.release_gpu),
         "wake_up": lifecycle.holding_gpu,  # it takes back the memory that it gave up for its sleep
         "shutdown": partial(step, then=lifecycle.stopped),
@@ -63,54 +78,36 @@ def _separate_compile_cache(config: Any) -> None:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
+def _warm_up_of(worker: Any) -> "WarmUp":
+    from tuner.integrations.vllm.warm_up import WarmUp
+
+    if _WARM_UP not in vars(worker):
+        vars(worker)[_WARM_UP] = WarmUp(worker, partial(_log, worker.rank))
+    warm_up: WarmUp = vars(worker)[_WARM_UP]
+    return warm_up
+
+
+def _tune(worker: Any) -> None:
+    _warm_up_of(worker).tune()
+
+
+def _start_compiling(worker: Any) -> None:
+    _warm_up_of(worker).start_compiling()
+
+
+def _load_binaries(worker: Any) -> None:
+    _warm_up_of(worker).load_binaries()
+
+
 def _warmed_up(worker: Any) -> None:
     config = worker.vllm_config
     # An extensible cache takes the memory that was found free only in a step after this one.
     if not getattr(config.cache_config, "enable_extensible_kv_cache", False):
         lifecycle.release_gpu(worker)
     servers.announce(str(config.model_config.served_model_name))
-    if worker.rank == 0:
-        for line in (*_describe_layers(worker.get_model()), *lifecycle.describe_configs()):
-            log.info("tuner: %s", line)
+    for line in (*_warm_up_of(worker).ready(), *lifecycle.describe_configs()):
+        _log(worker.rank, line)
 
 
-def _describe_layers(model: Any) -> Iterator[str]:
-    problems: dict[str, Counter[str | None]] = defaultdict(Counter)
-    for kind, problem in filter(None, map(_classify, model.modules())):
-        problems[kind][problem] += 1
-    for kind, counts in sorted(problems.items()):
-        if kind.removeprefix("tower ") in ENGINE.parts:
-            ours = counts.pop(None, 0)
-            why = "; ".join(map(str, counts))
-            line = f"{kind}: {ours} layers on tuner's kernel, {counts.total()} on vLLM's"
-            yield f"{line} ({why})" if why else line
-
-
-def _classify(layer: Any) -> tuple[str, str | None] | None:
-    """Its kind, and why it is not on tuner's kernel. Classes are known by name, not imported."""
-    from tuner.integrations.engines.fallback import problem_of
-    from tuner.integrations.vllm import linear, vision
-
-    def unless_ours(implementation: Any, ours: str) -> str | None:
-        if ours in _class_names(implementation):
-            return problem_of(implementation)
-        return f"they use {type(implementation).__name__}"
-
-    classes = _class_names(layer)
-    if classes & {"Attention", "MLAAttention"} and hasattr(layer, "impl"):
-        return "attention", unless_ours(layer.impl, "TunerAttentionImpl")
-    if "MMEncoderAttention" in classes:
-        backend = layer.attn_backend.name
-        other = None if backend == vision.BACKEND else f"they use {backend}"
-        return "tower attention", other or problem_of(layer)
-    if "RoutedExperts" in classes:
-        kernel = getattr(layer.quant_method, "moe_kernel", None)
-        experts = kernel.fused_experts if kernel else layer.quant_method
-        return "moe", unless_ours(experts, "TunerExperts")
-    if classes & {"LinearBase", "ParallelLMHead"}:
-        return "linear", linear.problem(layer)
-    return None
-
-
-def _class_names(value: Any) -> set[str]:
-    return {each.__name__ for each in type(value).__mro__}
+def _log(rank: int, line: str) -> None:
+    log.log(logging.DEBUG if rank else logging.INFO, "tuner: %s", line)

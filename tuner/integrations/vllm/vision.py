@@ -1,6 +1,6 @@
 """Attention in vision and audio towers, which vLLM chooses and launches apart from the rest."""
 
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -8,9 +8,16 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
 
 from tuner import kernels
+from tuner.core.fields import next_power_of_two
 from tuner.integrations.engines.fallback import fall_back, problem_of
+from tuner.integrations.engines.served import Served, call_of, with_rows
+from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.tensors import dtype_name, operand_of
+from tuner.models.serving import Batch
 
 BACKEND = "TRITON_ATTN"  # models then prepare the offsets and the longest length
+_SEEN = "tuner_inputs"  # q, k and v as first seen, and whether the sequences were padded
 _INSISTING = {"OpenPanguVLForConditionalGeneration"}  # their towers raise under that backend
 
 
@@ -54,7 +61,38 @@ def replace_triton(module: Any) -> None:
                 fall_back(layer, error)
         return stock(layer, *args, **kwargs)
 
+    vars(forward)["is_tuners"] = True
     module.MMEncoderAttention._forward_triton = forward
+
+
+def served(layer: Any) -> Served | str:
+    """Or why the layer does not run on tuner's kernel."""
+    if not hasattr(layer._forward_triton, "is_tuners") or layer.attn_backend.name != BACKEND:
+        return f"they use {layer.attn_backend.name}"
+    likely = slices_of_qkv(layer, dtype_name(layer.dtype)), False
+    inputs, is_padded = vars(layer).get(_SEEN, likely)
+    calls_at = partial(packed_calls, inputs, {"softmax_scale": layer.scale}, is_padded=is_padded)
+    return problem_of(layer) or Served("attention", TUNABLE, calls_at, _SEEN in vars(layer))
+
+
+def slices_of_qkv(layer: Any, dtype: str) -> list[Operand]:
+    """The most likely layout of an encoder's q, k and v, until it has run."""
+    counts, dim = (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads), layer.head_size
+    return [Operand(dtype, (1, heads, dim), (sum(counts) * dim, dim, 1)) for heads in counts]
+
+
+def packed_calls(
+    inputs: list[Operand], options: dict[str, Any], batch: Batch, is_padded: bool = False
+) -> list[Call]:
+    """Of sequences that attend to themselves, with q, k and v laid out as `inputs`."""
+    q, k, v = (with_rows(each, batch.q_tokens) for each in inputs)
+    starts = Operand.dense("i32", batch.seqs + 1)
+    call = call_of(
+        TUNABLE, q=q, k=k, v=v, cu_seqlens_q=starts, cu_seqlens_k=starts,
+        seqused_k=Operand.dense("i32", batch.seqs) if is_padded else None,
+        max_seqlen_q=batch.q_len, max_seqlen_k=next_power_of_two(batch.q_len), **options,
+    )  # fmt: skip
+    return [call]
 
 
 def _attend(
@@ -70,6 +108,8 @@ def _attend(
     batch, q_len, kv_len = *query.shape[:2], key.shape[1]
     q = query.reshape(-1, layer.num_heads, layer.head_size)
     k, v = (each.reshape(-1, layer.num_kv_heads, layer.head_size) for each in (key, value))
+    if not torch.compiler.is_compiling() and _SEEN not in vars(layer):
+        vars(layer)[_SEEN] = list(map(operand_of, (q, k, v))), sequence_lengths is not None
     if cu_seqlens is None:
         steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
         starts_q, starts_k = steps * q_len, steps * kv_len

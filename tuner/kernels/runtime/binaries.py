@@ -1,7 +1,9 @@
 """From a planned launch to a compiled kernel, with placeholders in place of tensors."""
 
+import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from tuner.kernels.runtime.plan import Call, Descriptor, Launch, Operand, Plan, 
 
 _INT32_END = 2**31
 _pinned: dict[Any, str] = {}  # by Python function: a kernel's own hash is its cache key
+_folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,21 @@ def with_constexpr_fields(value: Any) -> Any:
     return value._make(map(tl.constexpr, value)) if hasattr(value, "_make") else value
 
 
+def keep_in(folder: str) -> None:
+    """Use this Triton cache for good, wherever Inductor or an engine points Triton's later."""
+    global _folder
+    with suppress(OSError):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    _folder = folder if os.access(folder, os.W_OK) else None
+
+
+def binary_folder() -> str:
+    return _folder or compat.cache_folder()
+
+
 def ready_marker(signature: str) -> Path:
     """A compile worker leaves this file once the binary is in Triton's cache."""
-    return Path(compat.cache_folder(), "tuner-ready", signature)
+    return Path(binary_folder(), "tuner-ready", signature)
 
 
 def _trait(value: Any, kind: tuple[bool, bool]) -> Any:

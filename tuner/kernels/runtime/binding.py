@@ -1,7 +1,7 @@
 """One layout of a kernel's arguments, bound to the config that it runs on for now."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tuner import client
 from tuner.client import reporter
+from tuner.client.neighbours import distance, sizes_of
 from tuner.client.selector import Selector
 from tuner.compat import torch as compat
 from tuner.core.errors import BadInput
@@ -24,7 +25,16 @@ Backend = Callable[[Tensors, tuple[Any, ...]], Any]
 
 REFERENCE = "reference"  # the backend that serves CPU tensors, unless TRITON_INTERPRET=1
 
+StandIns = dict[str, dict[Key, Config]]  # by kernel: configs whose binaries are loaded
+
 _warm_libraries = threading.local()
+_stand_ins: StandIns | None = None
+
+
+def set_stand_ins(stand_ins: StandIns | None) -> None:
+    """While there are any, a call compiles only if no config that is ready can serve it."""
+    global _stand_ins
+    _stand_ins = stand_ins
 
 
 class Binding(Selector):
@@ -74,6 +84,22 @@ class Binding(Selector):
             self._launcher = launcher
             self._serve_with(None)
 
+    def load_first(self, site: client.Site) -> None:
+        ready = () if _stand_ins is None else self._ready_candidates(site, _stand_ins)
+        allowed = (config for config in ready if not site.is_banned(config))
+        if not any(self._try(config, only_if_ready=True) for config in allowed):
+            super().load_first(site)
+
+    def _ready_candidates(self, site: client.Site, stand_ins: StandIns) -> Iterator[Config]:
+        yield site.choice(self.size).config
+        if stock := self.tunable.stock_library(site.bucket, self.target):
+            yield stock
+        sizes = sizes_of(site.bucket, [])
+        others = stand_ins.get(self.tunable.name, {})
+        nearest = sorted(others, key=lambda key: distance(sizes, key.bucket) or 0)
+        yield from dict.fromkeys(map(others.__getitem__, nearest))
+        yield from self.fallbacks(site)
+
     def may_switch(self) -> bool:
         return self._device.type != "cuda" or not compat.is_capturing()
 
@@ -95,7 +121,7 @@ class Binding(Selector):
 
     def _variant(self, exact: bool) -> client.Variant:
         """What the daemon needs in order to compile a winner for this process."""
-        from tuner.compat.triton import cache_folder
+        from tuner.kernels.runtime.binaries import binary_folder
 
         # Layouts that share binaries now will most likely share the winner's too.
         if self._launcher is not None:
@@ -104,7 +130,7 @@ class Binding(Selector):
             similar = tuple(
                 (n, o.dtype, o.strides, o.aligned) for n, o in self._call.operands.items()
             )
-        return client.Variant(self._call.to_json(), cache_folder(), None if exact else similar)
+        return client.Variant(self._call.to_json(), binary_folder(), None if exact else similar)
 
     def _launcher_of(self, config: Config) -> Any:
         """None for a backend other than Triton. Raises if the config cannot serve this call."""

@@ -59,7 +59,7 @@ class Launcher:
         """Raises if a launch does not compile, is unsafe or does not fit the card."""
         for each in self._needed:
             if (key := (each.signature, self._device.index)) not in _loaded:
-                with _on(self._device):
+                with _on(self._device), compat.caching_in(binaries.binary_folder()):
                     compiled = compile_checked(each)
                     compat.load_kernel(compiled)
                 _loaded[key] = compiled

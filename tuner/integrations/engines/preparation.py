@@ -1,0 +1,123 @@
+"""Tunes and compiles a workload while its server starts.
+
+Both happen in a child process, `cli/prepare.py`, so the server opens no database and runs no
+candidate.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tuner import client
+from tuner.client.pinning import pin_snapshot
+from tuner.core.children import python_command
+from tuner.core.errors import TunerError
+from tuner.core.key import Key
+from tuner.integrations.engines.workload import Workload
+from tuner.kernels.runtime.binaries import binary_folder
+from tuner.kernels.runtime.binding import StandIns
+from tuner.kernels.runtime.preload import Preload
+
+Log = Callable[[str], None]
+
+_GRACE_SECONDS = 60.0  # after its deadline, for a tuning that does not end by itself
+_COMPILE_SECONDS = 900.0
+_ROUNDS = 4  # a winner, the default and two fallbacks
+
+
+class _Child:
+    def __init__(self, task: str, seconds: float, **request: Any) -> None:
+        with tempfile.TemporaryFile("w+") as file:
+            json.dump(request, file)
+            file.seek(0)
+            self._process = subprocess.Popen(
+                python_command("tuner.cli.prepare", task, str(os.getpid())),
+                stdin=file, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+                text=True, errors="replace", env={**os.environ, "TUNER_MODE": "off"},
+            )  # fmt: skip
+        self._limit = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._process.kill)
+        self._limit.daemon = True
+        self._limit.start()
+
+    def wait(self, log: Log) -> None:
+        """Passes on what it prints."""
+        line = ""
+        with self._process:
+            try:
+                for line in self._process.stdout or ():
+                    log(line.rstrip())
+                status = self._process.wait()
+            finally:
+                self._limit.cancel()
+                self._process.kill()
+        if status:
+            raise TunerError(f"its process ended with status {status}: {line.strip()}")
+
+
+def tune(
+    keys: Sequence[Key],
+    sizes: dict[Key, list[int]],
+    device: torch.device,
+    seconds: float,
+    ranks: int,
+    log: Log,
+) -> None:
+    """Each of the host's `ranks` calls this, and the queue shares the work among them."""
+    snapshot = client.current().snapshot()
+    if all(snapshot.winner(key) is not None for key in keys):
+        log(f"all {len(keys)} shapes were tuned before")
+        return
+    _Child(
+        "tune", seconds + _GRACE_SECONDS, shapes=[(key, sizes.get(key, [])) for key in keys],
+        index=device.index or 0, budget=seconds, began=time.time(), ranks=ranks,
+    ).wait(log)  # fmt: skip
+
+
+def pin_new_winners() -> None:
+    """Once all ranks have tuned and hold their GPUs, so that all of them get the same."""
+    os.environ["TUNER_SNAPSHOT"] = pin_snapshot(client.current().home)
+
+
+class Compilation:
+    """`start` compiles in the background, beside the engine's own start. `finish` has the rest."""
+
+    def __init__(self, device: torch.device, log: Log) -> None:
+        self._device, self._log = device, log
+        self._child: _Child | None = None
+        self._compiled: set[str] = set()
+
+    def start(self, workload: Workload) -> None:
+        self._start(Preload(workload.calls(), self._device))
+
+    def finish(self, workload: Workload) -> StandIns:
+        began = time.monotonic()
+        preload = Preload(workload.calls(), self._device)
+        self._wait()
+        for _ in range(_ROUNDS):
+            if not preload.is_done:
+                self._start(preload)
+                self._wait()
+                preload.load()
+        self._log(
+            f"{len(preload.loaded)} binaries are loaded, {len(self._compiled)} were compiled; "
+            f"the start waited {time.monotonic() - began:.1f} s for that"
+        )
+        return preload.stand_ins()
+
+    def _start(self, preload: Preload) -> None:
+        if requests := preload.missing():
+            self._compiled.update(marker for each in requests for marker in each["markers"])
+            folder = binary_folder()
+            self._child = _Child("compile", _COMPILE_SECONDS, requests=requests, folder=folder)
+
+    def _wait(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.wait(self._log)

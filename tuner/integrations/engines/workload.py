@@ -1,0 +1,98 @@
+"""All the calls that a loaded model can make within its server's limits, and what they cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tuner import client
+from tuner.core.errors import summary
+from tuner.core.fields import next_power_of_two
+from tuner.core.key import Key
+from tuner.core.target import Target
+from tuner.integrations.engines.served import Served
+from tuner.kernels.runtime.family import Family
+from tuner.kernels.runtime.plan import Call
+from tuner.models.serving import Batch, Serving, doublings
+
+_DECODE, _PROMPT = Batch(1, 1, 256, 1), Batch(1, 256, 256, 256)
+
+
+class Layer(NamedTuple):
+    served: Served
+    limits: Serving  # as this layer meets them: an output head has fewer rows, a tower more
+    frequency: float = 1.0  # of its calls, for each step of the server
+
+
+class Workload:
+    def __init__(self, layers: Iterable[Layer], target: Target) -> None:
+        self._target = target
+        self._kinds: dict[object, Layer] = {}  # layers that make the same calls count as one
+        for layer in layers:
+            try:
+                probes = (_DECODE, _PROMPT) if _takes_batches(layer) else (1,)
+                kind = layer.limits, repr(list(map(layer.served.calls_at, probes)))
+            except Exception as error:
+                client.warn_once(f"a layer's calls are unknown: {summary(error)}")
+                continue
+            before = self._kinds[kind].frequency if kind in self._kinds else 0
+            self._kinds[kind] = layer._replace(frequency=before + layer.frequency)
+
+    def calls(self) -> Iterator[tuple[Family, Call]]:
+        """Between them they have every binary. Attention's, the slowest to compile, are first."""
+        for layer in sorted(self._kinds.values(), key=_takes_batches, reverse=True):
+            if _takes_batches(layer):
+                steps: Iterable[int | Batch] = layer.limits.every_kind_of_batch()
+            else:
+                steps = self._distinct_rows(layer)
+            for step in steps:
+                for call in layer.served.calls_at(step):
+                    yield layer.served.tunable, call
+
+    def keys(self) -> list[Key]:
+        """The most costly first, and those of attention's rarer batches last."""
+        common: Counter[Key] = Counter()
+        rare: Counter[Key] = Counter()
+        for layer in self._kinds.values():
+            limits, tunable = layer.limits, layer.served.tunable
+            steps: list[tuple[Counter[Key], Sequence[int | Batch]]]
+            if _takes_batches(layer):
+                steps = [(common, limits.common_batches()), (rare, limits.every_kind_of_batch())]
+            else:
+                steps = [(common, limits.token_counts())]
+            for weights, its_steps in steps:
+                for key, tokens in self._tokens_by_key(layer, its_steps).items():
+                    weight = limits.weight(tunable.cost(key.bucket), tokens)
+                    weights[key] += layer.frequency * weight  # type: ignore[assignment]
+        return list(dict.fromkeys(key for each in (common, rare) for key, _ in each.most_common()))
+
+    def sizes(self, captured: Sequence[int]) -> dict[Key, list[int]]:
+        """The graphs' sizes that tuning would not time by itself."""
+        found = defaultdict(list)
+        odd = [rows for rows in captured if rows % 8 and rows != next_power_of_two(rows)]
+        for layer in self._kinds.values():
+            for rows in () if _takes_batches(layer) else odd:
+                for key in self._tokens_by_key(layer, [rows]):
+                    found[key].append(rows)
+        return found
+
+    def _tokens_by_key(self, layer: Layer, steps: Iterable[int | Batch]) -> dict[Key, int]:
+        tunable, found = layer.served.tunable, {}
+        for step in steps:
+            for call in layer.served.calls_at(step):
+                key = Key.of(tunable, tunable.shape_of(call), self._target)
+                found[key] = step.q_tokens if isinstance(step, Batch) else step
+        return found
+
+    def _distinct_rows(self, layer: Layer) -> list[int]:
+        """Both ends of each range of sizes that has one config."""
+        tunable, most = layer.served.tunable, layer.limits.max_num_batched_tokens
+        tops = doublings(1, most)
+        lasts = set(tops)
+        for key in self._tokens_by_key(layer, tops):
+            for first, last, _ in client.current().site_of(tunable, key, self._target).overrides():
+                lasts |= {first - 1, last}
+        return sorted({rows for last in lasts for rows in (last, last + 1) if 0 < rows <= most})
+
+
+def _takes_batches(layer: Layer) -> bool:
+    return layer.served.part == "attention"

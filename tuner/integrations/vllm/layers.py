@@ -1,0 +1,129 @@
+"""The layers of a worker's loaded models, who serves each, and the limits on their batches."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tuner.integrations.engines.fallback import problem_of
+from tuner.integrations.engines.served import Served, declared
+from tuner.integrations.engines.workload import Layer
+from tuner.integrations.vllm import ENGINE, linear, vision
+from tuner.models.serving import MAX_NUM_BATCHED_TOKENS, STEPS_PER_IMAGE, Serving
+
+_TOWER_ATTENTION = "MMEncoderAttention"
+
+
+class Found(NamedTuple):
+    kind: str  # a part of TUNER_VLLM, or "tower attention"
+    module: Any
+    served: Served | str  # or why it is not on tuner's kernel
+    limits: Serving
+    frequency: float
+
+
+def layers_of(worker: Any) -> list[Found]:
+    limits, found = _limits(worker.vllm_config), {}
+    patches = MAX_NUM_BATCHED_TOKENS  # all larger batches share this one's binaries
+    of_tower = replace(limits, max_model_len=patches, max_num_batched_tokens=patches)
+    of_head = replace(limits, max_num_batched_tokens=limits.logit_counts()[-1])
+    # Experts get the tokens of all data-parallel ranks.
+    gathered = limits.max_num_batched_tokens * worker.parallel_config.data_parallel_size
+    of_experts = replace(limits, max_num_batched_tokens=gathered)
+    for model in _models(worker):
+        towers = {id(each) for tower in _towers(model) for each in tower.modules()}
+        # A head that is tied to the embedding is that very module, under a second name.
+        for name, module in model.named_modules(remove_duplicate=False):
+            is_head = name.endswith("lm_head") or "ParallelLMHead" in class_names(module)
+            if (classified := _classify(module, is_head)) is None:
+                continue
+            kind, verdict = classified
+            if id(module) in towers:
+                found[id(module)] = Found(kind, module, verdict, of_tower, 1 / STEPS_PER_IMAGE)
+            else:
+                its = of_head if is_head else of_experts if kind == "moe" else limits
+                found[id(module)] = Found(kind, module, verdict, its, 1)
+    return list(found.values())
+
+
+def served(layers: list[Found]) -> list[Layer]:
+    return [Layer(each.served, *each[3:]) for each in layers if isinstance(each.served, Served)]
+
+
+def describe(layers: list[Found]) -> Iterator[str]:
+    problems: dict[str, Counter[str | None]] = defaultdict(Counter)
+    for each in layers:
+        problems[each.kind][each.served if isinstance(each.served, str) else None] += 1
+    for kind, counts in sorted(problems.items()):
+        if kind.removeprefix("tower ") in ENGINE.parts:
+            ours = counts.pop(None, 0)
+            why = "; ".join(map(str, counts))
+            line = f"{kind}: {ours} layers on tuner's kernel, {counts.total()} on vLLM's"
+            yield f"{line} ({why})" if why else line
+
+
+def experts_of(layer: Any) -> Any:
+    kernel = getattr(layer.quant_method, "moe_kernel", None)
+    return kernel.fused_experts if kernel else layer.quant_method
+
+
+def class_names(value: Any) -> set[str]:
+    """Classes are known by name, so that none is imported."""
+    return {each.__name__ for each in type(value).__mro__}
+
+
+def _limits(config: Any) -> Serving:
+    scheduler, draft = config.scheduler_config, config.speculative_config
+    return Serving(
+        tp=config.parallel_config.tensor_parallel_size,
+        expert_parallel=config.parallel_config.enable_expert_parallel,
+        max_model_len=config.model_config.max_model_len,
+        max_num_seqs=scheduler.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        block_size=config.cache_config.block_size,
+        draft_tokens=(draft and draft.num_speculative_tokens) or 0,
+        dtype=str(config.model_config.dtype),
+        kv_dtype=config.cache_config.cache_dtype,
+        every_batch=False,
+    )
+
+
+def _models(worker: Any) -> Iterator[Any]:
+    yield worker.get_model()
+    for name in ("drafter", "speculator"):  # in vLLM's two model runners
+        draft = getattr(getattr(worker.model_runner, name, None), "model", None)
+        if hasattr(draft, "named_modules"):
+            yield draft
+
+
+def _towers(module: Any) -> Iterator[Any]:
+    """The largest modules that have a tower's attention and no other."""
+    inside = {name for each in module.modules() for name in class_names(each)}
+    if _TOWER_ATTENTION in inside and not inside & {"Attention", "MLAAttention"}:
+        yield module
+    elif _TOWER_ATTENTION in inside:
+        for child in module.children():
+            yield from _towers(child)
+
+
+def _classify(layer: Any, is_head: bool) -> tuple[str, Served | str] | None:
+    classes = class_names(layer)
+    for owner in (layer, getattr(layer, "impl", None)):
+        if (told := declared(owner)) is not None:
+            return told.part, problem_of(owner) or told
+    if classes & {"Attention", "MLAAttention"} and hasattr(layer, "impl"):
+        return "attention", _ask(layer.impl, layer)
+    if _TOWER_ATTENTION in classes:
+        return "tower attention", vision.served(layer)
+    if "RoutedExperts" in classes:
+        return "moe", _ask(experts_of(layer), layer)
+    if "LinearBase" in classes or (is_head and hasattr(layer, "quant_method")):
+        return "linear", linear.served(layer)
+    return None
+
+
+def _ask(implementation: Any, layer: Any) -> Served | str:
+    """tuner's own classes are made without their layer, so they are asked with it."""
+    if not hasattr(implementation, "served"):
+        return f"they use {type(implementation).__name__}"
+    return problem_of(implementation) or implementation.served(layer)
