@@ -111,6 +111,16 @@ def test_an_outdated_winner_can_be_revoked(site):
     assert "has no winner" in site.refusal("revoke stocked m=40", status=1)
 
 
+def test_a_search_races_the_configs_of_a_split_bucket_where_they_serve(site):
+    site.configure(trials=1)
+    plant(site, "stock", n=1, overrides=[(35, 44, "low")])
+    for _ in ("after an outdated winner", "after a current one"):
+        (winner,) = site.json("tune stocked m=64 --force")
+        (override,) = winner["overrides"]
+        assert override["config"] == {"tile": "low"}
+        assert override["first"] <= 35 and override["last"] == 44
+
+
 def test_a_spent_budget_loses_nothing(site):
     plant(site, "fast", n=1)
     assert "the budget ran out" in site.run("tune --outdated --budget 0.01", status=1).stderr

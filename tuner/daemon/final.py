@@ -8,7 +8,7 @@ from statistics import median
 from tuner.core.errors import TunerError
 from tuner.core.fields import Shape, shape_text
 from tuner.core.snapshot import bucketed_fields
-from tuner.core.space import TRITON, Config, Overrides
+from tuner.core.space import TRITON, Config, Overrides, config_at
 from tuner.core.target import CPU
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.daemon.trials import Trials
@@ -20,16 +20,23 @@ _HOPELESS = 2.0  # a library that is this far behind at the top is raced no furt
 
 
 class Final:
-    """`sizes` are those within the bucket that applications have reported."""
+    """`sizes` are those within the bucket that applications have reported.
 
-    def __init__(self, trials: Trials, default: Config, sizes: Sequence[int]) -> None:
-        self._trials, self._default, self._sizes = trials, default, sizes
+    `served` are the ranges in which they run another config than the incumbent.
+    """
+
+    def __init__(
+        self, trials: Trials, default: Config, sizes: Sequence[int], served: Overrides
+    ) -> None:
+        self._trials, self._default, self._sizes, self._served = trials, default, sizes, served
         self._tunable, self._target, self._shape = trials.tunable, trials.target, trials.shape
         self._stock = self._tunable.stock_library(self._shape, self._target)
 
     def run(self, incumbent: Config) -> Winner | None:
         """None if a finalist has failed. The race is then run again without it."""
-        racers = finalists(self._trials.times, [incumbent, self._default])
+        racers = finalists(
+            self._trials.times, [incumbent, self._default, *(each.config for each in self._served)]
+        )
         rounds = self._race(racers)
         if not self._trials.times.keys() >= set(racers):  # a new worker has found a disagreement
             return None
@@ -42,8 +49,7 @@ class Final:
         config, reason = judge(rounds, incumbent)
         libraries = [each for each in medians if each.backend != TRITON]
         library = min(libraries, key=medians.__getitem__, default=None)
-        baselines = self._baselines(medians, library, incumbent)
-        if (verdict := self._judge_bucket(medians, config, baselines)) is None:
+        if (verdict := self._judge_bucket(medians, config, library, incumbent)) is None:
             return None
         if verdict[0] != config:
             config, reason = verdict[0], "it held up best across the bucket"
@@ -69,9 +75,20 @@ class Final:
         return [config for config in dict.fromkeys(wanted) if config in times]
 
     def _judge_bucket(
-        self, top: Mapping[Config, float], favourite: Config, baselines: list[Config]
+        self,
+        top: Mapping[Config, float],
+        favourite: Config,
+        library: Config | None,
+        incumbent: Config,
     ) -> tuple[Config, Overrides] | None:
         """Race the contenders at sizes across the bucket. None if one of them has failed."""
+        served = tuple(each for each in self._served if each.config in top)
+
+        def judge_at(size: int | None) -> bucket.Judge:
+            baselines = self._baselines(top, library, config_at(size, incumbent, served))
+            return bucket.Judge(baselines, _INTERPRETER_NOISE if self._target == CPU else _NOISE)
+
+        baselines = [*judge_at(None).baselines, *(each.config for each in served)]
         racers = list(dict.fromkeys([favourite, *contenders(top), *baselines]))
         shapes = self._samples(steps=8 if self._stock in racers else 4) if racers[1:] else []
         # One binary may not serve all sizes.
@@ -84,12 +101,11 @@ class Final:
                 self._find_failing_racer(racers, rounds, shape)
                 return None
         if not samples:
-            return favourite, ()
+            return favourite, tuple(each for each in served if each.config != favourite)
         samples.append(self._sample(self._shape, {config: top[config] for config in racers}))
-        rule = bucket.Judge(baselines, _INTERPRETER_NOISE if self._target == CPU else _NOISE)
         if self._tunable.split_field is None:
-            return rule.choose(samples, favourite), ()
-        return rule.split(samples, favourite)
+            return judge_at(None).choose(samples, favourite), ()
+        return judge_at(None).split(samples, favourite, judge_at)
 
     def _samples(self, steps: int) -> list[Shape]:
         top, field = self._shape, self._tunable.split_field
@@ -97,7 +113,10 @@ class Final:
             shapes = self._tunable.shapes_to_race(top)
         else:
             low, steps = self._tunable.low_end(top)[field], 1 if self._target == CPU else steps
-            shapes = [{**top, field: n} for n in bucket.grid(low, top[field], steps, self._sizes)]
+            # Both sides of each edge, so that a range is judged by times from within it.
+            edges = [n for a, b, _ in self._served for n in (a - 1, a, b, b + 1)]
+            sizes = bucket.grid(low, top[field], steps, [*self._sizes, *edges])
+            shapes = [{**top, field: size} for size in sizes]
         return list({shape_text(shape): shape for shape in shapes if shape != top}.values())
 
     def _sample(self, shape: Shape, times: Mapping[Config, float]) -> bucket.Sample:

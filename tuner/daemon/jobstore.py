@@ -14,7 +14,7 @@ from tuner.core.fields import Shape
 from tuner.core.key import Key
 from tuner.core.server_records import servers_in
 from tuner.core.snapshot import bucketed_fields
-from tuner.core.space import Config
+from tuner.core.space import Config, Overrides
 from tuner.core.trial import Trial, Winner
 from tuner.db import Store
 from tuner.db.queue import ClaimFilter, Job
@@ -29,6 +29,7 @@ class History(NamedTuple):
     """What is known of a job's key when a run of it starts."""
 
     winner: Config | None
+    overrides: Overrides  # what applications run in parts of the bucket
     neighbours: list[Config]  # in the order in which an application would borrow them
     trusted: list[Config]  # the one that it would borrow in place of the kernel's `stock`, if any
     hints: list[Config]
@@ -83,6 +84,7 @@ class LocalJobStore:
         in_use = {c for server in servers_in(self._store.home) for c in server.configs.get(key, ())}
         return History(
             winner.config if winner else None,
+            results.served_overrides(tunable, key) if tunable.split_field else (),
             results.neighbours(tunable, key, _MAX_NEIGHBOURS),
             results.neighbours(tunable, key, 1, only_trusted=True),
             [*sorted(in_use, key=lambda config: config.text), *warm_starts_for(results, key)],

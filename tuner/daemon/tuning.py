@@ -48,11 +48,15 @@ class Tuning:
         if self._tunable.has_own_incumbent:  # its applications borrow nothing
             self._default = self._own_incumbent()
             incumbent = incumbent if incumbent == history.winner else self._default
-        trials.in_use = incumbent, self._default
-        seeds = [incumbent, self._default, *borrowed, *history.hints[:_HINTS]]
+        overrides = tuple(each for each in history.overrides if trials.is_allowed(each.config))
+        trials.in_use = [incumbent, self._default, *(each.config for each in overrides)]
+        seeds = [*trials.in_use, *borrowed, *history.hints[:_HINTS]]
         self._search(seeds, history, compiles_at_once)
+        for _, _, config in overrides:  # even if the search has had no trial left for it
+            if config not in trials.times and trials.is_allowed(config):
+                trials.run(config, Phase.SEARCH, trials.compile(config))
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
-        final = Final(trials, self._default, history.sizes)
+        final = Final(trials, self._default, history.sizes, overrides)
         while True:
             while trials.times:
                 if (winner := final.run(incumbent)) is not None:

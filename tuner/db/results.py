@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
+from tuner.client.neighbours import Candidate
 from tuner.client.shipped import candidates
 from tuner.core.build import version_of
 from tuner.core.fields import Shape
 from tuner.core.key import Key, digest
 from tuner.core.snapshot import Place, key_id
-from tuner.core.space import Config, config_at, read_overrides
+from tuner.core.space import Config, Overrides, config_at, read_overrides
 from tuner.core.target import Target
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
@@ -180,13 +181,13 @@ class Results:
         self, tunable: Tunable, key: Key, limit: int, only_trusted: bool = False
     ) -> list[Config]:
         """The allowed configs that an application would borrow for `key`, best first."""
-        shape, target = key.bucket, Target.parse(key.target)
-        with self._database.read() as connection:
-            banned = self._bans(connection, key, unchecked=True)
-            found = candidates(StoredWinners(connection), tunable, key, only_trusted)
-            ranked = (each.config for each in found)
-            allowed = (c for c in ranked if c not in banned and tunable.allows(c, shape, target))
-            return list(islice(allowed, limit))
+        return [each.config for each in self._borrowed(tunable, key, limit, only_trusted)]
+
+    def served_overrides(self, tunable: Tunable, key: Key) -> Overrides:
+        """Those of the winner that applications run: its own, an outdated or a shipped one."""
+        if (winner := self.winner(key)) is not None:
+            return winner.overrides
+        return next((each.overrides for each in self._borrowed(tunable, key, 1)), ())
 
     def trials(self, key: Key, round: int | None = None) -> list[Trial]:
         """Oldest first. By default, those of the last round that has any."""
@@ -280,6 +281,19 @@ class Results:
         newest = select(func.max(trials.c.number)).scalar_subquery()
         with self._database.write() as connection:
             connection.execute(delete(trials).where(trials.c.number <= newest - kept))
+
+    def _borrowed(
+        self, tunable: Tunable, key: Key, limit: int, only_trusted: bool = False
+    ) -> list[Candidate]:
+        shape, target = key.bucket, Target.parse(key.target)
+        with self._database.read() as connection:
+            banned = self._bans(connection, key, unchecked=True)
+            allowed = (
+                each
+                for each in candidates(StoredWinners(connection), tunable, key, only_trusted)
+                if each.config not in banned and tunable.allows(each.config, shape, target)
+            )
+            return list(islice(allowed, limit))
 
     def _bans(self, connection: Connection, key: Key, unchecked: bool = False) -> dict[Config, str]:
         rows = connection.execute(select(bans).where(_of_shape(key)))

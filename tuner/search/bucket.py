@@ -5,7 +5,7 @@ down, where its last wave of tiles is nearly empty.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -61,22 +61,29 @@ class Judge(NamedTuple):
         is_as_good = scores.get(favourite, math.inf) <= scores[best] + math.log(self.noise)
         return favourite if is_as_good else best
 
-    def split(self, samples: Sequence[Sample], favourite: Config) -> tuple[Config, Overrides]:
+    def split(
+        self,
+        samples: Sequence[Sample],
+        favourite: Config,
+        judge_at: Callable[[int], "Judge"] | None = None,
+    ) -> tuple[Config, Overrides]:
         """The config for the top, and the ranges of sizes that others serve better.
 
-        `samples` are in order of size, and the last is the top.
+        `samples` are in order of size, and the last is the top. `judge_at` takes over below the
+        top, where the baselines differ by size.
         """
-        winner = self.choose(samples[-1:], favourite)
+        winner, judge_at = self.choose(samples[-1:], favourite), judge_at or (lambda size: self)
         served = [Override(_size(samples[-1]), _size(samples[-1]), winner)]
         for lower, upper in reversed(list(pairwise(samples))):
             # Each range prefers the config above it, so that few ranges and binaries are needed.
             if _size(upper) - _size(lower) > 1:
-                among = [c for c in lower.times if self._holds_between(c, lower, upper)]
-                config = self.choose([lower, upper], served[-1].config, among)
+                judge = judge_at(_size(lower) + 1)
+                among = [c for c in lower.times if judge._holds_between(c, lower, upper)]
+                config = judge.choose([lower, upper], served[-1].config, among)
                 served.append(Override(_size(lower) + 1, _size(upper) - 1, config))
-            config = served[-1].config
-            if lower.is_hot or self.choose([lower], config, [config, *self.baselines]) != config:
-                config = self.choose([lower], config)
+            config, judge = served[-1].config, judge_at(_size(lower))
+            if lower.is_hot or judge.choose([lower], config, [config, *judge.baselines]) != config:
+                config = judge.choose([lower], config)
             served.append(Override(_size(lower), _size(lower), config))
         runs = (list(run) for _, run in groupby(reversed(served), key=lambda each: each.config))
         merged = (Override(run[0].first, run[-1].last, run[0].config) for run in runs)

@@ -13,7 +13,7 @@ STOCK = Config(tile="stock")
 
 
 class Stocked(Toy):
-    """`fast` beats stock everywhere, and `top` only above three quarters of a bucket of 64."""
+    """`fast` beats stock everywhere, `top` only above 48 rows, and `low` only up to 44."""
 
     name, fields, split_field = "stocked", (Count("m"), Size("n", default=1)), "m"
 
@@ -41,6 +41,7 @@ class Stocked(Toy):
         if tile == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         is_slow = tile == "slow" or (tile == "top" and len(x) <= 48)
+        is_slow |= tile == "low" and len(x) > 44
         time.sleep(0.06 if is_slow else 0.015 if config == STOCK else 0.001)
         return x if tile == "wrong" or (tile == "wrong_below" and len(x) < 64) else x + x
 
