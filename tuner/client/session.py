@@ -91,9 +91,8 @@ class Site:
         """For one size of the kernel's `split_field`, or else for the top of the bucket."""
         snapshot, chosen = self._session.snapshot(), self._chosen
         if snapshot is not chosen.snapshot:
-            winner, bans = snapshot.winner(self.key), snapshot.bans(self.key)
-            if winner is None:
-                bans |= snapshot.bans(self.key.unversioned)
+            winner = snapshot.winner(self.key)
+            bans = snapshot.bans(self.key, unchecked=winner is None)
             if bans != chosen.bans:
                 self._reported.clear()
             choice, overrides = self._choose(snapshot, winner, bans)

@@ -54,6 +54,7 @@ class Snapshot(WinnerIndex):
         self.path = path
         self._idle: SimpleQueue[sqlite3.Connection] = SimpleQueue()
         self._history_query, self._has_overrides = "", False
+        self._has_bans: bool | None = None
         if path is None:
             return
         if not path.is_file():  # opening a pipe would block
@@ -82,8 +83,13 @@ class Snapshot(WinnerIndex):
         rows = self._rows(query, (key_id(key),)) if self._has_overrides else []
         return parsed_overrides(rows[0][0]) if rows else ()
 
-    def bans(self, key: Key) -> frozenset[Config]:
-        return frozenset(self._configs("bans", key))
+    def bans(self, key: Key, *, unchecked: bool = False) -> frozenset[Config]:
+        """What is served `unchecked`, without a winner, obeys its shape's earlier bans too."""
+        if self._has_bans is None:  # without any, a miss is spared a query
+            self._has_bans = bool(self._rows("SELECT id FROM bans LIMIT 1", ()))
+        if not self._has_bans:
+            return frozenset()
+        return frozenset(self._configs("bans", key, *[key.unversioned] * unchecked))
 
     def rows_near(self, place: Place) -> list[Row]:
         return self._rows(_NEIGHBOURS, place)
@@ -91,8 +97,9 @@ class Snapshot(WinnerIndex):
     def winners_at(self, row: Row) -> list[Any]:
         return self._rows(self._history_query, row)
 
-    def _configs(self, table: str, key: Key) -> list[Config]:
-        rows = self._rows(f"SELECT config FROM {table} WHERE id = ?", (key_id(key),))
+    def _configs(self, table: str, *keys: Key) -> list[Config]:
+        query = " UNION ALL ".join([f"SELECT config FROM {table} WHERE id = ?"] * len(keys))
+        rows = self._rows(query, [*map(key_id, keys)])
         configs = [config for (text,) in rows if (config := parsed(text)) is not None]
         if len(configs) < len(rows):
             warn_once(f"{self.path} is damaged: a config in it cannot be read", "home")
