@@ -84,6 +84,7 @@ def test_plan_marks_what_the_server_keeps_and_warns_of_the_targets_dtypes(site, 
     shown = site.run(words, model())
     assert "warning: sm_80 cannot multiply fp8" in shown.stderr
     assert "4 are not served: quantized linear layers" in shown.stdout
+    assert all(row["served"] for row in site.json(words, model(), TUNER_VLLM="linear"))
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ def test_dtypes_follow_the_server(model):
         ({"head_dim": 1024}, {}, "attention is left out: head_dim must be"),
         ({"layer_types": ["mamba", "attention"] * 4}, {}, "4 mamba layers are left out"),
         (MOE | {"hidden_act": "tanh"}, {}, "The experts are left out"),
-        (MOE | {"quantization_config": {"quant_method": "mxfp4"}}, {}, "mxfp4"),
+        (MOE | {"quantization_config": {"quant_method": "gguf"}}, {}, "gguf"),
         (
             MOE | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
             {"tp": 16},

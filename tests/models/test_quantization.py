@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from models.plans import MOE, TOWER, layers, sizes
+from models.plans import MOE, TOWER, assert_tunable, layers, sizes
 
 from tuner.core.errors import BadInput
+from tuner.core.target import Target
 from tuner.models import patterns, plan_model
 
 
@@ -74,14 +75,81 @@ def test_modules_that_a_checkpoint_leaves_unquantized(model, skipped, quants):
     assert sizes(plan, "down_proj", "quant") == {("fp8_tensor",)}
 
 
+def weight_only(**weights):
+    group = {"weights": {"type": "int", "num_bits": 4, **weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
 @pytest.mark.parametrize(
-    "stored", [{"quant_method": "awq", "bits": 4}, compressed(type="int", num_bits=4)]
+    ("stored", "quant"),
+    [
+        ({"quant_method": "awq", "bits": 4, "q_group_size": 64}, "int4_g64"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 256}, "int4_g128"),
+        ({"quant_method": "gptq", "group_size": -1, "desc_act": True}, "int4_channel"),
+        (weight_only(strategy="group", group_size=32, actorder="weight"), "int4_g32"),
+        (weight_only(strategy="channel", group_size=-1), "int4_channel"),
+        (weight_only(type="float", group_size=32), "mxfp4"),
+        (compressed(num_bits=4, group_size=16), "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+    ],
 )
-def test_int4_layers_are_named_and_left_out(model, stored):
+def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quant):
+    path = model(**MOE, quantization_config=stored)
+    plan = plan_model(path)
+    spared = {"router": "none", "lm_head": "none"}
+    assert quants(plan) == dict.fromkeys(("qkv_proj", "o_proj", "experts"), quant) | spared
+    assert_tunable(plan)
+    assert unserved(plan) == {"qkv_proj", "o_proj", "experts"}
+    assert not plan.warnings(Target.parse("gfx90a:104"))
+    assert unserved(plan_model(path, forced=["linear"])) == {"experts"}
+    assert unserved(plan_model(path, forced=["moe"])) == {"qkv_proj", "o_proj"}
+    on_amd = plan_model(path, targets=[Target.parse("gfx942:304")])
+    assert bool(unserved(on_amd)) == (quant != "nvfp4")
+
+
+def unserved(plan):
+    return {layer for launch in plan.launches if launch.problem for layer in launch.layers}
+
+
+def test_tensor_parallelism_cuts_groups_of_int4(model):
+    narrow = MOE | {"moe_intermediate_size": 384}
+    path = model(**narrow, quantization_config={"quant_method": "gptq", "group_size": 128})
+    found = [quants(plan_model(path, tp=tp)).get("experts") for tp in (1, 2, 4, 8)]
+    assert found == ["int4_g128", "int4_g64", "int4_g32", None]
+    assert "int4 in groups of 16" in plan_model(path, tp=8).uncovered[0]
+    assert quants(plan_model(path, tp=8, expert_parallel=True))["experts"] == "int4_g128"
+
+
+def test_each_rank_has_whole_groups_of_gpt_oss(model):
+    stored = {"quant_method": "mxfp4"}
+    path = model(model_type="gpt_oss", intermediate_size=2880, quantization_config=stored)
+    plan = plan_model(path, tp=4, forced=["moe"])
+    assert sizes(plan, "experts", "n quant") == {(736, "mxfp4")}
+    assert quants(plan)["qkv_proj"] == "none"
+    assert not unserved(plan)
+
+
+def test_a_method_that_the_plugin_does_not_read_is_never_served(model):
+    path = model(**MOE, quantization_config={"quant_method": "auto-round", "bits": 4})
+    (reason,) = plan_model(path, forced=["linear", "moe"]).unserved
+    assert "auto-round" in reason
+
+
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [
+        ({"quant_method": "gptq", "bits": 3}, "int3"),
+        ({"quant_method": "gptq", "desc_act": True}, "act-order"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*": {"bits": 8}}}, "int8"),
+        (weight_only(group_size=128, actorder="group"), "act-order"),
+        (compressed(type="int", num_bits=4), "int4 (compressed-tensors)"),
+    ],
+)
+def test_other_integer_layers_are_named_and_left_out(model, stored, name):
     plan = plan_model(model(**MOE, quantization_config=stored))
-    assert layers(plan) == {"attention", "router", "lm_head"}
+    assert layers(plan) - {"lm_head"} == {"attention", "router"}
     (sentence,) = plan.uncovered
-    assert "int4" in sentence
+    assert name in sentence
     assert "qkv_proj, o_proj, experts" in sentence
 
 
@@ -120,8 +188,8 @@ def test_each_layer_of_a_mixed_checkpoint_has_its_own_format(model, stored):
     plan = plan_model(model(quantization_config=stored))
     assert quants(plan) == {
         "qkv_proj": "fp8_tensor", "o_proj": "fp8_tensor", "down_proj": "none", "lm_head": "none",
+        "gate_up_proj": "mxfp4",
     }  # fmt: skip
-    assert plan.uncovered == ["tuner has no kernel for mxfp4, so these are left out: gate_up_proj."]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +202,7 @@ def test_each_layer_of_a_mixed_checkpoint_has_its_own_format(model, stored):
 )
 def test_experts_are_spared_under_the_checkpoints_own_names(model, spared):
     plan = plan_model(model(**MOE, quantization_config={"quant_method": "gptq", **spared}))
-    assert quants(plan) == {"experts": "none", "router": "none", "lm_head": "none"}
+    assert (quants(plan)["experts"], quants(plan)["router"]) == ("none", "none")
 
 
 def test_a_tower_is_spared_by_a_glob_or_by_a_config_that_is_the_text_models(model):
@@ -155,7 +223,8 @@ def test_modelopts_side_file_gives_weights_and_cache(model, tmp_path):
     assert (quants(plan)["qkv_proj"], quants(plan)["o_proj"]) == ("fp8_tensor", "none")
     assert sizes(plan, "attention", "kv_dtype") == {("fp8",)}
     assert sizes(plan_model(model(), kv_cache_dtype="bf16"), "attention", "kv_dtype") == {("bf16",)}
-    assert "int4" in plan_model(model(quantization_config={"quant_method": "awq"})).uncovered[0]
+    stated_twice = plan_model(model(quantization_config={"quant_method": "awq"}))
+    assert quants(stated_twice)["o_proj"] == "int4_g128"
 
 
 def test_other_side_files_and_damaged_ones(model, tmp_path):

@@ -1,5 +1,6 @@
 """What several commands take: a kernel and its fields or a model, a target, a span of time."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -96,11 +97,13 @@ def read_shape(kernel: str, fields: Sequence[str]) -> tuple[Tunable, Shape]:
     return tunable, tunable.shape(given)
 
 
-def read_plan(model: str, **model_options: Any) -> "ModelPlan":
+def read_plan(model: str, targets: Sequence[Target] = (), **model_options: Any) -> "ModelPlan":
     """Says on stderr what the plan does not cover."""
+    from tuner.integrations.vllm import ENGINE
     from tuner.models import plan_model
 
-    plan = plan_model(model, **_given(model_options))
+    forced = ENGINE.forced_in(os.environ.get(ENGINE.variable, ""))
+    plan = plan_model(model, forced=forced, targets=targets, **_given(model_options))
     for sentence in plan.uncovered:
         say(f"not covered: {sentence}", aside=True)
     return plan

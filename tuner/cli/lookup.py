@@ -55,7 +55,7 @@ def plan(
     mode_from_environment()
     session = client.current()
     chip = read_target(target, session.home)
-    model_plan = read_plan(model, **model_options)
+    model_plan = read_plan(model, [chip], **model_options)
     for warning in model_plan.warnings(chip):
         say(f"warning: {warning}", aside=True)
     launches = model_plan.launches

@@ -50,7 +50,8 @@ def report(
         refuse_model_options(model_options)
         target = target and str(read_target(target, home, store))
     else:
-        chip, plan = read_target(target, home, store), read_plan(model, **model_options)
+        chip = read_target(target, home, store)
+        plan = read_plan(model, [chip], **model_options)
         launches = {Key.of(each.tunable, each.shape, chip): each for each in plan.launches}
         tuned = store.results.winners_of(list(launches)) if store else {}
         planned = {key: it.label for key, it in launches.items() if key in tuned or not it.problem}

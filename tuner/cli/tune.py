@@ -105,7 +105,7 @@ def tune(
     targets = list(dict.fromkeys(device.target for device in devices))
     sizes: dict[Key, list[int]] = {}
     if model is not None:
-        plan = read_plan(model, **model_options)
+        plan = read_plan(model, targets, **model_options)
         warn_of(plan, targets)
         launches = launches_to_tune(plan, unserved)
         layers = {Key.of(*each[:2], chip): each.label for each in launches for chip in targets}

@@ -5,10 +5,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput
+from tuner.kernels.quant.scheme import QuantScheme
 from tuner.models.architecture import Architecture
 from tuner.models.modules import in_every_block
 from tuner.models.quantization import Quantization, Unsupported
 from tuner.models.serving import Batch, Serving
+
+# Problems that end where the server is forced to take tuner's kernel.
+UNLESS_FORCED = {
+    "linear": "quantized linear layers stay on vLLM's kernels, unless TUNER_VLLM names linear",
+    "moe": "4-bit experts stay on vLLM's kernels, unless TUNER_VLLM names moe",
+}
 
 
 class Call(NamedTuple):
@@ -51,6 +58,13 @@ class Calls:
 
     def leave_quantized(self, layer: str, scheme: Unsupported) -> None:
         self.leave_out(layer, f"tuner has no kernel for {scheme.name}")
+
+    def problem_of(self, kernel: str, scheme: QuantScheme) -> str | None:
+        """Why the server does not send a layer of this scheme to tuner."""
+        if scheme.is_packed and (method := self.quantization.unread):
+            return f"4-bit layers of {method} checkpoints stay on vLLM's kernels"
+        stays = scheme.is_packed or (scheme.is_quantized and kernel == "linear")
+        return UNLESS_FORCED[kernel] if stays else None
 
     def merge(self, other: "Calls") -> None:
         self.notes += other.notes

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from tuner.core.errors import BadInput
 from tuner.core.fields import cdiv
 from tuner.kernels.moe.activations import ACTIVATION
-from tuner.kernels.quant.scheme import UNQUANTIZED
+from tuner.kernels.quant.scheme import MXFP4, SLAB
 from tuner.models.calls import Calls
 from tuner.models.config import Section
 from tuner.models.modules import Module
-from tuner.models.quantization import MXFP4, Unsupported
+from tuner.models.quantization import Unsupported, on_rank
 
 _PLAIN_ACTIVATION = re.compile(r"Activation$|GELU|SiLU|ReLU")
 # Checkpoints name the stack of experts, or each expert's projections.
@@ -41,14 +41,9 @@ def add_experts(calls: Calls, module: Module, holder: Module) -> None:
         calls.notes.append(f"The experts are left out: their {error}.")
         return
     counts, n = _split(calls, stack)
-    scheme, problem = calls.quantization.scheme_of(_stored_paths(module)), None
-    if scheme == MXFP4:
-        # Such checkpoints are widely served dequantized, and transformers loads them so.
-        calls.notes.append(
-            "The experts are in mxfp4, which tuner has no kernel for. They are planned in "
-            f"{calls.serving.dtype}, which serves only a dequantized checkpoint."
-        )
-        scheme, problem = UNQUANTIZED, "experts in mxfp4 stay on vLLM's kernels"
+    scheme = on_rank(calls.quantization.scheme_of(_stored_paths(module)), n, stack.k)
+    if scheme == MXFP4 and text.model_type() == "gpt_oss":  # each rank gets whole groups
+        n = cdiv(n, SLAB) * SLAB
     if isinstance(scheme, Unsupported):
         calls.leave_quantized("experts", scheme)
         return
@@ -60,7 +55,9 @@ def add_experts(calls: Calls, module: Module, holder: Module) -> None:
     fields = {"n": n, "k": stack.k, "top_k": top_k, "activation": activation, "quant": scheme.name}
     for count in counts:
         tokens = calls.serving.token_counts()
-        calls.add("experts", "moe", fields | {"experts": count}, tokens, problem)
+        calls.add(
+            "experts", "moe", fields | {"experts": count}, tokens, calls.problem_of("moe", scheme)
+        )
 
 
 def _stored_paths(module: Module) -> list[str]:

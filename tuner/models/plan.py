@@ -1,7 +1,7 @@
 """The shapes that serving a model launches, in the order in which tuning them pays."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,11 +11,10 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, Size, dtype_field
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
-from tuner.kernels.quant.scheme import FP8_BLOCK, SCHEMES, UNQUANTIZED
+from tuner.kernels.quant.scheme import FP8_BLOCK, NVFP4, SCHEMES
 from tuner.models.architecture import read_architecture
-from tuner.models.calls import Call, Calls
+from tuner.models.calls import UNLESS_FORCED, Call, Calls
 from tuner.models.config import Section
-from tuner.models.projections import QUANTIZED_PROBLEM
 from tuner.models.quantization import read_quantization
 from tuner.models.serving import (
     BLOCK_SIZE,
@@ -30,6 +29,7 @@ from tuner.models.walk import add_model
 _UNSTATED_CONTEXT = 2048
 _MAX_DRAFT_TOKENS = 256
 _MIN_BF16_CAPABILITY = 80
+_SERVED_UNASKED = {"amd": (NVFP4.name,)}  # by vendor, where vLLM would only emulate
 
 
 class Launch(NamedTuple):
@@ -67,7 +67,7 @@ class ModelPlan:
         is_before_ampere = target.vendor == "nvidia" and target.capability < _MIN_BF16_CAPABILITY
         if is_before_ampere and any(shape["dtype"] == "bf16" for shape in shapes):
             found.append(f"{arch} has no bf16, so vLLM serves in fp16 there: give --dtype fp16.")
-        if target.chip.fp8 == "none" and schemes - {UNQUANTIZED}:
+        if target.chip.fp8 == "none" and any(scheme.quantizes_activations for scheme in schemes):
             found.append(
                 f"{arch} cannot multiply fp8, so tuner's kernels widen the checkpoint's weights. "
                 "A server there may dequantize them, or refuse to start."
@@ -92,11 +92,14 @@ def plan_model(
     quantization: str | None = None,
     every_batch: bool = False,
     engine: str | None = None,
+    forced: Collection[str] = (),
+    targets: Collection[Target] = (),
 ) -> ModelPlan:
     """`model` is a config.json, a folder or a Hugging Face name. Most options are vLLM's.
 
     `draft_tokens` is its `num_speculative_tokens`.
     With an `engine`, the plan is for those of its own kernels that take a config.
+    `forced` are the parts that TUNER_VLLM names. They and `targets` decide only what is served.
     """
     sizes = {
         "tp": tp,
@@ -127,7 +130,8 @@ def plan_model(
     except BadInput as error:
         raise BadInput(f"{model}: {error}") from None
     uncovered = architecture.uncovered + calls.uncovered()
-    launches = _rank(_on_vllms_kernels(calls) if engine else calls, serving, uncovered)
+    planned = _on_vllms_kernels(calls) if engine else _on_ours(calls, forced, targets)
+    launches = _rank(planned, serving, uncovered)
     return ModelPlan(launches, list(dict.fromkeys(uncovered)))
 
 
@@ -155,13 +159,26 @@ def _kv_dtype(asked: str, dtype: str, has_fp8_cache: bool) -> str:
     return kv_dtype
 
 
+def _on_ours(
+    calls: Iterable[Call], forced: Collection[str], targets: Collection[Target]
+) -> list[Call]:
+    unasked = {name for target in targets for name in _SERVED_UNASKED.get(target.vendor, ())}
+    return [
+        call._replace(problem=None)
+        if call.problem == UNLESS_FORCED.get(call.kernel)
+        and (call.kernel in forced or call.fields.get("quant") in unasked)
+        else call
+        for call in calls
+    ]
+
+
 def _on_vllms_kernels(calls: Iterable[Call]) -> list[Call]:
     found = []
     for call in calls:
         if call.kernel == "moe":
             found.append(call._replace(kernel="vllm-moe"))
         elif call.kernel == "linear" and SCHEMES[call.fields["quant"]] is FP8_BLOCK:
-            problem = None if call.problem == QUANTIZED_PROBLEM else call.problem
+            problem = None if call.problem == UNLESS_FORCED["linear"] else call.problem
             found.append(call._replace(kernel="vllm-linear", problem=problem))
     if not found:
         raise BadInput(

@@ -9,9 +9,7 @@ from tuner.core.fields import cdiv
 from tuner.kernels.quant.scheme import UNQUANTIZED
 from tuner.models.calls import Calls
 from tuner.models.modules import Module
-from tuner.models.quantization import Unsupported
-
-QUANTIZED_PROBLEM = "quantized linear layers stay on vLLM's kernels"
+from tuner.models.quantization import Unsupported, on_rank
 
 _VOCABULARY_PADDING = 64
 
@@ -187,16 +185,14 @@ def _add_linear(
     if len(members) > 1:
         paths.append(path.removesuffix(members[0].name) + name)
     layer = _layer_name(name, path, scope)
-    scheme = calls.quantization.scheme_of(paths, only_if_named=name == "lm_head")
+    scheme = on_rank(calls.quantization.scheme_of(paths, only_if_named=name == "lm_head"), k)
     if name in _NEVER_QUANTIZED:
         scheme = UNQUANTIZED
     if isinstance(scheme, Unsupported):
         calls.leave_quantized(layer, scheme)
         return
-    problem = _PROBLEMS.get(name)
-    if scheme.is_quantized:
-        problem = problem or QUANTIZED_PROBLEM
-    elif name == "router" and calls.model.text.model_type() in _FP32_ROUTERS:
+    problem = _PROBLEMS.get(name) or calls.problem_of("linear", scheme)
+    if name == "router" and calls.model.text.model_type() in _FP32_ROUTERS:
         problem = "vLLM computes this router in fp32, or with a kernel of its own"
     calls.add(layer, "linear", {"n": n, "k": k, "quant": scheme.name}, scope.token_counts, problem)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 from tuner.kernels.quant.scheme import (
@@ -9,7 +10,11 @@ from tuner.kernels.quant.scheme import (
     FP8_BLOCK,
     FP8_CHANNEL,
     FP8_TENSOR,
+    MXFP4,
+    NVFP4,
+    SCHEMES,
     UNQUANTIZED,
+    PackedScheme,
     QuantScheme,
 )
 from tuner.models.config import Section
@@ -25,29 +30,36 @@ class Unsupported(NamedTuple):
 Format = QuantScheme | Unsupported
 Rule = tuple[str, Format]  # an entry of a list of modules, and their format
 
-MXFP4, NVFP4 = Unsupported("mxfp4"), Unsupported("nvfp4")
-
+_MIN_GROUP, _MAX_GROUP = 32, 128  # of int4
+_ACT_ORDER = Unsupported("int4 with act-order")
 _EVERY_LINEAR = "Linear"  # as compressed-tensors writes it
 _SKIP_LISTS = (
     *("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude"),
     "llm_int8_skip_modules",
 )
 _INTEGER_METHODS = ("awq", "gptq", "awq_marlin", "gptq_marlin", "auto-round", "moe_wna16")
+# The methods whose 4-bit layers the plugin for vLLM can take over.
+_SERVED_METHODS = ("awq", "gptq", "awq_marlin", "gptq_marlin", "compressed-tensors", "modelopt")
 _FP8_GRANULARITIES = {"tensor": FP8_TENSOR, "channel": FP8_CHANNEL}
 _MODELOPT_FORMATS: dict[str, Format] = {
     "": UNQUANTIZED,  # only the cache is quantized
     "fp8": FP8_TENSOR,
     "fp8_per_channel_per_token": FP8_CHANNEL,
     "fp8_pb_wo": FP8_BLOCK,
+    "nvfp4": NVFP4,
     "w4a16_nvfp4": NVFP4,
+    "mxfp4": MXFP4,
 }
 
 
 class Quantization:
     """The first rule that names a module decides. `Linear` stands for all that none names."""
 
-    def __init__(self, rules: Iterable[Rule] = (), has_fp8_cache: bool = False) -> None:
+    def __init__(
+        self, rules: Iterable[Rule] = (), has_fp8_cache: bool = False, unread: str | None = None
+    ) -> None:
         self.has_fp8_cache = has_fp8_cache
+        self.unread = unread  # the method, if vLLM keeps its 4-bit layers whatever is forced
         self._default: Format = UNQUANTIZED
         entries: dict[Format, list[str]] = defaultdict(list)
         for entry, scheme in rules:
@@ -64,6 +76,31 @@ class Quantization:
             if any(path in modules for path in paths):
                 return scheme
         return UNQUANTIZED if only_if_named else self._default
+
+
+def int4_group(group: int, *lengths: int) -> int | None:
+    """The group in which rows of these lengths are served, if any.
+
+    Tensor parallelism may cut a stored group, whose parts then each repeat its scale.
+    """
+    served = gcd(group, _MAX_GROUP, *lengths)
+    return served if served >= _MIN_GROUP else None
+
+
+def on_rank(scheme: Format, *lengths: int) -> Format:
+    """As a rank with rows of these lengths has it."""
+    if isinstance(scheme, PackedScheme) and scheme.codes == "int4" and scheme.group:
+        return _int4(scheme.group, *lengths)
+    return scheme
+
+
+def _int4(group: int, *lengths: int) -> Format:
+    """A group of 0 is a whole row."""
+    if not group:
+        return SCHEMES["int4_channel"]
+    if served := int4_group(group, *lengths):
+        return SCHEMES[f"int4_g{served}"]
+    return Unsupported(f"int4 in groups of {gcd(group, *lengths)}")
 
 
 def read_quantization(config: Section, quantize_on_load: bool) -> Quantization:
@@ -88,7 +125,9 @@ def read_quantization(config: Section, quantize_on_load: bool) -> Quantization:
         if (stated.word("expert_dtype") or text.word("expert_dtype", usual)) == "fp4":
             rules.append(("experts", MXFP4))
         rules += _whole_model_rules(stated, method)
-    return Quantization(rules, _has_fp8_cache(stated))
+    is_read = is_modelopt or method in _SERVED_METHODS
+    is_read |= method == "mxfp4" and text.model_type() == "gpt_oss"
+    return Quantization(rules, _has_fp8_cache(stated), None if is_read else method or "unnamed")
 
 
 def _skipped(stated: Section) -> Iterator[str]:
@@ -121,11 +160,32 @@ def _whole_model_rules(stated: Section, method: str) -> Iterator[Rule]:
         scheme = _fp8("block" if block else "tensor", block)
     elif method == "fbgemm_fp8":
         scheme = FP8_CHANNEL
+    elif method == "mxfp4":  # vLLM reads it for experts alone
+        yield "experts", MXFP4
+        return
     elif method in _INTEGER_METHODS:
-        scheme = Unsupported(f"int{stated.size('bits', stated.size('w_bit', 4))} ({method})")
+        scheme = _integers(stated, method)
+        for entry, changes in stated.sections("dynamic").items():  # GPTQModel's
+            if not entry.startswith("-:"):
+                own = _integers(changes.over(stated.fields), method)
+                yield from [(f"re:{entry.removeprefix('+:')}", own)] * (own != scheme)
+        if "gptq" in method:  # whose tools leave towers alone, and do not say so
+            yield "visual", UNQUANTIZED
     yield _EVERY_LINEAR, scheme
     if stated.get("lm_head") is True:
         yield "lm_head", scheme
+
+
+def _integers(stated: Section, method: str) -> Format:
+    if (bits := stated.size("bits", stated.size("w_bit", 4))) != 4:
+        return Unsupported(f"int{bits} ({method})")
+    group = _group(stated, "group_size", _group(stated, "q_group_size", _MAX_GROUP))
+    return _ACT_ORDER if group and stated.flag("desc_act") else _int4(group)
+
+
+def _group(section: Section, name: str, default: int = 0) -> int:
+    """Checkpoints write -1 for a whole row."""
+    return 0 if section.get(name) == -1 else section.size(name, default)
 
 
 def _modelopt_rules(stated: Section) -> Iterator[Rule]:
@@ -157,6 +217,9 @@ def _compressed_tensors_rules(stated: Section) -> Iterator[Rule]:
                 weights.size("group_size", 0) if kind == "fp4" else 0,
                 group.section("input_activations") is not None,
             )
+            if kind == "int4" and not group.section("input_activations"):
+                is_reordered = weights.get("actorder") in ("group", "dynamic", True)
+                scheme = _ACT_ORDER if is_reordered else _int4(_group(weights, "group_size"))
         yield from ((entry, scheme) for entry in _entries(group, "targets") or [_EVERY_LINEAR])
 
 

@@ -65,6 +65,9 @@ class Engine:
             )
         return frozenset({CONFIGS, *(self.replacements if KERNELS in words else words)})
 
+    def forced_in(self, text: str) -> frozenset[str]:
+        return self.parts_in(text) & _words(text)
+
     def setting(self, kernels: bool = False) -> str:
         """The variable for a child process. `kernels` yields to replacements that it names."""
         asked = os.environ.get(self.variable, "").strip()
@@ -94,7 +97,7 @@ class Engine:
     @cached_property
     def forced(self) -> frozenset[str]:
         """The parts that the variable names. Tuner's kernel serves those, faster or not."""
-        return self.parts & _words(os.environ.get(self.variable, ""))
+        return self.parts & self.forced_in(os.environ.get(self.variable, ""))
 
     @cached_property
     def tuning_seconds(self) -> float:
