@@ -63,3 +63,8 @@ def moe_align_block_size(ids, experts, block, order, owners, total, local, scatt
         owners[blocks : blocks + needed] = expert
         blocks += needed
     total.fill_(blocks * block)
+
+
+@operator("_C", "(Tensor! out, Tensor x, Tensor scale, int[]? group=None) -> ()")
+def static_scaled_fp8_quant(out, x, scale, group=None):
+    out.copy_((x.float() / scale).clamp(-448, 448))

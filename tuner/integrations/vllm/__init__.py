@@ -3,6 +3,12 @@
 from tuner.integrations.engines.engine import CONFIGS, Engine
 
 _LAYERS = "vllm.model_executor.layers"
+_FOUR_BIT = [
+    f"{_LAYERS}.quantization.{name}"
+    for name in (
+        "auto_gptq", "auto_awq", "compressed_tensors.compressed_tensors", "modelopt", "mxfp4",
+    )
+]  # fmt: skip
 
 ENGINE = Engine(
     package="vllm",
@@ -24,10 +30,14 @@ ENGINE = Engine(
         "moe": {
             f"{_LAYERS}.fused_moe.oracle.unquantized": f"{__name__}.selection:prefer_our_experts",
             f"{_LAYERS}.fused_moe.oracle.fp8": f"{__name__}.selection:prefer_our_fp8_experts",
+            **dict.fromkeys(_FOUR_BIT, f"{__name__}.quantized:serve_experts"),
         },
         "linear": {
             f"{_LAYERS}.linear": f"{__name__}.linear:replace_projections",
             f"{_LAYERS}.vocab_parallel_embedding": f"{__name__}.linear:replace_heads",
+            **dict.fromkeys(_FOUR_BIT, f"{__name__}.quantized:serve_linears"),
+            "vllm.model_executor.kernels.linear": f"{__name__}.fp8:serve_linears",
+            "vllm.model_executor.warmup.deep_gemm_warmup": f"{__name__}.fp8:spare_deep_gemm",
         },
     },
     kernels=(f"{__name__}.tunables:VLLM_MOE", f"{__name__}.tunables:VLLM_LINEAR"),
