@@ -193,6 +193,8 @@ def _print_server(server: dict[str, Any]) -> None:
     state = "running" if server["running"] else "stopped"
     ranks, shapes = _counted(server["ranks"], "rank"), _counted(server["shapes"], "shape")
     say(f"server {server['name']} ({state}, {ranks}): {shapes}{counts}")
+    for verdict in server["verdicts"]:
+        say(f"  {verdict}")
     if timed := server["improved"] - server["untimed"]:
         say(
             f"  a restart would make {_counted(timed, 'shape')} {server['mean_gain']:.2f}x as fast"

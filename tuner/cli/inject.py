@@ -24,7 +24,7 @@ _PTH_NAME = "triton_tuner_auto.pth"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--kernels", is_flag=True, help="Put tuner's kernels in the place of vLLM's.")
+@click.option("--kernels", is_flag=True, help="Serve tuner's kernels in vLLM, where faster.")
 @click.option("--tune", metavar="TIME", help="Tune a server's model as it starts, such as for 4m.")
 @click.option("--frozen", is_flag=True, help="Pin all its processes to the winners of this moment.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

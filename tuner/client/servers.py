@@ -1,6 +1,7 @@
 """Keeps a record of the configs that a server runs on, for `tuner daemon status` to judge."""
 
 import threading
+from collections.abc import Sequence
 
 from tuner.client import reporter, session
 from tuner.client.log import warn_once
@@ -14,6 +15,7 @@ _MAX_NAME_LENGTH = 1024
 class _Record:
     def __init__(self, of: session.Session, name: str) -> None:
         self._session, self.name = of, name
+        self.verdicts: Sequence[str] = ()
         self.lock_file = lockfiles.take(of.home.folder(server_records.FOLDER))
         self._is_due = threading.Event()
 
@@ -26,7 +28,7 @@ class _Record:
     def _write(self) -> None:
         self._is_due.clear()
         try:
-            content = server_records.encode(self.name, self._session.running.copy())
+            content = server_records.encode(self.name, self._session.running.copy(), self.verdicts)
             write_atomically(server_records.record_of(self.lock_file), content)
         except OSError as error:
             _warn(error)
@@ -35,7 +37,7 @@ class _Record:
 _records: dict[session.Session, _Record] = {}
 
 
-def announce(name: str) -> None:
+def announce(name: str, verdicts: Sequence[str] = ()) -> None:
     """Record this process as a rank of the server `name`, now and as it meets more keys.
 
     It also writes the misses that are waiting, and never raises.
@@ -47,6 +49,7 @@ def announce(name: str) -> None:
             if record is None or not lockfiles.is_ours(record.lock_file):
                 record = _records[current] = _Record(current, name)
             record.name, current.on_running_change = name, record.write_soon
+            record.verdicts = verdicts
             record.write_soon()
             server_records.prune(current.home, restarted=name)
     except (OSError, ValueError) as error:

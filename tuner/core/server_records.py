@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,15 +32,18 @@ class Server(NamedTuple):
     running: bool
     ranks: int
     configs: dict[Key, set[Config]]  # more than one only if its ranks disagree
+    verdicts: list[str]  # whose kernel serves which layers, and why
 
 
 def record_of(lock_file: Path) -> Path:
     return lock_file.with_suffix(".json")
 
 
-def encode(name: str, configs: Mapping[Key, Config]) -> str:
+def encode(name: str, configs: Mapping[Key, Config], verdicts: Sequence[str] = ()) -> str:
     rows = [[*key, config] for key, config in configs.items()]
-    return json.dumps({"format": RECORD_FORMAT, "name": name, "configs": rows})
+    return json.dumps(
+        {"format": RECORD_FORMAT, "name": name, "configs": rows, "verdicts": verdicts}
+    )
 
 
 def servers_in(home: Home) -> list[Server]:
@@ -48,13 +51,15 @@ def servers_in(home: Home) -> list[Server]:
     servers: dict[str, Server] = {}
     for running, paths in zip((True, False), _records(home), strict=True):
         ranks = defaultdict(list)
-        for name, configs in filter(None, map(read_record, paths)):
+        verdicts: dict[str, dict[str, None]] = defaultdict(dict)
+        for name, configs, lines in filter(None, map(read_record, paths)):
             ranks[name].append(configs)
+            verdicts[name] |= dict.fromkeys(lines)
         for name in ranks.keys() - servers.keys():
             merged = defaultdict(set)
             for key, config in (pair for configs in ranks[name] for pair in configs.items()):
                 merged[key].add(config)
-            servers[name] = Server(name, running, len(ranks[name]), dict(merged))
+            servers[name] = Server(name, running, len(ranks[name]), dict(merged), [*verdicts[name]])
     return [servers[name] for name in sorted(servers)]
 
 
@@ -85,11 +90,11 @@ def _records(home: Home) -> tuple[list[Path], list[Path]]:
     return [path for path in paths if path in live], [path for path in paths if path not in live]
 
 
-def read_record(path: Path) -> tuple[str, dict[Key, Config]] | None:
+def read_record(path: Path) -> tuple[str, dict[Key, Config], list[str]] | None:
     """None if it is damaged, or from a later release."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         record = json.loads(read_regular(path, _MAX_RECORD_BYTES))
         if record["format"] == RECORD_FORMAT:
             configs = {Key(*map(str, key)): Config(config) for *key, config in record["configs"]}
-            return str(record["name"]), configs
+            return str(record["name"]), configs, list(map(str, record.get("verdicts", ())))
     return None

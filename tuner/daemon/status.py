@@ -127,6 +127,7 @@ def _restart_gain(server: Server, store: Store | None) -> dict[str, Any]:
         "name": server.name,
         "running": server.running,
         "ranks": server.ranks,
+        "verdicts": server.verdicts,
         "shapes": len(keys),
         "current": len(winners) - len(improved),
         "improved": len(improved),

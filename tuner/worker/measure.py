@@ -201,6 +201,12 @@ def capture(
             graph.capture_end()
 
 
+def release() -> None:
+    """Let go of the memory that timing keeps, in a process that goes on to other work."""
+    _cache_evictor.cache_clear()
+    _shared.cache_clear()
+
+
 @cache
 def _cache_evictor() -> Callable[[], Any]:
     """It only reads, so that it leaves no dirty lines to be written back while the clock runs."""

@@ -71,6 +71,8 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     assert found["holds"] == {"loading": True, "failed": False, "waking": True, "awake": False}
     left = found["left_to_vllm"]
     assert [name == "TRITON_ATTN" for name in left["towers"]] == [True, False, False]
+    assert left["replaced"] == [True, True, False, False, False, False]
+    assert "attention: tuner's kernel serves: the engine has nothing that runs" in log
     assert "insists" in left["draft"]
     assert "mask" in left["experts"]
     assert left["graphed"] == [512, 0, 0]
@@ -82,17 +84,23 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
 
 
 @pytest.mark.slow
-def test_two_ranks_tune_their_model_together_and_start_on_its_winners(server):
+def test_two_ranks_tune_their_model_together_and_keep_what_vllm_wins(server):
     server.configure(trials=1)
     found, log = play(server, "run --kernels --tune 20m --", "small_server")
     assert found["small_server"]["error"] < 1e-4
     winners = server.json("list")
     assert {row["kernel"] for row in winners} == {"attention", "moe", "linear"}
     assert f"{len(winners)} of {len(winners)} shapes are tuned" in log, log
-    assert not list(server.home.glob("spool/*.json"))
+    misses = [json.loads(path.read_text())["key"] for path in server.home.glob("spool/*.json")]
+    assert {key["kernel"] for key in misses} <= {"vllm-moe"}
+    assert found["small_server"]["answers"] == [[2], [2]]
+    races = [line for line in log if "was raced in 2 buckets" in line]
+    assert any(line.startswith("moe: ") for line in races), log
+    assert any(line.endswith("of 128 x 64, and keeps those of 2 rows") for line in races), log
     (stopped,) = server.json("daemon status")["servers"]
     assert stopped["ranks"] == 2
-    assert stopped["current"] == stopped["shapes"] > 0
+    assert stopped["current"] > 0 == stopped["improved"]
+    assert set(races) <= set(stopped["verdicts"])
 
 
 def assert_binaries_were_forecast(server, calls):
@@ -250,6 +258,18 @@ def test_a_plugin_that_loads_late_reaches_names_imported_before_it(site, tmp_pat
     done = site.python(code, PYTHONPATH=paths, TUNER_VLLM="attention", TUNER_SNAPSHOT=elsewhere)
     assert done.stdout == "True\nTUNER_ VLLM_ True\n"
     assert "of-another-node is not here" in done.stderr
+
+
+@pytest.mark.slow
+def test_only_a_part_that_is_named_replaces_an_unmeasured_kernel(site):
+    code = """
+        from tuner.integrations.engines.incumbent import replaces, verdicts
+        from tuner.integrations.vllm import ENGINE
+        print(replaces(ENGINE, "moe", "AiterExperts"), *verdicts())
+    """
+    assert "False moe: AiterExperts stays" in site.python(code, TUNER_VLLM="kernels").stdout
+    forced = "True moe: tuner's kernel replaces AiterExperts: TUNER_VLLM names moe\n"
+    assert site.python(code, TUNER_VLLM="moe").stdout == forced
 
 
 def test_which_parts_are_asked_for():

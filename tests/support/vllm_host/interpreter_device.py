@@ -23,7 +23,8 @@ class InterpreterPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.worker_cls = "interpreter_worker.InterpreterWorker"
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "interpreter_worker.InterpreterWorker"
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.model_config is not None:
             vllm_config.model_config.disable_cascade_attn = True

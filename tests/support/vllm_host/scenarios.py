@@ -63,7 +63,7 @@ def calls():
     return {"forecast": FORECAST, "made": made}
 
 
-def generate(kind, sizes, prompts=PROMPTS, **options):
+def generate(kind, sizes, prompts=PROMPTS, ask=None, **options):
     """The largest difference from transformers in the log-probability of a generated token."""
     from vllm import SamplingParams
 
@@ -78,7 +78,7 @@ def generate(kind, sizes, prompts=PROMPTS, **options):
         for step, token in enumerate(answer.token_ids):
             found = answer.logprobs[step][token].logprob
             worst = max(worst, abs(found - expected[len(given) - 1 + step, token].item()))
-    return {"error": worst}
+    return {"error": worst, "answers": ask and engine.collective_rpc(ask)}
 
 
 def experts(prompts=PROMPTS, **options):
@@ -90,7 +90,8 @@ def experts(prompts=PROMPTS, **options):
 def small_server():
     """Its limits leave few shapes to tune."""
     limits = {"max_num_seqs": 1, "max_num_batched_tokens": 2}
-    return experts([[5, 9, 2]], tensor_parallel_size=2, **limits)
+    workers = {"tensor_parallel_size": 2, "worker_cls": "skinny_gemm.SkinnyWorker"}
+    return experts([[5, 9, 2]], ask="rows_left_to_vllm", **workers, **limits)
 
 
 def short_experts():
@@ -207,7 +208,14 @@ def left_to_vllm():
     from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
     from vllm.model_executor.models.vision import get_vit_attn_backend
 
-    from tuner.integrations.vllm import attention, experts
+    from tuner.core.target import Target
+    from tuner.integrations.engines import incumbent
+    from tuner.integrations.vllm import attention, experts, selection
+
+    def is_replaced(target, backend, head_size=128, cache="auto"):
+        wanted = Stub(head_size=head_size, kv_cache_dtype=cache)
+        with patch.object(incumbent, "current_target", lambda: Target.parse(target)):
+            return selection._replaces_attention(wanted, lambda: Stub(get_name=lambda: backend))
 
     def tower_of(architecture, dtype=None):
         towers = Stub(mm_encoder_attn_backend=None, mm_encoder_attn_dtype=dtype)
@@ -232,6 +240,14 @@ def left_to_vllm():
     towers = [("Any",), ("Any", "fp8"), ("OpenPanguVLForConditionalGeneration",)]
     return {
         "towers": [tower_of(*each) for each in towers],
+        "replaced": [
+            is_replaced("sm_90:132", "FLASH_ATTN"),
+            is_replaced("gfx942:304", "TRITON_ATTN"),
+            is_replaced("sm_90:132", "FLASH_ATTN", cache="fp8"),
+            is_replaced("sm_90:132", "FLASH_ATTN", head_size=256),
+            is_replaced("sm_80:108", "FLASH_ATTN"),
+            is_replaced("gfx942:304", "ROCM_ATTN"),
+        ],
         "draft": drafted,
         "experts": experts.problem(masked, quantized=False),
         "graphed": [graphed(mode) for mode in ("FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")],

@@ -7,5 +7,6 @@ served      how a layer tells the calls that it will make
 workload    all the calls of a loaded model, and what they cost
 preparation tunes and compiles those while the server starts
 incumbent   whether tuner's kernel replaces the engine's
+racing      races the two where a layer can run on either
 fallback    returns a layer to the engine's kernel
 """

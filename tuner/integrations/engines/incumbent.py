@@ -1,6 +1,6 @@
 """Whether tuner's kernel replaces an engine's own, which is the incumbent, without a race."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 
@@ -36,7 +36,7 @@ def replaces(
     elif target == CPU and beaten_on:  # whose times mean nothing
         why = f"the interpreter follows {min(beaten_on)}"
     else:
-        note(part, f"{incumbent} stays: tuner's was not measured against it on {target.arch}")
+        note(part, f"{incumbent} stays: no measurement on {target.arch} favours tuner's kernel")
         return False
     note(part, f"tuner's kernel {f'replaces {incumbent}' if incumbent else 'serves'}: {why}")
     return True
@@ -50,5 +50,10 @@ def note(part: str, verdict: str) -> None:
     _verdicts[f"{part}: {verdict}"] = None
 
 
-def describe_verdicts() -> Iterator[str]:
-    return iter(_verdicts)
+def verdicts() -> list[str]:
+    return list(_verdicts)
+
+
+def forget_verdicts() -> None:
+    """Once they are logged, since this process may start another engine."""
+    _verdicts.clear()

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ from tuner.client.pinning import pin_snapshot
 from tuner.core.children import python_command
 from tuner.core.errors import TunerError
 from tuner.core.key import Key
-from tuner.integrations.engines.workload import Workload
 from tuner.kernels.runtime.binaries import binary_folder
 from tuner.kernels.runtime.binding import StandIns
+from tuner.kernels.runtime.plan import Call
+from tuner.kernels.runtime.planned import PlannedTunable
 from tuner.kernels.runtime.preload import Preload
 
 Log = Callable[[str], None]
+Calls = Iterable[tuple[PlannedTunable, Call]]
 
 _GRACE_SECONDS = 60.0  # after its deadline, for a tuning that does not end by itself
 _COMPILE_SECONDS = 900.0
@@ -93,12 +95,12 @@ class Compilation:
         self._child: _Child | None = None
         self._compiled: set[str] = set()
 
-    def start(self, workload: Workload) -> None:
-        self._start(Preload(workload.calls(), self._device))
+    def start(self, calls: Calls) -> None:
+        self._start(Preload(calls, self._device))
 
-    def finish(self, workload: Workload) -> StandIns:
+    def finish(self, calls: Calls) -> StandIns:
         began = time.monotonic()
-        preload = Preload(workload.calls(), self._device)
+        preload = Preload(calls, self._device)
         self._wait()
         for _ in range(_ROUNDS):
             if not preload.is_done:

@@ -1,15 +1,45 @@
 """How a layer that tuner serves tells its calls, so that they are tuned and compiled ahead."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tuner.core.fields import Count
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.tensors import operand_of
 
 _SERVED = "tuner_served"
+_ROWS = Count("m")
+
+
+class Rivals(NamedTuple):
+    """One call of a layer on the same random inputs."""
+
+    ours: Callable[[], object]
+    theirs: Callable[[], object]
+
+
+@dataclass
+class Contest:
+    """A layer that can run on either kernel, and chooses by its number of rows."""
+
+    incumbent: str  # the engine's kernel, with the engine's release
+    label: str  # the layer's sizes, for the log
+    unraced: bool  # whether tuner's kernel serves where no race was run
+    rivals_at: Callable[[int], Rivals]
+    is_triton: bool = False  # the incumbent, which so must be warmed
+    raced: dict[int, bool] = field(default_factory=dict)  # whether tuner's won, by bucket
+    is_settled: bool = False  # no more races will be run
+
+    def is_ours(self, rows: int) -> bool:
+        return self.raced.get(_ROWS.bucket(rows), self.unraced)
+
+    @property
+    def is_ever_ours(self) -> bool:
+        return self.unraced or any(self.raced.values())
 
 
 class Served(NamedTuple):
@@ -19,6 +49,7 @@ class Served(NamedTuple):
     tunable: Family
     calls_at: Callable[[Any], Sequence[Call]]
     knows_strides: bool = True  # False if they show only once the layer has run
+    contest: Contest | None = None
 
 
 def declare(owner: Any, served: Served) -> None:

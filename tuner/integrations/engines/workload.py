@@ -9,7 +9,7 @@ from tuner.core.errors import summary
 from tuner.core.fields import next_power_of_two
 from tuner.core.key import Key
 from tuner.core.target import Target
-from tuner.integrations.engines.served import Served
+from tuner.integrations.engines.served import Contest, Served
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call
 from tuner.models.serving import Batch, Serving, doublings
@@ -27,23 +27,33 @@ class Workload:
     def __init__(self, layers: Iterable[Layer], target: Target) -> None:
         self._target = target
         self._kinds: dict[object, Layer] = {}  # layers that make the same calls count as one
+        self._contests: dict[object, list[Contest]] = defaultdict(list)
         for layer in layers:
             try:
                 probes = (_DECODE, _PROMPT) if _takes_batches(layer) else (1,)
-                kind = layer.limits, repr(list(map(layer.served.calls_at, probes)))
+                calls = repr(list(map(layer.served.calls_at, probes)))
             except Exception as error:
                 client.warn_once(f"a layer's calls are unknown: {summary(error)}")
                 continue
+            contest = layer.served.contest
+            kind = layer.limits, calls, contest and contest.incumbent
+            if contest is not None:
+                self._contests[kind].append(contest)
             before = self._kinds[kind].frequency if kind in self._kinds else 0
             self._kinds[kind] = layer._replace(frequency=before + layer.frequency)
 
-    def calls(self) -> Iterator[tuple[Family, Call]]:
+    def contests(self) -> list[tuple[Layer, list[Contest]]]:
+        """Each kind of layer that can run on the engine's kernel too, with those of its layers."""
+        return [(self._kinds[kind], contests) for kind, contests in self._contests.items()]
+
+    def calls(self, with_unwon: bool = False) -> Iterator[tuple[Family, Call]]:
         """Between them they have every binary. Attention's, the slowest to compile, are first."""
         for layer in sorted(self._kinds.values(), key=_takes_batches, reverse=True):
             if _takes_batches(layer):
                 steps: Iterable[int | Batch] = layer.limits.every_kind_of_batch()
             else:
-                steps = self._distinct_rows(layer)
+                contest = None if with_unwon else layer.served.contest
+                steps = [n for n in self._distinct_rows(layer) if not contest or contest.is_ours(n)]
             for step in steps:
                 for call in layer.served.calls_at(step):
                     yield layer.served.tunable, call
@@ -60,7 +70,7 @@ class Workload:
             else:
                 steps = [(common, limits.token_counts())]
             for weights, its_steps in steps:
-                for key, tokens in self._tokens_by_key(layer, its_steps).items():
+                for key, tokens in self.tokens_by_key(layer, its_steps).items():
                     weight = limits.weight(tunable.cost(key.bucket), tokens)
                     weights[key] += layer.frequency * weight  # type: ignore[assignment]
         return list(dict.fromkeys(key for each in (common, rare) for key, _ in each.most_common()))
@@ -71,11 +81,11 @@ class Workload:
         odd = [rows for rows in captured if rows % 8 and rows != next_power_of_two(rows)]
         for layer in self._kinds.values():
             for rows in () if _takes_batches(layer) else odd:
-                for key in self._tokens_by_key(layer, [rows]):
+                for key in self.tokens_by_key(layer, [rows]):
                     found[key].append(rows)
         return found
 
-    def _tokens_by_key(self, layer: Layer, steps: Iterable[int | Batch]) -> dict[Key, int]:
+    def tokens_by_key(self, layer: Layer, steps: Iterable[int | Batch]) -> dict[Key, int]:
         tunable, found = layer.served.tunable, {}
         for step in steps:
             for call in layer.served.calls_at(step):
@@ -88,7 +98,7 @@ class Workload:
         tunable, most = layer.served.tunable, layer.limits.max_num_batched_tokens
         tops = doublings(1, most)
         lasts = set(tops)
-        for key in self._tokens_by_key(layer, tops):
+        for key in self.tokens_by_key(layer, tops):
             for first, last, _ in client.current().site_of(tunable, key, self._target).overrides():
                 lasts |= {first - 1, last}
         return sorted({rows for last in lasts for rows in (last, last + 1) if 0 < rows <= most})

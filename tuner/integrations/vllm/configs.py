@@ -8,11 +8,14 @@ call further out. Only a winner of that very shape is given; otherwise vLLM's ow
 import inspect
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 from tuner import client
-from tuner.core.errors import summary
+from tuner.core.errors import BadInput, summary
+from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.integrations.engines.winners import own_winner
 from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE, VllmKernel
@@ -36,7 +39,8 @@ def serve_modular_moe(module: Any) -> None:
     def fields(given: Mapping[str, Any]) -> Fields | None:
         layer = given["self"]
         # Its subclasses emulate other formats, and LoRA launches with the same config.
-        if type(layer) is not experts or layer.moe_config.is_lora_enabled:
+        is_plain = type(layer) is experts or hasattr(layer, "contest")
+        if not is_plain or layer.moe_config.is_lora_enabled:
             return None
         quantized = layer.block_shape, layer.per_act_token_quant
         return _moe_fields(given, given["activation"].value, given["output"].dtype, *quantized)
@@ -73,6 +77,16 @@ def serve_block_gemm(module: Any) -> None:
     module.w8a8_triton_block_scaled_mm = _served(
         multiply, list(parameters), VLLM_LINEAR, fields, "B"
     )
+
+
+def moe_shape(experts: Any, layer: Any, rows: int) -> Shape | None:
+    """What a call of this layer will look up."""
+    given = {"w2": layer.w2_weight, "topk_ids": SimpleNamespace(shape=(rows, layer.top_k))}
+    quantized = experts.block_shape, experts.per_act_token_quant
+    fields = _moe_fields(given, layer.activation.value, layer.moe_config.in_dtype, *quantized)
+    with suppress(BadInput):
+        return VLLM_MOE.shape(fields) if fields and not layer.moe_config.is_lora_enabled else None
+    return None
 
 
 def _moe_fields(

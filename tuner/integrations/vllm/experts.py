@@ -1,22 +1,26 @@
 """`kernels.fused_moe` as experts of vLLM's modular MoE, which keeps routing and communication."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
+from vllm import __version__, envs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
-from tuner.integrations.engines.served import Served, call_of, with_rows
+from tuner.integrations.engines.incumbent import replaces
+from tuner.integrations.engines.served import Contest, Rivals, Served, call_of, with_rows
+from tuner.integrations.vllm import ENGINE
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.api import fused_moe
 from tuner.kernels.moe.tunable import TUNABLE
 from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.plan import Call, Operand
-from tuner.kernels.runtime.tensors import dtype_name, operand_of
+from tuner.kernels.runtime.tensors import dtype_name, is_interpreting, operand_of
 
-__all__ = ["TritonExperts", "TunerExperts", "problem"]
+__all__ = ["ContestedExperts", "TritonExperts", "TunerExperts", "problem"]
 
 _NOTHING = (0,)
 
@@ -60,26 +64,36 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
     ) -> Any:  # fmt: skip
         if getattr(self, "post_gemm2_hook", None) is not None:
             set_problem(self, "the model wants each expert's result apart")
-        if not problem_of(self):
-            # By now vLLM has put such weights on the input.
-            weighed = others["apply_router_weight_on_input"]
-            weights = torch.ones_like(topk_weights) if weighed else topk_weights
+        given = (
+            output, hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts,
+            expert_map,
+        )  # fmt: skip
+        if not self._routing:
+            self._routing = list(map(operand_of, (hidden_states, topk_weights, topk_ids)))
+        if not problem_of(self) and self._is_ours(len(hidden_states)):
             try:
-                if not self._routing:
-                    self._routing = list(map(operand_of, (hidden_states, weights, topk_ids)))
-                fused_moe(
-                    hidden_states, w1, w2, weights, topk_ids, out=output, activation=activation,
-                    expert_map=expert_map, **self._scales_and_biases(), **self._clamp(activation),
-                )  # fmt: skip
+                return self._apply_ours(*given, others["apply_router_weight_on_input"])
             except Exception as error:
                 fall_back(self, error)
-            else:
-                return None
-        others["workspace13"], others["workspace2"] = map(output.new_empty, self._stock_workspaces)
-        return super().apply(
-            output, hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts,
-            expert_map, **others,
+        return super().apply(*given, **others | self._workspaces(output))
+
+    def _is_ours(self, rows: int) -> bool:
+        return True
+
+    def _apply_ours(
+        self, output: Tensor, x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor,
+        activation: Any, _global_experts: int, expert_map: Tensor | None, is_weighed: bool,
+    ) -> None:  # fmt: skip
+        if is_weighed:  # by now vLLM has put the weights on the input
+            weights = torch.ones_like(weights)
+        fused_moe(
+            x, w1, w2, weights, ids, out=output, activation=activation, expert_map=expert_map,
+            **self._scales_and_biases(), **self._clamp(activation),
         )  # fmt: skip
+
+    def _workspaces(self, like: Tensor) -> dict[str, Tensor]:
+        first, second = map(like.new_empty, self._stock_workspaces)
+        return {"workspace13": first, "workspace2": second}
 
     def served(self, layer: Any) -> Served:
         def calls_at(rows: int) -> list[Call]:
@@ -111,3 +125,50 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
         if activation.value == "swigluoai_uninterleave":
             return {"gemm1_clamp_limit": limit, "gemm1_alpha": alpha, "gemm1_beta": beta}
         return {"gemm1_clamp_limit": limit} if activation.value == "silu" else {}
+
+
+class ContestedExperts(TunerExperts):
+    """In the place of vLLM's Triton kernel, which takes the same weights and so can keep sizes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, name = self.moe_config, f"vLLM {__version__}'s TritonExperts"
+        is_16_bit = self.quant_dtype is None and config.in_dtype != torch.float32
+        is_measured = is_16_bit or self.block_shape is not None or is_interpreting()
+        self._unraced = replaces(ENGINE, "moe", name, beaten_on=["sm_90"] * is_measured)
+        self._incumbent = name
+        self.contest: Contest | None = None  # it needs the layer
+
+    def _is_ours(self, rows: int) -> bool:
+        return self._unraced if self.contest is None else self.contest.is_ours(rows)
+
+    def served(self, layer: Any) -> Served:
+        if self.contest is None:
+            (experts, k, n), rivals_at = layer.w2_weight.shape, partial(self._rivals, layer)
+            label = f"{experts} x {n} x {k}"
+            self.contest = Contest(self._incumbent, label, self._unraced, rivals_at, is_triton=True)
+        return super().served(layer)._replace(contest=self.contest)
+
+    def _rivals(self, layer: Any, rows: int) -> Rivals:
+        w1, w2, experts = layer.w13_weight, layer.w2_weight, layer.global_num_experts
+        x = torch.randn(rows, w2.shape[1], dtype=self.moe_config.in_dtype, device=w2.device)
+        popularity = torch.randn(experts, device=x.device) / 2  # real routers are skewed
+        scores = (popularity + torch.randn(rows, experts, device=x.device)).softmax(-1)
+        weights, ids = scores.topk(layer.top_k)
+        given = (
+            torch.empty_like(x), x, w1, w2, weights, ids.int(), layer.activation, experts,
+            layer.expert_map,
+        )  # fmt: skip
+
+        def theirs() -> None:
+            sizes = rows, *w1.shape[1:], layer.top_k, experts, len(w1)
+            self.workspace_shapes(*sizes, None, layer.activation)
+            apply = TritonExperts.apply
+            if not (self.contest and self.contest.is_settled):  # a race reports no miss
+                apply = inspect.unwrap(apply)
+            apply(
+                self, *given, a1q_scale=None, a2_scale=self.a2_scale, expert_tokens_meta=None,
+                apply_router_weight_on_input=False, **self._workspaces(x),
+            )  # fmt: skip
+
+        return Rivals(partial(self._apply_ours, *given, False), theirs)

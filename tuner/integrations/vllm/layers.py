@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tuner.core.key import Key
+from tuner.core.target import Target
 from tuner.integrations.engines.fallback import problem_of
-from tuner.integrations.engines.served import Served, declared
+from tuner.integrations.engines.served import Contest, Served, declared
 from tuner.integrations.engines.workload import Layer
-from tuner.integrations.vllm import ENGINE, linear, vision
+from tuner.integrations.vllm import ENGINE, configs, linear, vision
+from tuner.integrations.vllm.compile_cache import separate_compile_cache
+from tuner.integrations.vllm.tunables import VLLM_MOE
 from tuner.models.serving import MAX_NUM_BATCHED_TOKENS, STEPS_PER_IMAGE, Serving
 
 _TOWER_ATTENTION = "MMEncoderAttention"
@@ -50,10 +54,35 @@ def served(layers: list[Found]) -> list[Layer]:
     return [Layer(each.served, *each[3:]) for each in layers if isinstance(each.served, Served)]
 
 
+def contested(layers: list[Found]) -> list[Found]:
+    return [each for each in layers if _contest_of(each)]
+
+
+def fix_graph(layers: list[Found], config: Any) -> None:
+    """Once the races are settled, and before torch.compile traces the model."""
+    routes = {linear.route(each.module) for each in contested(layers) if each.kind == "linear"}
+    separate_compile_cache(config, linear=sorted(routes))
+
+
+def own_keys(layers: list[Found], target: Target) -> list[Key]:
+    """Of experts that run on vLLM's Triton kernel, which takes configs. The most costly first."""
+    weights: dict[Key, float] = {}
+    for each in layers:
+        experts = experts_of(each.module) if each.kind == "moe" else None
+        for rows in each.limits.token_counts() if type(experts).__name__ == "TritonExperts" else ():
+            if shape := configs.moe_shape(experts, each.module, rows):
+                key = Key.of(VLLM_MOE, shape, target)
+                weights[key] = each.limits.weight(VLLM_MOE.cost(shape), rows)
+    return sorted(weights, key=weights.__getitem__, reverse=True)
+
+
 def describe(layers: list[Found]) -> Iterator[str]:
     problems: dict[str, Counter[str | None]] = defaultdict(Counter)
     for each in layers:
-        problems[each.kind][each.served if isinstance(each.served, str) else None] += 1
+        problem = each.served if isinstance(each.served, str) else None
+        if (contest := _contest_of(each)) and not contest.is_ever_ours:
+            problem = f"they use {contest.incumbent}"
+        problems[each.kind][problem] += 1
     for kind, counts in sorted(problems.items()):
         if kind.removeprefix("tower ") in ENGINE.parts:
             ours = counts.pop(None, 0)
@@ -70,6 +99,10 @@ def experts_of(layer: Any) -> Any:
 def class_names(value: Any) -> set[str]:
     """Classes are known by name, so that none is imported."""
     return {each.__name__ for each in type(value).__mro__}
+
+
+def _contest_of(layer: Found) -> Contest | None:
+    return layer.served.contest if isinstance(layer.served, Served) else None
 
 
 def _limits(config: Any) -> Serving:

@@ -1,12 +1,16 @@
-"""Steers vLLM's choice of attention backend and of experts to tuner's, where those can serve."""
+"""Steers vLLM's choice of attention backend and of experts to tuner's, where those should serve."""
 
 from collections.abc import Callable
 from copy import copy
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from tuner import client
 from tuner.core.errors import summary
+from tuner.integrations.engines.incumbent import replaces
+from tuner.integrations.vllm import ENGINE
+
+_MEASURED_HEADS = 128  # the widest on which docs/benchmarks.md has FlashAttention-3
 
 
 def prefer_our_attention(selector: Any) -> None:
@@ -14,24 +18,44 @@ def prefer_our_attention(selector: Any) -> None:
 
     @wraps(stock)
     def select(backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = _our_attention(attn_selector_config)
-        return ours or stock(backend, attn_selector_config, *args, **kwargs)
+        choose = partial(stock, backend, attn_selector_config, *args, **kwargs)
+        return _our_attention(attn_selector_config, choose) or choose()
 
     vars(select)["cache_clear"] = stock.cache_clear
     selector._cached_get_attn_backend = select
 
 
-def _our_attention(wanted: Any) -> Any:
+def _our_attention(wanted: Any, choose: Callable[[], Any]) -> Any:
     try:
         from tuner.integrations.vllm import attention
 
-        problem = attention.problem(wanted)
+        if (problem := attention.problem(wanted)) is None:
+            return attention.TunerAttentionBackend if _replaces_attention(wanted, choose) else None
     except Exception as error:
         problem = summary(error)
-    if problem is None:
-        return attention.TunerAttentionBackend
     _warn_fallback("attention", problem)
     return None
+
+
+def _replaces_attention(wanted: Any, choose: Callable[[], Any]) -> bool:
+    """A backend decides the cache's layout, so it is chosen once for all sizes."""
+    name = _incumbent("attention", lambda: choose().get_name())
+    has_fp8_cache = str(wanted.kv_cache_dtype).startswith("fp8")
+    is_measured = name == "FLASH_ATTN" and wanted.head_size <= _MEASURED_HEADS and not has_fp8_cache
+    return replaces(
+        ENGINE, "attention", name, beaten_on=["sm_90"] * is_measured,
+        is_slow_triton=name == "TRITON_ATTN",
+    )  # fmt: skip
+
+
+def _incumbent(part: str, name: Callable[[], str]) -> str | None:
+    """vLLM is not asked about a part that is forced, since its choice can change its settings."""
+    if part in ENGINE.forced:
+        return "vLLM's"
+    try:
+        return name()
+    except Exception:  # it has nothing, or what it has does not import
+        return None
 
 
 def prefer_our_experts(oracle: Any) -> None:
@@ -55,6 +79,12 @@ def _steered(select: Callable[..., Any], quantized: bool) -> Callable[..., Any]:
             config = copy(args[0] if args else others.pop(parameter))
             config.moe_backend = "triton"
             if (problem := experts.problem(config, quantized)) is None:
+                choose = cache(partial(select, *args, **kwargs))
+                name = _incumbent("moe", lambda: getattr(choose()[1], "__name__", "vLLM's"))
+                if name == experts.TritonExperts.__name__:
+                    return choose()[0], experts.ContestedExperts
+                if not replaces(ENGINE, "moe", name):
+                    return choose()
                 backend, chosen = select(config, *args[1:], **others)
                 if chosen is experts.TritonExperts:
                     return backend, experts.TunerExperts

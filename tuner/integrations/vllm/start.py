@@ -5,14 +5,13 @@ The engine calls each step on all ranks and waits for them, so the end of a step
 
 import logging
 import math
-import os
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from tuner.client import servers
 from tuner.integrations.engines import lifecycle
-from tuner.integrations.engines.engine import CONFIGS
 from tuner.integrations.vllm import ENGINE
+from tuner.integrations.vllm.compile_cache import separate_compile_cache
 
 if TYPE_CHECKING:
     from tuner.integrations.vllm.warm_up import WarmUp
@@ -38,7 +37,7 @@ def watch_workers(worker_base: Any) -> None:
 
     @wraps(stock)
     def init_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-        lifecycle.call_or_warn(_separate_compile_cache, self.vllm_config)
+        lifecycle.call_or_warn(separate_compile_cache, self.vllm_config)
         lifecycle.call_or_warn(_watch_steps, type(self.worker))
         lifecycle.hold_gpu(self.worker)
         return stock(self, *args, **kwargs)
@@ -68,16 +67,6 @@ def _watch_steps(worker_class: type) -> None:
             setattr(worker_class, name, wrap(getattr(worker_class, name)))
 
 
-def _separate_compile_cache(config: Any) -> None:
-    """vLLM caches torch.compile's work by its config, which so must tell whose kernels run."""
-    if not (replaced := sorted(ENGINE.parts - {CONFIGS})):
-        return
-    if isinstance(config.additional_config, dict):
-        config.additional_config["tuner"] = replaced
-    else:
-        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
-
-
 def _warm_up_of(worker: Any) -> "WarmUp":
     from tuner.integrations.vllm.warm_up import WarmUp
 
@@ -104,8 +93,9 @@ def _warmed_up(worker: Any) -> None:
     # An extensible cache takes the memory that was found free only in a step after this one.
     if not getattr(config.cache_config, "enable_extensible_kv_cache", False):
         lifecycle.release_gpu(worker)
-    servers.announce(str(config.model_config.served_model_name))
-    for line in (*_warm_up_of(worker).ready(), *lifecycle.describe_configs()):
+    verdicts = _warm_up_of(worker).ready()
+    servers.announce(str(config.model_config.served_model_name), verdicts)
+    for line in (*verdicts, *lifecycle.describe_configs()):
         _log(worker.rank, line)
 
 

@@ -10,10 +10,12 @@ from vllm.config import get_current_vllm_config_or_none
 from tuner import kernels
 from tuner.core.fields import next_power_of_two
 from tuner.integrations.engines.fallback import fall_back, problem_of
+from tuner.integrations.engines.incumbent import replaces
 from tuner.integrations.engines.served import Served, call_of, with_rows
+from tuner.integrations.vllm import ENGINE
 from tuner.kernels.attention.tunable import TUNABLE
 from tuner.kernels.runtime.plan import Call, Operand
-from tuner.kernels.runtime.tensors import dtype_name, operand_of
+from tuner.kernels.runtime.tensors import dtype_name, is_interpreting, operand_of
 from tuner.models.serving import Batch
 
 BACKEND = "TRITON_ATTN"  # models then prepare the offsets and the longest length
@@ -35,11 +37,18 @@ def prefer_triton(vision: Any) -> None:
     @wraps(stock)
     def select(*args: Any, **kwargs: Any) -> Any:
         # A backend that is asked for by name may bring offsets of another kind.
-        if kwargs.get("attn_backend_override") is None and _is_free_to_choose():
-            return vision.AttentionBackendEnum[BACKEND]
-        return stock(*args, **kwargs)
+        theirs = stock(*args, **kwargs)
+        is_free = kwargs.get("attn_backend_override") is None and _is_free_to_choose()
+        is_ours = is_free and _replaces(theirs.name)
+        return vision.AttentionBackendEnum[BACKEND] if is_ours else theirs
 
     vision._get_vit_attn_backend = select
+
+
+def _replaces(backend: str) -> bool:
+    """On Hopper, FlashAttention-3 is as fast in a tower. The interpreter has no chip to go by."""
+    name, is_slow = f"the towers' {backend}", backend == BACKEND
+    return is_interpreting() or replaces(ENGINE, "attention", name, is_slow_triton=is_slow)
 
 
 def _is_free_to_choose() -> bool:

@@ -1,13 +1,13 @@
 """What tuner does between the steps of a worker's start, so that no request waits for it."""
 
+import time
 import weakref
 from typing import Any
 
 import torch
 
 from tuner.core.target import CPU
-from tuner.integrations.engines import lifecycle, preparation
-from tuner.integrations.engines.incumbent import describe_verdicts
+from tuner.integrations.engines import incumbent, lifecycle, preparation, racing
 from tuner.integrations.engines.workload import Workload
 from tuner.integrations.vllm import ENGINE, layers
 from tuner.kernels.runtime import binaries, binding
@@ -35,17 +35,23 @@ class WarmUp:
         if self._is_tuned or not ENGINE.tuning_seconds:
             return
         self._is_tuned = True
-        worker, config = self._worker, self._worker.vllm_config
-        workload = Workload(layers.served(layers.layers_of(worker)), self._target)
+        worker, config, budget = self._worker, self._worker.vllm_config, ENGINE.tuning_seconds
+        deadline, found = time.monotonic() + budget, layers.layers_of(worker)
+        workload = self._workload(found)
+        keys = [*layers.own_keys(found, self._target), *workload.keys()]
         sizes = workload.sizes(config.compilation_config.cudagraph_capture_sizes or ())
         parallel = config.parallel_config
         ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-        if self._target != CPU:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
         lifecycle.release_gpu(worker)
-        preparation.tune(
-            workload.keys(), sizes, worker.device, ENGINE.tuning_seconds, ranks, self._log
-        )
+        seconds = budget - racing.reserve(workload, budget)
+        preparation.tune(keys, sizes, worker.device, seconds, ranks, self._log)
+        preparation.pin_new_winners()
+        if racing.pending(workload, budget):
+            if self._target != CPU and time.monotonic() < deadline:
+                contested = self._workload(layers.contested(found))
+                self._compilation.finish(contested.calls(with_unwon=True))
+            racing.run(workload, worker.device, budget, deadline)
 
     def start_compiling(self) -> None:
         """Before vLLM measures the free memory. The compilers run beside torch.compile."""
@@ -55,21 +61,30 @@ class WarmUp:
         if self._is_tuned:
             lifecycle.hold_gpu(self._worker)  # which waits until no timing worker is left
             preparation.pin_new_winners()
+        found = layers.layers_of(self._worker)
+        racing.settle(self._workload(found))
+        layers.fix_graph(found, self._worker.vllm_config)
         if self._target != CPU:
-            served = layers.served(layers.layers_of(self._worker))
-            known = [each for each in served if each.served.knows_strides]
-            self._compilation.start(Workload(known, self._target))
+            known = [each for each in layers.served(found) if each.served.knows_strides]
+            self._compilation.start(Workload(known, self._target).calls())
 
     def load_binaries(self) -> None:
         """Once the cache exists and each layer has run, and before graphs are captured."""
+        workload = self._workload(layers.layers_of(self._worker))
         lifecycle.call_or_warn(_warm_slot_mapping, self._worker.model_runner)
-        if self._target != CPU and (served := layers.served(layers.layers_of(self._worker))):
-            self._stand_ins = self._compilation.finish(Workload(served, self._target))
+        lifecycle.call_or_warn(racing.warm_incumbents, workload)
+        if self._target != CPU and (calls := list(workload.calls())):
+            self._stand_ins = self._compilation.finish(calls)
 
     def ready(self) -> list[str]:
         """From here on no config is waited for. Returns who serves what, and why."""
         binding.set_stand_ins(self._stand_ins)
-        return [*layers.describe(layers.layers_of(self._worker)), *describe_verdicts()]
+        lines = [*layers.describe(layers.layers_of(self._worker)), *incumbent.verdicts()]
+        incumbent.forget_verdicts()
+        return sorted(lines, key=lambda line: line.partition(":")[0])
+
+    def _workload(self, found: list[layers.Found]) -> Workload:
+        return Workload(layers.served(found), self._target)
 
 
 @torch.inference_mode()

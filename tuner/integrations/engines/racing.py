@@ -1,0 +1,124 @@
+"""Races tuner's winners against the engine's own kernel, on the loaded model's weights.
+
+It is done in the server, since only that can launch whatever the engine chose. Both sides are what
+it would launch anyway. The times are kept in the home, where all ranks and later starts read them.
+"""
+
+import gc
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tuner import client
+from tuner.core.home import write_atomically
+from tuner.core.key import Key, digest
+from tuner.integrations.engines.incumbent import note
+from tuner.integrations.engines.served import Contest
+from tuner.integrations.engines.workload import Workload
+from tuner.worker import measure
+
+_FOLDER = "races"
+_SHARE = 0.15  # of the time for tuning
+_MARGIN = 1.02  # by which a race must go against what serves without one
+
+
+class _Heat(NamedTuple):
+    """One bucket of the layers that make the same calls."""
+
+    contests: list[Contest]
+    key: Key
+    sizes: list[int]  # both ends, since an engine may change kernels in between
+    touched_bytes: float
+    record: Path | None  # None while tuner has no winner here
+
+
+def reserve(workload: Workload, seconds: float) -> float:
+    """Where measurements favour tuner's kernel, races get only what tuning leaves."""
+    is_needed = any(not contests[0].unraced for _, contests in workload.contests())
+    return _SHARE * seconds * is_needed
+
+
+def pending(workload: Workload, budget: float) -> bool:
+    """False once a start with this budget has run out of time."""
+    is_open = any(heat.record and not heat.record.exists() for heat in _heats(workload))
+    return is_open and not _attempt(workload, budget).exists()
+
+
+def run(workload: Workload, device: torch.device, budget: float, deadline: float) -> None:
+    """The smallest sizes first. Other ranks do the same, and each skips what another has done."""
+    client.current().home.folder(_FOLDER)
+    try:
+        for heat in sorted(_heats(workload), key=lambda heat: heat.sizes):
+            if heat.record and not heat.record.exists() and time.monotonic() < deadline:
+                times = {rows: _race(heat, rows, device) for rows in heat.sizes}
+                write_atomically(heat.record, json.dumps(times))
+    finally:
+        _attempt(workload, budget).touch()
+        measure.release()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def settle(workload: Workload) -> None:
+    """Give each layer the verdicts that are stored."""
+    for heat in _heats(workload):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            times = json.loads(heat.record.read_bytes()).values() if heat.record else ()
+            ratio = max(each["ours"] / each["theirs"] for each in times)
+            has_won = ratio < (_MARGIN if heat.contests[0].unraced else 1 / _MARGIN)
+            for each in heat.contests:
+                each.raced[heat.key.bucket["m"]] = has_won
+    for layer, (contest, *others) in workload.contests():
+        for each in (contest, *others):
+            each.is_settled = True
+        if raced := sorted(contest.raced.items()):
+            kept = ", ".join(str(top) for top, is_ours in raced if not is_ours)
+            race = f"{contest.incumbent} was raced in {len(raced)} buckets of {contest.label}"
+            outcome = f"keeps those of {kept} rows" if kept else "keeps none"
+            note(layer.served.part, f"{race}, and {outcome}")
+
+
+@torch.inference_mode()
+def warm_incumbents(workload: Workload) -> None:
+    """Triton specializes on multiples of 16, and engines change tiles between powers of two."""
+    for layer, (contest, *_) in workload.contests():
+        tops, most = layer.limits.token_counts(), layer.limits.max_num_batched_tokens
+        for rows in {n for top in tops for n in (top, top - 1, top // 2 + 1, top * 3 // 4)}:
+            if contest.is_triton and 0 < rows <= most and not contest.is_ours(rows):
+                contest.rivals_at(rows).theirs()
+
+
+def _heats(workload: Workload) -> Iterator[_Heat]:
+    session = client.current()
+    for layer, contests in workload.contests():
+        tunable, contest = layer.served.tunable, contests[0]
+        for key, top in workload.tokens_by_key(layer, layer.limits.token_counts()).items():
+            snapshot, sizes = session.snapshot(), sorted({tunable.low_end(key.bucket)["m"], top})
+            winner = snapshot.winner(key)
+            name = digest(key, winner, snapshot.overrides(key), contest.incumbent, sizes)
+            record = None if winner is None else session.home.root / _FOLDER / f"{name}.json"
+            yield _Heat(contests, key, sizes, tunable.cost(key.bucket).bytes, record)
+
+
+def _attempt(workload: Workload, budget: float) -> Path:
+    records = [heat.record for heat in _heats(workload)]
+    return client.current().home.root / _FOLDER / digest(records, budget)
+
+
+@torch.no_grad()
+def _race(heat: _Heat, rows: int, device: torch.device) -> dict[str, float]:
+    """The layers take turns, so that their weights are not in the cache."""
+    count = measure.cold_set_count(heat.touched_bytes, device.type)
+    rivals = [each.rivals_at(rows) for each in islice(cycle(heat.contests), count)]
+
+    def timer(calls: list[Callable[[], object]]) -> measure.Timer:
+        return measure.timer_for(lambda call: call(), calls, device.type)
+
+    ours, theirs = map(list, zip(*rivals, strict=True))
+    return measure.medians({"ours": timer(ours), "theirs": timer(theirs)})
