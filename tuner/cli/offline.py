@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tuner.cli.arguments import model_options, read_shapes, read_target, shape_arguments
+from tuner.cli.arguments import model_options, read_plan, read_shapes, read_target, shape_arguments
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.client.session import mode_from_environment
 from tuner.core.build import own_cache
@@ -19,7 +19,7 @@ from tuner.core.target import CPU, Target
 from tuner.daemon.cleanup import trim_cache
 from tuner.daemon.compilers import Compilers
 from tuner.devices import cached_devices
-from tuner.diagnosis.fit import Fit, check_fit
+from tuner.diagnosis.fit import Fit, check_fit, compile_steps
 from tuner.exchange.gpus import resolve_target
 from tuner.settings import Settings
 
@@ -85,9 +85,11 @@ def compile_ahead(
     mode_from_environment()
     home = Home.from_environment()
     _require_gpu(chip := read_target(target, home))
-    shapes = read_shapes(kernel, fields, **model)
+    plan = read_plan(**model) if kernel is None and model["model"] is not None else None
+    shapes = plan.shapes if plan else read_shapes(kernel, fields, **model)
     with closing(Compilers(Settings.load(home), own_cache())) as compilers:
         fits = check_fit(shapes, chip, compilers, every_binary=True)
+        compile_steps(plan.attention_steps() if plan else (), chip, compilers)
     if as_json:
         print_json([fit._asdict() for fit in fits])
     else:

@@ -1,7 +1,7 @@
 """Whether configs fit a chip, found by compiling them as an application's launch would."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -71,6 +71,21 @@ def check_fit(
             ]
             started.append((tunable, each, problem, work))
     return [_fit(*each) for each in started]
+
+
+def compile_steps(
+    steps: Sequence[tuple[Tunable, Shape]], target: Target, compilers: Compilers
+) -> None:
+    """In an engine's layouts. Lengths of keys are left out, since no binary depends on them."""
+    work = {}
+    for tunable, shape in steps:
+        site = client.current().site(tunable, shape, target)
+        config = site.choice().config
+        kind = config, shape_text({**shape, "kv_len": 0, "q_tokens": 0})
+        if config.backend == TRITON and kind not in work:
+            calls = tunable.likely_calls(shape, target)
+            work[kind] = [compilers.submit(site.key, config, call=call) for call in calls]
+    wait(each for futures in work.values() for each in futures)
 
 
 def _served(tunable: Tunable, site: client.Site, default: _Wanted) -> list[_Wanted]:

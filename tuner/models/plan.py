@@ -21,6 +21,7 @@ from tuner.models.serving import (
     MAX_NUM_BATCHED_TOKENS,
     MAX_NUM_SEQS,
     STEPS_PER_IMAGE,
+    Batch,
     Serving,
 )
 from tuner.models.source import load_config
@@ -50,10 +51,26 @@ class Launch(NamedTuple):
 class ModelPlan:
     launches: list[Launch]  # distinct; the most costly first, and those with a problem last
     uncovered: list[str]  # sentences
+    serving: Serving
 
     @property
     def shapes(self) -> list[tuple[Tunable, Shape]]:
         return [(launch.tunable, launch.shape) for launch in self.launches]
+
+    def attention_steps(self) -> list[tuple[Tunable, Shape]]:
+        """Every kind of batch for each attention that reads the cache. These are not buckets."""
+        varying = {*Batch._fields, "batch"}
+        layers = dict.fromkeys(
+            (tunable, tuple(field for field in shape.items() if field[0] not in varying))
+            for tunable, shape in self.shapes
+            if shape.get("page")
+        )
+        return [
+            (tunable, tunable.shape(dict(fields) | batch._asdict()))
+            for tunable, fields in layers
+            for batch in self.serving.every_kind_of_batch()
+            if batch.q_len <= batch.q_tokens
+        ]
 
     @property
     def unserved(self) -> Counter[str]:
@@ -132,7 +149,7 @@ def plan_model(
     uncovered = architecture.uncovered + calls.uncovered()
     planned = _on_vllms_kernels(calls) if engine else _on_ours(calls, forced, targets)
     launches = _rank(planned, serving, uncovered)
-    return ModelPlan(launches, list(dict.fromkeys(uncovered)))
+    return ModelPlan(launches, list(dict.fromkeys(uncovered)), serving)
 
 
 def _context(text: Section) -> int:

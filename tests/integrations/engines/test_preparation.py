@@ -30,12 +30,24 @@ def linear(n, k):
 
 
 @pytest.mark.slow
-def test_a_workload_has_the_binaries_of_any_step(site):
+def test_a_workload_has_the_binaries_of_any_step(site, tmp_path):
+    """And `tuner compile` asks for all those of attention."""
+    model = {
+        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 64, "vocab_size": 64,
+        "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 4,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(model))
     code = """
-import random
+import os, random
+from concurrent.futures import Future
+from types import SimpleNamespace
 from tuner import Target, client
 from tuner.core.fields import next_power_of_two
+from tuner.diagnosis.fit import compile_steps
+from tuner.kernels.attention import backend_rules
 from tuner.kernels.runtime.binaries import specializations
+from tuner.kernels.runtime.plan import Call
+from tuner.models import plan_model
 
 def experts(rows):
     return [call_of(
@@ -45,7 +57,7 @@ def experts(rows):
     )]
 
 def attention(batch):
-    cache = dense("bf16", 9, 16, 4, 128)
+    cache = dense("bf16", 9, 32, 4, 128)._replace(shape=(9, 16, 4, 128))
     return [call_of(
         ATTENTION, q=dense("bf16", batch.q_tokens, 32, 128), k=cache, v=cache,
         cu_seqlens_q=dense("i32", batch.seqs + 1), seqused_k=dense("i32", batch.seqs),
@@ -87,8 +99,24 @@ for target in map(Target.parse, ("sm_90:132", "gfx942:304")):
             (call,) = each.calls_at(batch if each.part == "attention" else batch.q_tokens)
             needed = binaries(each.tunable, call, target)
             assert needed <= known and needed & set(keys), (target, each.part, batch)
+
+asked = set()
+def submit(key, config, call):
+    call = ATTENTION.with_outputs(Call.from_json(call))
+    launches = specializations(ATTENTION.plan(call, config, target), call, target)
+    asked.update(each.signature for each in launches)
+    (done := Future()).set_result(None)
+    return done
+
+backend_rules.is_installed = lambda backend: True
+plan = plan_model(
+    os.environ["MODEL"], max_num_seqs=100, max_num_batched_tokens=6000, max_model_len=20000
+)
+compile_steps(plan.attention_steps(), target, SimpleNamespace(submit=submit))
+for call in workload.calls():
+    assert call[0] is not ATTENTION or binaries(*call, target) - asked <= set(keys), call
 """
-    site.python(LAYERS + code, TRITON_INTERPRET="0")
+    site.python(LAYERS + code, TRITON_INTERPRET="0", MODEL=str(tmp_path))
 
 
 @pytest.mark.slow
