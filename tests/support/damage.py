@@ -134,10 +134,11 @@ def make_template(home):
         pass
     os.waitpid(start(fill, home)[0], 0)
     assert forked(application, home) == (True, [])
-    report = Miss(KEYS[1], 1, cache="/nonexistent").encode()
+    # Not the revoked key: its job stays queued in a paused home, and a report waits for that.
+    report = Miss(KEYS[2], 1, cache="/nonexistent").encode()
     for path in (
-        home.folder("pending") / key_id(KEYS[1]) / "report.json",
-        recording_folder(home, KEYS[1]) / "miss.json",
+        home.folder("pending") / key_id(KEYS[2]) / "report.json",
+        recording_folder(home, KEYS[2]) / "miss.json",
     ):
         path.parent.mkdir(parents=True)
         path.write_text(report)
