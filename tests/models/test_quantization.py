@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from models.plans import MOE, TOWER, assert_tunable, layers, sizes
+from models.plans import MLA, MOE, TOWER, assert_tunable, layers, sizes
 
 from tuner.core.errors import BadInput
 from tuner.core.target import Target
@@ -109,6 +109,13 @@ def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quan
 
 def unserved(plan):
     return {layer for launch in plan.launches if launch.problem for layer in launch.layers}
+
+
+@pytest.mark.slow
+def test_mla_is_served_where_attention_is_forced(model):
+    path = model(**MLA)
+    assert unserved(plan_model(path)) >= {"MLA decode", "MLA prefill"}
+    assert not unserved(plan_model(path, forced=["attention"]))
 
 
 def test_tensor_parallelism_cuts_groups_of_int4(model):

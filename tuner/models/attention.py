@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import cdiv, dtype_field
-from tuner.models.calls import Calls
+from tuner.models.calls import UNLESS_FORCED, Calls
 from tuner.models.modules import Module, in_every_block
 from tuner.models.projections import Scope
 from tuner.models.serving import Batch
@@ -24,7 +24,7 @@ _MASKS = {
 _MAX_SERVED_HEAD_DIM = 512
 # The models that vLLM 0.24 knows to let an image's tokens attend to each other.
 _PREFIX_LMS = ("gemma3", "paligemma")
-_MLA_PROBLEM = "MLA stays on vLLM's kernels"
+_MLA_PROBLEM = UNLESS_FORCED["attention"]
 
 
 class Heads(NamedTuple):

@@ -13,6 +13,7 @@ from tuner.models.serving import Batch, Serving
 
 # Problems that end where the server is forced to take tuner's kernel.
 UNLESS_FORCED = {
+    "attention": "MLA stays on vLLM's kernels, unless TUNER_VLLM names attention",
     "linear": "quantized linear layers stay on vLLM's kernels, unless TUNER_VLLM names linear",
     "moe": "4-bit experts stay on vLLM's kernels, unless TUNER_VLLM names moe",
 }

@@ -21,6 +21,7 @@ QUANTS = {
     "compressed_nvfp4": NVFP4,
     "modelopt": NVFP4,
     "gpt_oss": ["moe mxfp4"],
+    "mla": ["linear nvfp4"],
     **{name: [f"linear {name}"] for name in ("fp8_tensor", "fp8_channel", "fp8_block")},
 }
 SPLIT_QUANTS = {
@@ -59,6 +60,8 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: 
     found, log = findings(start(server, *QUANTS, "choices"))
     assert_twins(found, QUANTS)
     assert found["gptq"]["compiled"] == found["fp8_tensor"]["compiled"] == [True]
+    # By [is causal, returns the log-sum-exp, reads the compressed cache, was foretold].
+    assert found["mla"]["calls"] == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 1, 1], [1, 1, 0, 1]]
     ours = {name for name, method in found["choices"].items() if "Tuner" in method}
     # Of the three, vLLM has a kernel that runs on this platform for AWQ alone.
     assert ours == {"large_groups", "unforced_gptq", "unforced_nvfp4"}

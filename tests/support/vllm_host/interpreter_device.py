@@ -17,7 +17,7 @@ class InterpreterPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        if attn_selector_config.head_size < 32:
+        if attn_selector_config.head_size < 32 or attn_selector_config.use_mla:
             raise ValueError("No valid attention backend found")
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 

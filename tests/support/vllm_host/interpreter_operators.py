@@ -3,7 +3,8 @@
 import torch
 from torch.nn import functional
 
-_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
+_NAMESPACES = ("_C", "_moe_C", "_C_cache_ops")
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in _NAMESPACES}
 
 
 def operator(library, schema):
@@ -68,3 +69,24 @@ def moe_align_block_size(ids, experts, block, order, owners, total, local, scatt
 @operator("_C", "(Tensor! out, Tensor x, Tensor scale, int[]? group=None) -> ()")
 def static_scaled_fp8_quant(out, x, scale, group=None):
     out.copy_((x.float() / scale).clamp(-448, 448))
+
+
+@operator(
+    "_C_cache_ops",
+    "(Tensor latent, Tensor rotary, Tensor! cache, Tensor slots, str dtype, Tensor scale,"
+    " bool unscaled=False) -> ()",
+)
+def concat_and_cache_mla(latent, rotary, cache, slots, dtype, scale, unscaled=False):
+    (rows,), page = torch.where(slots >= 0), cache.shape[1]
+    cache[slots[rows] // page, slots[rows] % page] = torch.cat([latent, rotary], -1)[rows]
+
+
+@operator(
+    "_C_cache_ops",
+    "(Tensor cache, Tensor! out, Tensor table, Tensor starts, Tensor owners, int tokens, str dtype,"
+    " Tensor scale, Tensor? firsts) -> ()",
+)
+def gather_and_maybe_dequant_cache(cache, out, table, starts, owners, tokens, dtype, scale, firsts):
+    seqs, page = owners[:tokens], cache.shape[1]
+    positions = torch.arange(tokens) - starts[seqs] + firsts[seqs]
+    out[:tokens] = cache[table[seqs, positions // page], positions % page]

@@ -12,11 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 # Every token takes every expert, so that no rounding can change a route.
 SIZES = {
     "vocab_size": 128, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 64, "num_experts_per_tok": 2,
+    "num_key_value_heads": 2, "max_position_embeddings": 128, "num_experts_per_tok": 2,
     "initializer_range": 0.1, "tie_word_embeddings": False,
 }  # fmt: skip
 QWEN = {"num_experts": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
 DENSE = {"intermediate_size": 256, "num_key_value_heads": 4}  # so that no block spans projections
+MLA = {
+    "intermediate_size": 64, "first_k_dense_replace": 1, "num_attention_heads": 2,
+    "num_key_value_heads": 2, "q_lora_rank": None, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128, "v_head_dim": 128, "n_routed_experts": 2,
+}  # fmt: skip
 GPT_OSS = {
     "num_local_experts": 2, "intermediate_size": 96, "head_dim": 64, "sliding_window": 16,
     "layer_types": ["sliding_attention"], "max_position_embeddings": 131072,
@@ -130,6 +135,7 @@ FORMATS = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": UNQUANTIZED[1:]},
         partial(nvfp4, True),
     ),
+    "mla": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, True)),
     "fp8_tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, partial(fp8, "tensor")),
     "fp8_channel": (
         compressed("float-quantized", _TOKENS, type="float", num_bits=8, strategy="channel"),
@@ -145,7 +151,7 @@ FORMATS = {
 def write(name, folder):
     """Returns the twin."""
     torch.manual_seed(0)
-    kinds = {"gpt_oss": ("gpt_oss", GPT_OSS), "fp8": ("qwen2", DENSE)}
+    kinds = {"gpt_oss": ("gpt_oss", GPT_OSS), "fp8": ("qwen2", DENSE), "mla": ("deepseek_v3", MLA)}
     kind, sizes = kinds.get("fp8" if "fp8" in name else name, ("qwen2_moe", QWEN))
     config = AutoConfig.for_model(kind, **SIZES | sizes)
     twin = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -156,7 +162,7 @@ def write(name, folder):
         settings, tensors = {"quant_method": "mxfp4"}, _gpt_oss_tensors(state)
     else:
         settings, quantize = FORMATS[name]
-        tensors = _qwen_tensors(state, quantize, has_packed_head=name == "modelopt")
+        tensors = _tensors_by_projection(state, quantize, has_packed_head="quant_algo" in settings)
     tensors = {key: value.contiguous().clone() for key, value in tensors.items()}
     save_file(tensors, Path(folder, "model.safetensors"))
     described = config.to_dict() | {"architectures": [type(twin).__name__]}
@@ -166,7 +172,7 @@ def write(name, folder):
     return twin
 
 
-def _qwen_tensors(state, quantize, has_packed_head):
+def _tensors_by_projection(state, quantize, has_packed_head):
     matrices, tensors = {}, {}
     for key, value in state.items():
         module, _, last = key.rpartition(".")
@@ -175,7 +181,9 @@ def _qwen_tensors(state, quantize, has_packed_head):
             for expert, both in enumerate(value):
                 for part, matrix in zip(parts, both.chunk(len(parts)), strict=True):
                     matrices[f"{module}.{expert}.{part}"] = matrix
-        elif key.endswith("_proj.weight") or (has_packed_head and module == "lm_head"):
+        elif key.endswith(("_proj.weight", "_mqa.weight")) or (
+            has_packed_head and module == "lm_head"
+        ):
             matrices[module] = value
         else:
             tensors[key] = value.bfloat16()

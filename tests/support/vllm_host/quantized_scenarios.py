@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from importlib.metadata import version
 from unittest.mock import patch
 
@@ -19,18 +20,27 @@ ACT_ORDER = compressed(
 )
 ON_GPU = torch.cuda.is_available()
 OPTIONS = {
-    "skip_tokenizer_init": True, "max_model_len": 64, "max_num_seqs": 2, "block_size": 16,
-    "kv_cache_memory_bytes": 2**21, "max_logprobs": 128,
+    "skip_tokenizer_init": True, "block_size": 16, "kv_cache_memory_bytes": 2**21,
+    "max_logprobs": 128,
 }  # fmt: skip
 if ON_GPU:
-    OPTIONS |= {"gpu_memory_utilization": 0.03, "max_num_batched_tokens": 64}
+    OPTIONS |= {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 64}
+    OPTIONS |= {"gpu_memory_utilization": 0.03}
 else:
+    OPTIONS |= {"max_model_len": 16, "max_num_seqs": 1, "max_num_batched_tokens": 4}
+    OPTIONS |= {"enforce_eager": True, "compilation_config": {"mode": 0, "custom_ops": ["none"]}}
     if version("vllm").startswith("0.24"):  # whose newer runner does not start on a CPU
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    OPTIONS |= {"max_num_seqs": 1, "max_num_batched_tokens": 4}
-    OPTIONS |= {"enforce_eager": True, "compilation_config": {"mode": 0, "custom_ops": ["none"]}}
 if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
     OPTIONS |= {"tensor_parallel_size": ranks, "distributed_executor_backend": "external_launcher"}
+
+
+class Unpinned(torch.overrides.TorchFunctionMode):
+    """vLLM pins the metadata of MLA's context, which only a GPU's driver can do."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return args[0] if func is torch.Tensor.pin_memory else func(*args, **kwargs)
 
 
 def serve(name):
@@ -48,7 +58,11 @@ def serve(name):
         temperature=0, max_tokens=2, logprobs=128, detokenize=False, ignore_eos=True
     )
     worst = 0
-    for result in engine.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling):
+    # MLA's prompt is longer than a step, so that it has a context to merge.
+    prompts = [*PROMPTS, list(range(3, 73 if ON_GPU else 9))] if name == "mla" else PROMPTS
+    with nullcontext() if ON_GPU or name != "mla" else Unpinned():
+        results = engine.generate([{"prompt_token_ids": each} for each in prompts], sampling)
+    for result in results:
         (answer,), given = result.outputs, result.prompt_token_ids
         logits = twin(torch.tensor([[*given, *answer.token_ids]])).logits[0, len(given) - 1 : -1]
         found = torch.tensor([[step[i].logprob for i in range(128)] for step in answer.logprobs])
@@ -58,7 +72,28 @@ def serve(name):
     found = {"error": worst, **layers}
     if name in ("gptq", "fp8_tensor") and not ON_GPU:
         (found["compiled"],) = engine.apply_model(compile_projection)
+    if name == "mla":
+        (found["calls"],) = engine.apply_model(attention_calls)
     return found
+
+
+def attention_calls(model):
+    """Whether each of MLA's calls was foretold, by [causal, returns the log-sum-exp, is paged]."""
+    from tuner.integrations.engines.served import declared
+    from tuner.models.serving import Serving
+
+    served = declared(model.model.layers[0].self_attn.mla_attn.mla_attn.impl)
+    sizes = (OPTIONS[name] for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"))
+    batches = Serving(1, False, *sizes, 16, 0, "", "", False).every_kind_of_batch()
+
+    def kind(call):
+        flags = call.options["causal"], call.options["return_softmax_lse"], call.options["v_in_k"]
+        bucket = served.tunable.bucket(served.tunable.shape_of(call))
+        return flags, str(bucket), [call.operands[name].strides for name in "qkv"]
+
+    told = [kind(call) for batch in batches for call in served.calls_at(batch)]
+    made = [kind(each._call) for each in served.tunable.operator.bindings.values()]
+    return sorted({(*each[0], each in told) for each in made if each[2][0][1] > 128})
 
 
 def describe(model):

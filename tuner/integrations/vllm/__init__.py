@@ -26,6 +26,10 @@ ENGINE = Engine(
             "vllm.v1.attention.selector": f"{__name__}.selection:prefer_our_attention",
             "vllm.model_executor.models.vision": f"{__name__}.vision:prefer_triton",
             f"{_LAYERS}.attention.mm_encoder_attention": f"{__name__}.vision:replace_triton",
+            f"{_LAYERS}.attention.mla_attention": f"{__name__}.mla_selection:declare_layers",
+            "vllm.v1.attention.backends.mla.prefill.selector": (
+                f"{__name__}.mla_selection:serve_prefill"
+            ),
         },
         "moe": {
             f"{_LAYERS}.fused_moe.oracle.unquantized": f"{__name__}.selection:prefer_our_experts",

@@ -30,7 +30,6 @@ _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 _INSISTING = {"DFlash2BeamDraftModel"}  # these raise under any backend named TRITON_ATTN
 # Flags of vLLM's selector. Its Triton backend may take these, and tuner's kernel does not.
 _UNSUPPORTED = {
-    "use_mla": "MLA",
     "use_mm_prefix": "images that attend to themselves inside a causal prompt",
     "use_rswa": "a window that keeps a prefix",
     "use_batch_invariant": "batch invariance",

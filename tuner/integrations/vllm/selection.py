@@ -8,7 +8,7 @@ from typing import Any
 from tuner import client
 from tuner.core.errors import summary
 from tuner.integrations.engines.incumbent import replaces
-from tuner.integrations.vllm import ENGINE
+from tuner.integrations.vllm import ENGINE, mla_selection
 
 _MEASURED_HEADS = 128  # the widest on which docs/benchmarks.md has FlashAttention-3
 
@@ -19,6 +19,8 @@ def prefer_our_attention(selector: Any) -> None:
     @wraps(stock)
     def select(backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> Any:
         choose = partial(stock, backend, attn_selector_config, *args, **kwargs)
+        if getattr(attn_selector_config, "use_mla", False):
+            return mla_selection.decode_backend(choose, attn_selector_config)
         return _our_attention(attn_selector_config, choose) or choose()
 
     vars(select)["cache_clear"] = stock.cache_clear
