@@ -53,7 +53,10 @@ def serve(name):
         load_general_plugins()
         model = type(twin).__name__
         ModelRegistry.register_model(model, ModelRegistry.models[model].load_model_cls())
-        engine = LLM(folder, dtype="bfloat16" if name == "gpt_oss" else "float16", **OPTIONS)
+        engine = LLM(
+            folder, dtype="bfloat16" if name == "gpt_oss" else "float16",
+            enable_expert_parallel=ranks > 1 and name == "modelopt", **OPTIONS,
+        )  # fmt: skip
     sampling = SamplingParams(
         temperature=0, max_tokens=2, logprobs=128, detokenize=False, ignore_eos=True
     )
