@@ -6,6 +6,7 @@ is imported. With a GPU, `TRITON_INTERPRET=1 pytest` tests the interpreter inste
 
 import os
 import re
+import signal
 import tempfile
 
 import pytest
@@ -23,6 +24,8 @@ os.environ["TUNER_HOME"] = _unused_home.name
 os.environ["TUNER_SHIPPED"] = "0"  # or what tests expect would depend on what has been measured
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

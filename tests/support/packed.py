@@ -44,7 +44,7 @@ def dequantized(codes, scales, zeros=None, scheme="int4", global_scale=None):
     values = torch.tensor(_E2M1, dtype=torch.float64, device=codes.device)[nibbles]
     if scheme == "mxfp4":
         return values * 2.0 ** (scales - 127)
-    return values * scales * torch.as_tensor(global_scale).double()[..., None, None]
+    return values * scales * torch.as_tensor(global_scale).to(values)[..., None, None]
 
 
 def weights(*arguments, **keywords):

@@ -109,8 +109,9 @@ def _check_database(home: Home) -> Iterator[Finding]:
                 found = f"another process keeps {file} locked"
                 yield Finding("database", "problem", found, "end that process")
                 return
+        is_current = schema.is_current(database)  # a server is first reached here
         yield Finding("database", "ok", database.name)
-        if schema.is_current(database) and (stamp := Feed(database).stamp())[1]:
+        if is_current and (stamp := Feed(database).stamp())[1]:
             served = snapshots_in(home.snapshots)[:1]
             if stamp not in map(stamp_of, served):
                 found = f"{home.snapshots} lacks the database's latest winners or bans"

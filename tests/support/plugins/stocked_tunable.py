@@ -42,7 +42,7 @@ class Stocked(Toy):
             os.kill(os.getpid(), signal.SIGSEGV)
         is_slow = tile == "slow" or (tile == "top" and len(x) <= 48)
         is_slow |= tile == "low" and len(x) > 44
-        time.sleep(0.06 if is_slow else 0.015 if config == STOCK else 0.001)
+        time.sleep(0.06 if is_slow else {"stock": 0.015, "top": 0.004}.get(tile, 0.001))
         return x if tile == "wrong" or (tile == "wrong_below" and len(x) < 64) else x + x
 
 
