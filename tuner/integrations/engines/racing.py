@@ -19,8 +19,10 @@ from tuner import client
 from tuner.core.home import write_atomically
 from tuner.core.key import Key, digest
 from tuner.integrations.engines.incumbent import note
-from tuner.integrations.engines.served import Contest
+from tuner.integrations.engines.served import Contest, Served
 from tuner.integrations.engines.workload import Workload
+from tuner.kernels.runtime.family import Family
+from tuner.kernels.runtime.plan import Call
 from tuner.worker import measure
 
 _FOLDER = "races"
@@ -31,10 +33,10 @@ _MARGIN = 1.02  # by which a race must go against what serves without one
 class _Heat(NamedTuple):
     """One bucket of the layers that make the same calls."""
 
+    served: Served
     contests: list[Contest]
     key: Key
     sizes: list[int]  # both ends, since an engine may change kernels in between
-    touched_bytes: float
     record: Path | None  # None while tuner has no winner here
 
 
@@ -44,10 +46,17 @@ def reserve(workload: Workload, seconds: float) -> float:
     return _SHARE * seconds * is_needed
 
 
-def pending(workload: Workload, budget: float) -> bool:
-    """False once a start with this budget has run out of time."""
-    is_open = any(heat.record and not heat.record.exists() for heat in _heats(workload))
-    return is_open and not _attempt(workload, budget).exists()
+def pending(workload: Workload, budget: float) -> list[tuple[Family, Call]]:
+    """Tuner's calls in the races still to be run, unless this budget has run out on them."""
+    if _attempt(workload, budget).exists():
+        return []
+    return [
+        (heat.served.tunable, call)
+        for heat in _heats(workload)
+        if heat.record and not heat.record.exists()
+        for rows in heat.sizes
+        for call in heat.served.calls_at(rows)
+    ]
 
 
 def run(workload: Workload, device: torch.device, budget: float, deadline: float) -> None:
@@ -103,7 +112,7 @@ def _heats(workload: Workload) -> Iterator[_Heat]:
             winner = snapshot.winner(key)
             name = digest(key, winner, snapshot.overrides(key), contest.incumbent, sizes)
             record = None if winner is None else session.home.root / _FOLDER / f"{name}.json"
-            yield _Heat(contests, key, sizes, tunable.cost(key.bucket).bytes, record)
+            yield _Heat(layer.served, contests, key, sizes, record)
 
 
 def _attempt(workload: Workload, budget: float) -> Path:
@@ -114,7 +123,7 @@ def _attempt(workload: Workload, budget: float) -> Path:
 @torch.no_grad()
 def _race(heat: _Heat, rows: int, device: torch.device) -> dict[str, float]:
     """The layers take turns, so that their weights are not in the cache."""
-    count = measure.cold_set_count(heat.touched_bytes, device.type)
+    count = measure.cold_set_count(heat.served.tunable.cost(heat.key.bucket).bytes, device.type)
     rivals = [each.rivals_at(rows) for each in islice(cycle(heat.contests), count)]
 
     def timer(calls: list[Callable[[], object]]) -> measure.Timer:

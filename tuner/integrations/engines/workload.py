@@ -46,13 +46,13 @@ class Workload:
         """Each kind of layer that can run on the engine's kernel too, with those of its layers."""
         return [(self._kinds[kind], contests) for kind, contests in self._contests.items()]
 
-    def calls(self, with_unwon: bool = False) -> Iterator[tuple[Family, Call]]:
+    def calls(self) -> Iterator[tuple[Family, Call]]:
         """Between them they have every binary. Attention's, the slowest to compile, are first."""
         for layer in sorted(self._kinds.values(), key=_takes_batches, reverse=True):
             if _takes_batches(layer):
                 steps: Iterable[int | Batch] = layer.limits.every_kind_of_batch()
             else:
-                contest = None if with_unwon else layer.served.contest
+                contest = layer.served.contest
                 steps = [n for n in self._distinct_rows(layer) if not contest or contest.is_ours(n)]
             for step in steps:
                 for call in layer.served.calls_at(step):

@@ -54,13 +54,10 @@ def served(layers: list[Found]) -> list[Layer]:
     return [Layer(each.served, *each[3:]) for each in layers if isinstance(each.served, Served)]
 
 
-def contested(layers: list[Found]) -> list[Found]:
-    return [each for each in layers if _contest_of(each)]
-
-
 def fix_graph(layers: list[Found], config: Any) -> None:
     """Once the races are settled, and before torch.compile traces the model."""
-    routes = {linear.route(each.module) for each in contested(layers) if each.kind == "linear"}
+    contested = (each for each in layers if each.kind == "linear" and _contest_of(each))
+    routes = {linear.route(each.module) for each in contested}
     separate_compile_cache(config, linear=sorted(routes))
 
 

@@ -47,10 +47,9 @@ class WarmUp:
         seconds = budget - racing.reserve(workload, budget)
         preparation.tune(keys, sizes, worker.device, seconds, ranks, self._log)
         preparation.pin_new_winners()
-        if racing.pending(workload, budget):
+        if calls := racing.pending(workload, budget):
             if self._target != CPU and time.monotonic() < deadline:
-                contested = self._workload(layers.contested(found))
-                self._compilation.finish(contested.calls(with_unwon=True))
+                self._compilation.finish(calls)
             racing.run(workload, worker.device, budget, deadline)
 
     def start_compiling(self) -> None:
