@@ -166,6 +166,9 @@ def choices():
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        found = {name: choices() if name == "choices" else serve(name) for name in sys.argv[1:]}
+    found = {}
+    for name in sys.argv[1:]:
+        with torch.no_grad():
+            found[name] = choices() if name == "choices" else serve(name)
+        print("\nDONE", name, found[name], flush=True)
     print("\nFOUND", json.dumps(found), flush=True)
