@@ -11,8 +11,9 @@ import pytest
 import torch
 from support.amdgcn import cases
 from support.amdgcn.process import CHIPS
+from support.moe import tiles
 
-from tuner import Target, kernels
+from tuner import Config, Target, TunerError, kernels
 from tuner.core import registry
 from tuner.kernels.quant.scheme import SCHEMES
 
@@ -98,3 +99,25 @@ def attend_at_the_end_of_a_large_cache(runtime, case):
 def test_a_cache_over_4_gib_gets_the_binary_and_the_result_of_a_small_one(card, arch):
     decode = next(case for case in cases.defaults(arch) if case.kernel == "attention")
     assert card.call(arch, attend_at_the_end_of_a_large_cache, decode) == (True, True)
+
+
+FP8_DOT = {"m": 16, "n": 64, "k": 128, "quant": "fp8_channel"}
+HEAD_80 = {"seqs": 1, "q_len": 20, "kv_len": 40, "heads": 1, "kv_heads": 1, "head_dim": 80}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fields", "tile"),
+    [("linear", FP8_DOT, {"block_k": 32}), ("attention", HEAD_80, {})],
+)
+def test_kpack_gives_way_where_a_dot_is_one_mfma_deep(card, kernel, fields, tile):
+    config = Config(block_m=32, block_n=32, num_warps=2, matrix_instr_nonkdim=16, kpack=2, **tile)
+    card.call("gfx942", check, cases.Case("gfx942", kernel, fields | {"dtype": "bf16"}, config))
+
+
+def test_a_binary_that_lacks_a_wait_for_lds_is_refused(card):
+    """LLVM drops it on the back edge of this persistent loop."""
+    sizes = {"m": 16, "experts": 3, "n": 144, "k": 272, "top_k": 2, "dtype": "bf16"}
+    config = tiles(block_m=32, swap=True, down_n=128, down_warps=8, down_resident=4, down_stages=2)
+    case = cases.Case("gfx1100", "moe", sizes | {"quant": "fp8_block"}, Config(config))
+    with pytest.raises(TunerError, match="store to LDS in flight"):
+        card.call(case.arch, check, case)

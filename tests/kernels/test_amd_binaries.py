@@ -13,7 +13,7 @@ from support.moe import assert_right, layer, qwen, tiles
 
 from tuner import Config, Target, kernels
 from tuner.core import registry
-from tuner.kernels.runtime.offline import release_problem
+from tuner.kernels.runtime.amdgcn import has_lds_race, release_problem
 from tuner.kernels.runtime.options import xcd_count
 
 MI300X, RX7900 = Target("gfx942", 304), Target("gfx1100", 96)
@@ -47,6 +47,23 @@ FAR_JUMP = ["s_add_u32 s0, s0, (.LBB0_1-.Lpost_getpc0)&4294967295", "s_setpc_b64
 def test_every_path_from_a_store_to_an_atomic_must_release_it(arch, lines, cause):
     problem = release_problem("\n\t".join([STORE, *lines, ATOMIC, "s_endpgm"]), arch)
     assert problem is None if cause is None else cause in problem
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_race"),
+    [
+        (["s_waitcnt vmcnt(0) lgkmcnt(0)"], False),
+        (["s_waitcnt vmcnt(0)"], True),
+        (["s_waitcnt lgkmcnt(1)"], True),
+        (["ds_load_b32 v0, v1", "s_waitcnt lgkmcnt(1)"], False),
+        (["s_cbranch_scc0 .LBB0_2", "s_waitcnt lgkmcnt(0)", ".LBB0_2:"], True),
+        (["s_wait_loadcnt_dscnt 0x300"], False),
+        (["s_wait_dscnt 0x1"], True),
+    ],
+)
+def test_a_store_to_lds_must_be_done_at_the_next_iteration_s_barrier(lines, is_race):
+    loop = [".LBB0_1:", BARRIER, "ds_store_b32 v0, v1", *lines, "s_cbranch_scc1 .LBB0_1"]
+    assert has_lds_race("\n\t".join([*loop, "s_endpgm"]), "gfx1100") == is_race
 
 
 # For each way to a binary, what refuses it, or the fences that it holds in inline assembly.

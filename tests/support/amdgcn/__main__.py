@@ -1,6 +1,7 @@
 """Checks many configs on the emulator. From tests/: python -m support.amdgcn --draws 300"""
 
 import argparse
+import re
 import sys
 from collections import Counter
 from itertools import islice
@@ -34,8 +35,9 @@ def main():
                 error, spills = process.call(case.arch, cases.check, case, seed=options.seed)
                 outcome, detail = "passed", f"error {error:.1e}, {spills} spills"
             except Exception as failure:
-                # The search drops a config that turns out too large for LDS.
-                is_unfit = type(failure).__name__ == "OutOfResources" and not case.is_default
+                # The search drops a config that is too large for LDS, or whose binary is refused.
+                is_dropped = re.search("^OutOfResources|LDS in flight", repr(failure))
+                is_unfit = is_dropped and not case.is_default
                 outcome, detail = "unfit" if is_unfit else "FAILED", repr(failure)[:500]
             outcomes[outcome] += 1
             print(f"{outcome}: {case}: {detail}", flush=True)

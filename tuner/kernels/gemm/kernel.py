@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tuner.core.dtypes import nbytes
 from tuner.core.fields import cdiv
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -276,7 +277,8 @@ def _tiled(
     }
     if of_w.scheme.on(target).is_widened:
         arguments["w"] = Pointer("w", as_bytes=True)
-    options = tiles.options(target, tiles.num_warps, tiles.num_stages)
+    k_bytes = nbytes(x.dtype, tiles.block_k)
+    options = tiles.options(target, tiles.num_warps, tiles.num_stages, k_bytes)
     launch = Launch(tiled_gemm, (count * tiles.split_k,), arguments, options)
     return Plan([launch], {"partials": partials}, count) if split else Plan([launch])
 

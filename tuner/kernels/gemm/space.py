@@ -54,7 +54,8 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
     config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
     if target.vendor != "nvidia":
-        return config.but(num_stages=2, num_warps=8 if _rows(shape) >= 128 else 4)
+        stages = 1 if is_rdna(target) and size == 4 else 2  # pipelined, that binary lacks a wait
+        return config.but(num_stages=stages, num_warps=8 if _rows(shape) >= 128 else 4)
     stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape, target)
     return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
 

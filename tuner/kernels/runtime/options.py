@@ -11,6 +11,7 @@ from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 
 _MAX_THREADS = 1024
+_MFMA_K_BYTES = 32  # at most, before gfx950
 _UNITS_PER_XCD = {"gfx942": (38, 20), "gfx950": (32,)}  # 20 on MI308X
 
 # What AMD's own tuned GEMMs use: the 16 x 16 MFMA, and reads of 16 bytes from LDS.
@@ -62,8 +63,11 @@ class TritonConfig:
         side = self.matrix_instr_nonkdim or largest
         return target.vendor == "amd" and warps * side * side > rows * columns
 
-    def options(self, target: Target, warps: int, stages: int) -> dict[str, Any]:
+    def options(self, target: Target, warps: int, stages: int, k_bytes: int = 0) -> dict[str, Any]:
         """Launch options. Each vendor's backend raises on the other's.
+
+        `k_bytes` is the least length of a row of any dot's first operand. Triton 3.6 compiles wrong
+        products if that is less than `kpack` MFMAs take.
 
         Where the target has dependent launch it is switched on, so the kernel must begin with
         `await_previous_kernel(DEPENDENT)`.
@@ -73,7 +77,8 @@ class TritonConfig:
             options["waves_per_eu"] = self.waves_per_eu
         if target.chip.matrix == "mfma":
             options["matrix_instr_nonkdim"] = self.matrix_instr_nonkdim
-            options["kpack"] = self.kpack if target.arch != "gfx950" else 1
+            is_packable = target.arch != "gfx950" and k_bytes >= self.kpack * _MFMA_K_BYTES
+            options["kpack"] = self.kpack if is_packable else 1
         return options
 
 

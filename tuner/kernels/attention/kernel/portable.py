@@ -5,6 +5,7 @@ import math
 import triton
 import triton.language as tl
 
+from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.attention.config import Tiles
@@ -238,6 +239,7 @@ def plan(
     }
     items = seqs if decodes else max_tiles(call, shape, tiles)
     grid = ((items + (math.ceil(programs) if split_kv else 0)) * kv_heads,)
-    options = tiles.options(target, tiles.num_warps, tiles.num_stages)
+    k_bytes = nbytes(shape["dtype"], min(tiles.block_n, c.K_REST or c.K_MAIN))
+    options = tiles.options(target, tiles.num_warps, tiles.num_stages, k_bytes)
     launch = Launch(attention_kernel, grid, arguments, options)
     return Plan([launch], scratch, 4 * cdiv(kv_heads * slots, 8)) if split_kv else Plan([launch])

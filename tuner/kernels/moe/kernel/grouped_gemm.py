@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tuner.core.dtypes import nbytes
 from tuner.core.fields import cdiv
 from tuner.kernels.moe.arguments import Layer
 from tuner.kernels.moe.config import Gemm, Tiles
@@ -379,7 +380,8 @@ def _launch(
         x_scale_stride=x.scale_strides[0], x_scale_k_stride=x.scale_strides[1],
         table=Pointer("table"), k=k, up_offset=layer.up_offset, C=constants,
     )  # fmt: skip
-    options = tiles.options(target, gemm.num_warps, gemm.num_stages)
+    k_bytes = nbytes(x.matrix.dtype, gemm.block_k)
+    options = tiles.options(target, gemm.num_warps, gemm.num_stages, k_bytes)
     chunk.launch(grouped_gemm, programs, options, **arguments)
 
 
