@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import BadInput, TunerError, quoted, summary
-from tuner.core.files import read_at_most
+from tuner.text import read_text
 
 MAX_CONFIG_BYTES = 16 * 2**20
 
@@ -60,7 +60,7 @@ class _NotCached(TunerError):
 
 def _read_object(path: Path) -> dict[str, Any]:
     try:
-        content = read_at_most(path, MAX_CONFIG_BYTES)
+        content = read_text(path, MAX_CONFIG_BYTES)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}") from None
     except BadInput as error:
