@@ -79,10 +79,8 @@ def test_a_miss_is_tuned_and_the_application_moves_to_the_precompiled_winner(sit
 
 @pytest.mark.slow
 def test_the_self_test_passes(site):
-    """Of one kernel, for the sake of time. TUNER_TEST_WHOLE_SELF_TEST=1 runs them all."""
-    only = "" if os.environ.get("TUNER_TEST_WHOLE_SELF_TEST") else "--only attention"
     site.configure(compile_workers=1)
-    report = site.json(f"doctor --self-test {only}")
+    report = site.json("doctor --self-test")
     (device,) = report["devices"]
     assert report["ok"] and device["target"] == "gfx942:8" and device["checks"]
     for check in device["checks"]:
