@@ -57,8 +57,9 @@ def assert_twins(found, quants):
 
 @pytest.mark.slow
 def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: F811
-    found, log = findings(start(server, *QUANTS, "choices"))
+    found, log = findings(start(server, *QUANTS, "declined", "choices"))
     assert_twins(found, QUANTS)
+    assert found["declined"]["error"] < 0.1
     assert found["gptq"]["compiled"] == found["fp8_tensor"]["compiled"] == [True]
     # By [is causal, returns the log-sum-exp, reads the compressed cache, was foretold].
     assert found["mla"]["calls"] == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 1, 1], [1, 1, 0, 1]]

@@ -137,6 +137,10 @@ FORMATS = {
     ),
     "mla": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, True)),
     "fp8_tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, partial(fp8, "tensor")),
+    "static_experts": (
+        {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": UNQUANTIZED},
+        partial(fp8, "tensor"),
+    ),
     "fp8_channel": (
         compressed("float-quantized", _TOKENS, type="float", num_bits=8, strategy="channel"),
         partial(fp8, "channel"),

@@ -80,6 +80,28 @@ def serve(name):
     return found
 
 
+def declined():
+    """fp8 experts with static scales at sizes that vLLM's kernel keeps. It must not synchronize."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    from tuner.integrations.vllm.experts import TritonExperts, TunerExperts
+
+    stock = TunerExperts.apply
+
+    def apply(*args, **kwargs):
+        with patch.object(torch.Tensor, "__bool__", side_effect=RuntimeError("read on the host")):
+            return stock(*args, **kwargs)
+
+    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    with (
+        patch.multiple(TunerExperts, apply=apply, _is_ours=lambda *_: False),
+        patch.object(TritonExperts, "_supports_quant_scheme", return_value=True),
+        patch.dict(OPTIONS, graphs if ON_GPU else {}),
+    ):
+        return serve("static_experts")
+
+
 def attention_calls(model):
     """Whether each of MLA's calls was foretold, by [causal, returns the log-sum-exp, is paged]."""
     from tuner.integrations.engines.served import declared
@@ -169,6 +191,6 @@ if __name__ == "__main__":
     found = {}
     for name in sys.argv[1:]:
         with torch.no_grad():
-            found[name] = choices() if name == "choices" else serve(name)
+            found[name] = globals()[name]() if name in ("choices", "declined") else serve(name)
         print("\nDONE", name, found[name], flush=True)
     print("\nFOUND", json.dumps(found), flush=True)

@@ -1,6 +1,7 @@
 """`kernels.fused_moe` as experts of vLLM's modular MoE, which keeps routing and communication."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm import __version__, envs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 from tuner.integrations.engines.fallback import fall_back, problem_of, set_problem
 from tuner.integrations.engines.incumbent import replaces
@@ -41,6 +43,8 @@ def problem(config: Any, quantized: bool) -> str | None:
 
 
 class TunerExperts(TritonExperts):  # type: ignore[misc]
+    _is_in_theirs = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._routing: list[Operand] = []  # x, the weights and the ids, as first seen
@@ -49,8 +53,8 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        """The kernel quantizes as it goes. Told so, vLLM's does too, should it have to step in."""
-        return self.quant_dtype is not None
+        """The kernel quantizes as it goes. vLLM's gets x quantized, as it usually does."""
+        return self.quant_dtype is not None and not self._is_in_theirs
 
     def workspace_shapes(self, *args: Any, **kwargs: Any) -> Any:
         """The kernel brings its own scratch, so that memory goes to the KV cache."""
@@ -75,7 +79,7 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
                 return self._apply_ours(*given, others["apply_router_weight_on_input"])
             except Exception as error:
                 fall_back(self, error)
-        return super().apply(*given, **others | self._workspaces(output))
+        return self._apply_theirs(TritonExperts.apply, *given, **others)
 
     def _is_ours(self, rows: int) -> bool:
         return True
@@ -91,9 +95,20 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
             **self._scales_and_biases(), **self._clamp(activation),
         )  # fmt: skip
 
-    def _workspaces(self, like: Tensor) -> dict[str, Tensor]:
-        first, second = map(like.new_empty, self._stock_workspaces)
-        return {"workspace13": first, "workspace2": second}
+    def _apply_theirs(
+        self, apply: Callable[..., Any], output: Tensor, x: Tensor, *given: Any, **others: Any
+    ) -> Any:
+        """Left to quantize, vLLM 0.24 reads a static scale on the host, which a capture forbids."""
+        others["workspace13"], others["workspace2"] = map(output.new_empty, self._stock_workspaces)
+        if self.quant_dtype is not None:
+            x, others["a1q_scale"] = moe_kernel_quantize_input(
+                x, self.a1_scale, self.quant_dtype, self.per_act_token_quant, self.block_shape
+            )
+        self._is_in_theirs = True
+        try:
+            return apply(self, output, x, *given, **others)
+        finally:
+            self._is_in_theirs = False
 
     def served(self, layer: Any) -> Served:
         def calls_at(rows: int) -> list[Call]:
@@ -166,9 +181,9 @@ class ContestedExperts(TunerExperts):
             apply = TritonExperts.apply
             if not (self.contest and self.contest.is_settled):  # a race reports no miss
                 apply = inspect.unwrap(apply)
-            apply(
-                self, *given, a1q_scale=None, a2_scale=self.a2_scale, expert_tokens_meta=None,
-                apply_router_weight_on_input=False, **self._workspaces(x),
+            self._apply_theirs(
+                apply, *given, a1q_scale=None, a2_scale=self.a2_scale, expert_tokens_meta=None,
+                apply_router_weight_on_input=False,
             )  # fmt: skip
 
         return Rivals(partial(self._apply_ours, *given, False), theirs)
