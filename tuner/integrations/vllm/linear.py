@@ -14,6 +14,7 @@ from tuner.integrations.engines.fallback import fall_back, problem_of
 from tuner.integrations.engines.incumbent import note, replaces
 from tuner.integrations.engines.served import Contest, Rivals, Served, call_of
 from tuner.integrations.vllm import ENGINE
+from tuner.integrations.vllm.projection import added_bias
 from tuner.kernels.gemm.api import linear
 from tuner.kernels.gemm.tunable import TUNABLE
 from tuner.kernels.runtime.plan import Call, Operand
@@ -41,11 +42,7 @@ def served(layer: Any) -> Served | str:
         return f"they use {type(layer.quant_method).__name__}"
     if not _is_matrix(w := layer.weight.data):
         return "their weight is no plain matrix"
-    # A layer that is split by rows adds its bias on one rank only.
-    is_added = not getattr(layer, "skip_bias_add", False) and not (
-        hasattr(layer, "input_is_parallel") and layer.tp_rank
-    )
-    bias = getattr(layer, "bias", None) if is_added else None
+    bias = added_bias(layer)
 
     def calls_at(rows: int) -> list[Call]:
         x = Operand.dense(dtype_name(w.dtype), rows, w.shape[1])

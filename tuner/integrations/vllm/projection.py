@@ -9,15 +9,19 @@ from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.tensors import dtype_name
 
 
+def added_bias(layer: Any) -> Any:
+    """What `apply` is given. A layer that is split by rows adds its bias on one rank only."""
+    is_left_to_rank_0 = hasattr(layer, "input_is_parallel") and layer.tp_rank
+    is_skipped = getattr(layer, "skip_bias_add", False) or is_left_to_rank_0
+    return None if is_skipped else getattr(layer, "bias", None)
+
+
 def declare_projection(layer: Any, weights: Callable[[], dict[str, Any]]) -> None:
     """`weights` gives the arguments of `linear` other than x and the bias."""
-    is_row_parallel = hasattr(layer, "input_is_parallel")  # then one rank adds the bias
-    adds_bias = not (getattr(layer, "skip_bias_add", False) or (is_row_parallel and layer.tp_rank))
 
     def calls_at(rows: int) -> list[Call]:
         given = weights()
         x = Operand.dense(dtype_name(layer.params_dtype), rows, given["w"].shape[-1])
-        bias = getattr(layer, "bias", None) if adds_bias else None
-        return [call_of(TUNABLE, x=x, bias=bias, **given)]
+        return [call_of(TUNABLE, x=x, bias=added_bias(layer), **given)]
 
     declare(layer, Served("linear", TUNABLE, calls_at))
