@@ -5,48 +5,26 @@
     tuner run --kernels -- python bench/vllm_agreement.py run config.json ours.pt
     python bench/vllm_agreement.py compare exact.pt stock.pt ours.pt
 
-Weights are random, the same in every run, and scaled as a trained model's are: vLLM's own dummy
-weights are so small that no layer would show in the result. Each request is forced along the same
-tokens. `run` saves the logits of every step, prompts and graph replays alike, or an encoder's
-embeddings. `compare` gives each file's error relative to the first.
+Unlike `tuner bench --model`, whose random weights it has, this holds both engines against float32,
+and takes an encoder. Each request is forced along the same tokens. `run` saves the logits of every
+step, prompts and graph replays alike, or an encoder's embeddings. `compare` gives each file's error
+relative to the first.
 """
 
 import argparse
 import json
 import os
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that batches are the same, and within reach
-}  # fmt: skip
+from tuner.benchmark.serving.compare import agreement
+from tuner.benchmark.serving.engine import IN_PROCESS, OFFLINE
+from tuner.benchmark.serving.weights import randomize
+
 LENGTHS, STEPS = (500, 300, 77, 64, 33, 17, 5), 8
-FP8_SPREAD = 48
-
-
-@torch.no_grad()
-def randomize(model: torch.nn.Module) -> None:
-    for name, weight in model.named_parameters():
-        generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-        drawn = torch.randn(weight.shape, generator=generator, device=weight.device)
-        if "weight_scale" in name:
-            drawn = (1 + drawn / 8).abs() / (FP8_SPREAD * (128 * weight.shape[-1]) ** 0.5)
-        elif weight.element_size() == 1:
-            drawn = (FP8_SPREAD * drawn).clamp(-240, 240)
-        elif weight.ndim > 1:
-            drawn *= 1 if "embed" in name else weight.shape[-1] ** -0.5
-        elif name.endswith(("weight", "bias")):
-            drawn = drawn / 8 + name.endswith("weight")
-        else:
-            continue
-        weight.data.copy_(drawn.bfloat16())
 
 
 def logits_of(engine: Any, prompts: list[dict[str, Any]]) -> torch.Tensor:
@@ -74,7 +52,7 @@ def logits_of(engine: Any, prompts: list[dict[str, Any]]) -> torch.Tensor:
 
 
 def run(given: argparse.Namespace) -> None:
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(OFFLINE | IN_PROCESS)
     from vllm import LLM
 
     config = json.loads(given.config.read_text()) | {"num_hidden_layers": given.layers}
@@ -96,7 +74,7 @@ def run(given: argparse.Namespace) -> None:
             attention_backend="TRITON_ATTN", kv_cache_memory_bytes=2**28,
             gpu_memory_utilization=0.05, **options,
         )  # fmt: skip
-        engine.apply_model(randomize)
+        engine.apply_model(lambda model: randomize(dict(model.named_parameters())))
         prompts = [
             {
                 "prompt_token_ids": [
@@ -116,13 +94,8 @@ def run(given: argparse.Namespace) -> None:
 def compare(given: argparse.Namespace) -> None:
     exact = torch.load(given.files[0])
     for path in given.files[1:]:
-        result = torch.load(path)
-        errors = (result - exact).norm(dim=-1) / exact.norm(dim=-1)
-        same = (result.argmax(-1) == exact.argmax(-1)).sum()
-        print(
-            f"{path.name} against {given.files[0].name}: median error {errors.median():.4f}, "
-            f"worst {errors.max():.4f}; the same largest entry in {same} of {len(exact)} rows"
-        )
+        found = agreement(torch.load(path).numpy(), exact.numpy())
+        print(f"{path.name} against {given.files[0].name}: {found}")
 
 
 def main() -> None:

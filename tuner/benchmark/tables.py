@@ -13,7 +13,7 @@ _CASE_HEADERS = {
     "moe": ("Model (experts, n, k, top-k)", "Tokens"),
 }
 _BLAS_LABELS = {"nvidia": "cuBLAS", "amd": "hipBLAS"}
-_WORD_COLUMNS = {"Batch", "Shape", "Source", "Backend", "Peer"}
+_WORD_COLUMNS = {"Batch", "Shape", "Source", "Backend", "Peer", "Measure"}
 
 
 class Table(NamedTuple):

@@ -109,6 +109,12 @@ def read_plan(model: str, targets: Sequence[Target] = (), **model_options: Any) 
     return plan
 
 
+def model_title(model: str) -> str:
+    """Without the folders above it, as a report is made to be passed on."""
+    path = Path(model).absolute()
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+
+
 def read_shapes(
     kernel: str | None, fields: Sequence[str], *, model: str | None = None, **model_options: Any
 ) -> list[tuple[Tunable, Shape]]:

@@ -3,10 +3,11 @@
 import json
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import click
 
@@ -16,7 +17,13 @@ from tuner.benchmark.peers import PEERS
 from tuner.benchmark.results import Results
 from tuner.benchmark.runner import Runner
 from tuner.benchmark.suite import Case
-from tuner.cli.arguments import read_shape, shape_arguments, write_output
+from tuner.cli.arguments import (
+    model_options,
+    read_shape,
+    refuse_model_options,
+    shape_arguments,
+    write_output,
+)
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.progress import shown_progress
 from tuner.cli.tune import unsupported
@@ -32,6 +39,7 @@ from tuner.db import Store
 from tuner.db.queue import State
 from tuner.devices import detect
 from tuner.diagnosis.software import version_of
+from tuner.report.comparison import HEADERS, Comparison
 from tuner.settings import Settings
 
 
@@ -42,6 +50,14 @@ from tuner.settings import Settings
     "--peer", "peers", multiple=True, type=click.Choice(list(PEERS), case_sensitive=False),
     help="Only beside this peer. By default, beside all that are installed.",
 )  # fmt: skip
+@model_options
+@click.option(
+    "--layers", type=int, metavar="N", help="Cut the model to N layers of random weights."
+)
+@click.option("--random-weights", is_flag=True, help="Read only the model's config.json.")
+@click.option(
+    "--engine-arg", multiple=True, metavar="NAME=VALUE", help="For vLLM's LLM(), in both engines."
+)
 @click.option("--tune", is_flag=True, help="First tune the shapes that have no winner.")
 @click.option("--tune-budget", metavar="TIME", help="Stop tuning after this long, such as 5m.")
 @click.option("--budget", metavar="TIME", help="Stop measuring after this long.")
@@ -55,16 +71,23 @@ def bench(
     fields: tuple[str, ...],
     only: tuple[str, ...],
     peers: tuple[str, ...],
+    model: str | None,
+    layers: int | None,
+    random_weights: bool,
+    engine_arg: tuple[str, ...],
     tune: bool,
     tune_budget: str | None,
     budget: str | None,
     output: Path | None,
     markdown: bool,
     as_json: bool,
+    **model_options: Any,
 ) -> None:
     """Time tuner's kernels beside the peers that are installed, on the suite or on one shape.
 
-    --only and --peer may be repeated. The first GPU is used.
+    With --model, time the installed vLLM with and without tuner.
+
+    --only, --peer and --engine-arg may be repeated. The first GPU is used.
     """
     if markdown and as_json:
         raise BadInput("give either --json or --markdown; --output saves JSON beside either")
@@ -74,6 +97,17 @@ def bench(
     seconds = read_seconds("--budget", budget)
     if output is not None:
         _require_writable(output)
+    if model is not None:
+        from tuner.cli import bench_model
+
+        _refuse_with_model({"a shape": kernel, "--only": only, "--peer": peers, "--budget": budget})
+        compared = bench_model.run(
+            model, layers, random_weights, engine_arg, model_options, tune_budget, tune, _versions()
+        )
+        _show_comparison(compared, output, markdown, as_json)
+        return
+    own = {"layers": layers, "random_weights": random_weights, "engine_arg": engine_arg or None}
+    refuse_model_options(model_options | own)
     home = Home.from_environment()
     settings = Settings.load(home)
     devices = chosen_devices(detect(), settings)
@@ -101,8 +135,24 @@ def bench(
     if as_json:
         print_json(results.to_json())
     elif results.rows:
-        _print(results, markdown)
+        _print(tables.tables(results), tables.notes(results), markdown)
     _conclude(results, len(cases), ending)
+
+
+def _refuse_with_model(given: Mapping[str, Any]) -> None:
+    if stray := next(filter(given.get, given), None):
+        raise BadInput(f"{stray} does not go with --model")
+
+
+def _show_comparison(found: Comparison, output: Path | None, markdown: bool, as_json: bool) -> None:
+    if as_json:
+        print_json(found.to_json())
+    else:
+        _print([tables.Table(HEADERS, found.rows())], found.notes(), markdown)
+    if output is not None:
+        write_output(output, [json.dumps(found.to_json(), indent=2), "\n"])
+    if found.problems:
+        raise TunerError("; ".join(found.problems))
 
 
 def _require_writable(path: Path) -> None:
@@ -171,14 +221,14 @@ def _measure(
             write_output(output, [json.dumps(results.to_json(), indent=2), "\n"])
 
 
-def _print(results: Results, markdown: bool) -> None:
-    for table in tables.tables(results):
+def _print(found: Iterable[tables.Table], notes: Iterable[str], markdown: bool) -> None:
+    for table in found:
         if markdown:
             click.echo(table.markdown())
         else:
             print_table(*table)
         click.echo()
-    for note in tables.notes(results):
+    for note in notes:
         say(f"- {note}" if markdown else note)
 
 

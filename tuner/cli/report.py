@@ -8,6 +8,7 @@ import click
 
 from tuner.cli.arguments import (
     model_options,
+    model_title,
     read_plan,
     read_target,
     refuse_model_options,
@@ -19,6 +20,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.db import Store
 from tuner.devices import cached_devices
+from tuner.report.comparison import latest
 from tuner.report.findings import gather
 from tuner.report.limits import peaks_of
 from tuner.report.page import render
@@ -62,12 +64,7 @@ def report(
         planned,
         lambda each: peaks_of(each, cached_devices(home), tflops, bandwidth),
     )
-    write_output(path, render(findings, model and _title(model), uncovered))
+    title = model and model_title(model)
+    write_output(path, render(findings, title, uncovered, latest(home, title, target)))
     if str(path) != "-":
         say(f"wrote {path}")
-
-
-def _title(model: str) -> str:
-    """Without the folders above it, as the page is made to be passed on."""
-    path = Path(model).absolute()
-    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")

@@ -9,6 +9,7 @@ import tuner
 from tuner.core.fields import shape_text
 from tuner.core.trial import Outcome
 from tuner.report import chart
+from tuner.report.comparison import HEADERS, Comparison
 from tuner.report.findings import MAX_REJECTIONS, Findings, mean_of
 
 _ABSENT = "–"
@@ -16,7 +17,10 @@ _PARTS_PER_PIECE = 500
 
 
 def render(
-    findings: Findings, model: str | None = None, uncovered: Sequence[str] = ()
+    findings: Findings,
+    model: str | None = None,
+    uncovered: Sequence[str] = (),
+    comparison: Comparison | None = None,
 ) -> Iterator[str]:
     """The page, piece by piece."""
     environment = Environment(
@@ -38,6 +42,8 @@ def render(
         found=findings,
         model=model,
         uncovered=uncovered,
+        comparison=comparison,
+        comparison_headers=HEADERS,
         rejected={name: count for name, count in outcomes.most_common() if name != Outcome.OK},
         trials=outcomes.total() - outcomes["revoked"],
         chart=chart,

@@ -1,0 +1,1 @@
+"""`tuner bench --model`: the installed vLLM with and without tuner, side by side."""

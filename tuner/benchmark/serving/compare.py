@@ -1,0 +1,146 @@
+"""Starts both engines, has them take turns, and holds their logits against each other."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuner.benchmark.serving.engine import Engine
+from tuner.benchmark.serving.traffic import WORKLOADS, Limits, Workload, probes
+from tuner.client.hold import Hold
+from tuner.core.errors import BadInput
+from tuner.core.home import Home
+from tuner.core.server_records import servers_in
+from tuner.core.target import CPU, Device
+from tuner.devices.activity import Monitor
+from tuner.integrations.engines.engine import TUNE
+from tuner.integrations.vllm import ENGINE
+from tuner.report.comparison import Agreement, Comparison, Measured, Round, Timing
+
+_ROUNDS, _INTERPRETER_ROUNDS = 4, 2
+_SHARE_OF_FREE_MEMORY = 0.45  # for each engine. The rest is for their contexts and graphs
+_INTERPRETER_CACHE_BYTES = 2**24
+
+
+def placement(devices: Sequence[Device], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that let two engines share these devices."""
+    if devices[0].target == CPU:
+        return {"kv_cache_memory_bytes": _INTERPRETER_CACHE_BYTES}
+    ranks = _ranks(arguments)
+    if ranks > len(devices):
+        raise BadInput(f"--tp {ranks} needs as many GPUs, and `tuner devices` lists {len(devices)}")
+    cards = (Monitor(device).read() for device in devices[:ranks])
+    free = [
+        each.free_bytes / each.total_bytes for each in cards if each.free_bytes and each.total_bytes
+    ]
+    return {"gpu_memory_utilization": _SHARE_OF_FREE_MEMORY * min(free, default=1.0)}
+
+
+def _ranks(arguments: Mapping[str, Any]) -> int:
+    ranks = arguments.get("tensor_parallel_size")
+    return ranks if isinstance(ranks, int) and ranks > 1 else 1
+
+
+def compare(
+    result: Comparison,
+    arguments: Mapping[str, Any],
+    device: Device,
+    home: Home,
+    folder: Path,
+    say: Callable[[str], None],
+) -> None:
+    """Fills in `result`. Tuner's engine goes first, so stock warms no compile cache for it."""
+    name = f"{result.model} (bench)"
+    options = {
+        **arguments,
+        "served_model_name": name,
+        "worker_extension_cls": "tuner.benchmark.serving.rank.Rank",
+    }
+    with ExitStack() as stack:
+        ours, stock = engines = [
+            stack.enter_context(closing(Engine(each, folder, environment, say)))
+            for each, environment in _environments(result, device, _ranks(arguments)).items()
+        ]
+        limits = _start(ours, options, result, say)
+        running = {each.name: each for each in servers_in(home) if each.running}
+        if server := running.get(name):
+            result.verdicts = server.verdicts
+        else:
+            result.problems.append("tuner's plugin did not take effect in vLLM")
+        hold = Hold(home)  # only now, as it would have kept the start from tuning
+        stack.callback(hold.release)
+        hold.acquire()
+        _start(stock, options, result, say)
+        result.limits = limits._asdict()
+        rounds = _INTERPRETER_ROUNDS if device.target == CPU else _ROUNDS
+        for count, workload in enumerate(WORKLOADS, 1):
+            say(f"[{count}/{len(WORKLOADS)}] {workload.name}")
+            result.workloads.append(_measure(engines, workload, limits, rounds))
+        _compare_logits(ours, stock, limits, result)
+
+
+def _environments(result: Comparison, device: Device, ranks: int) -> dict[str, dict[str, str]]:
+    shared = {"TRITON_INTERPRET": str(int(device.target == CPU))}
+    shared |= device.select if ranks == 1 else {}
+    ours = {ENGINE.variable: result.setting, "TUNER_MODE": "frozen"}
+    ours[TUNE] = f"{result.tuning_seconds:f}"
+    if url := os.environ.get("TUNER_DATABASE_URL"):  # other workers are not given it
+        ours["TUNER_DATABASE_URL"] = url
+    return {"tuner": shared | ours, "stock": shared | {ENGINE.variable: "off", "TUNER_MODE": "off"}}
+
+
+def _start(
+    engine: Engine, options: Mapping[str, Any], result: Comparison, say: Callable[[str], None]
+) -> Limits:
+    say(f"starting the {engine.name} engine")
+    reply = engine.call("start", "as it started", result.tuning_seconds, options=options)
+    result.start_seconds[engine.name] = reply["seconds"]
+    return Limits(*reply["limits"])
+
+
+def _measure(engines: Sequence[Engine], workload: Workload, limits: Limits, count: int) -> Measured:
+    rounds: dict[str, list[Round]] = {engine.name: [] for engine in engines}
+    for round_ in range(count):
+        requests = workload.requests(limits, round_)
+        for engine in engines[:: -1 if round_ % 2 else 1]:  # the second finds the GPU warmer
+            reply = engine.call("generate", f"in the workload {workload.name}", requests=requests)
+            rounds[engine.name].append(Round(**reply))
+    prompt, new = sum(len(r.prompt) for r in requests), sum(r.new_tokens for r in requests)
+    timings = {name: Timing.of(each, prompt + new) for name, each in rounds.items()}
+    return Measured(workload.name, len(requests), prompt, new, **timings)
+
+
+def _compare_logits(ours: Engine, stock: Engine, limits: Limits, result: Comparison) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {engine: f"{folder}/{engine.name}.npy" for engine in (ours, stock)}
+        our_weights, their_weights = (
+            engine.call("save_logits", "on the logits", requests=probes(limits), path=path)
+            for engine, path in paths.items()
+        )
+        found, expected = map(np.load, paths.values())
+    if our_weights != their_weights:
+        problem = "the engines lay their random weights out differently; use real ones"
+    elif found.shape != expected.shape:
+        problem = "the engines made different batches"
+    elif not np.isfinite(expected).any() or np.isnan(expected).any():
+        problem = "stock's are not finite"
+    elif (np.isfinite(found) != np.isfinite(expected)).any():
+        problem = "tuner's are not finite"
+    else:
+        result.agreement = agreement(found, expected)
+        return
+    result.problems.append(f"the logits cannot be compared: {problem}")
+
+
+def agreement(found: NDArray[Any], expected: NDArray[Any]) -> Agreement:
+    """Tokens that the model masks with -inf are left out of the errors."""
+    same = int((found.argmax(-1) == expected.argmax(-1)).sum())
+    found, expected = (np.where(np.isneginf(expected), 0, each) for each in (found, expected))
+    norms = np.maximum(np.linalg.norm(expected, axis=-1), np.finfo(np.float32).tiny)
+    errors = np.linalg.norm(found - expected, axis=-1) / norms
+    return Agreement(len(errors), same, float(np.median(errors)), float(errors.max()))

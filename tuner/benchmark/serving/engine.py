@@ -1,0 +1,89 @@
+"""The command's side of an engine's process."""
+
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from tuner.core.errors import TunerError
+from tuner.daemon.process import OUT_OF_MEMORY, DidNotStart, Killed, Worker, WorkerLost
+
+# Without these, vLLM sends usage statistics, and looks for a route out and for FlashInfer's server.
+OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
+    "FLASHINFER_CUBINS_REPOSITORY": "file:///dev/null",
+}  # fmt: skip
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # so that every run makes the same batches
+
+_HUNG_SECONDS, _POLL_SECONDS = 3600.0, 0.5
+_NO_ROOM = re.compile(
+    f"{OUT_OF_MEMORY.pattern}|No available memory for the cache|larger than the available KV"
+    "|less than desired GPU memory",
+    re.IGNORECASE,
+)
+_ERROR = re.compile(r"\b\w+(?:Error|Exception): .*")
+_OWN_LINE = re.compile(r"(?:^|\] )(tuner: .*)")
+
+
+class Engine:
+    def __init__(
+        self, name: str, folder: Path, environment: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
+        """`say` gets tuner's lines of the engine's log, as they come."""
+        self.name, self._say, self._log = name, say, folder / f"{name}.log"
+        self._log.touch()
+        self._reader = self._log.open(errors="replace")
+        self._caller = ThreadPoolExecutor(1)
+        self._worker = Worker(
+            "tuner.benchmark.serving.worker", str(self._log),
+            environment={**OFFLINE, **IN_PROCESS, "PYTHONUNBUFFERED": "1", **environment},
+        )  # fmt: skip
+
+    def close(self) -> None:
+        """Ends its ranks, compilers and tuning too."""
+        self._worker.stop()
+        self._caller.shutdown(wait=False)
+        self._reader.close()
+
+    def call(self, method: str, doing: str, grace: float = 0.0, **arguments: Any) -> dict[str, Any]:
+        pending = self._caller.submit(self._worker.call, method, _HUNG_SECONDS + grace, **arguments)
+        lines: list[str] = []
+        while not wait([pending], _POLL_SECONDS).done:
+            lines += self._follow()
+        lines += self._follow()
+        try:
+            reply = pending.result()
+        except DidNotStart as error:
+            cause = str(error).partition("did not start: ")[2]
+            raise TunerError(f"vLLM cannot be imported: {cause}") from None
+        except Killed:
+            raise self._failure(f"was killed {doing}", "from outside, or for host memory") from None
+        except WorkerLost as lost:
+            raise self._failure(f"{lost.outcome} {doing}", str(lost), *_errors(lines)) from None
+        if "failure" in reply:
+            # A rank's own error is only in the log.
+            causes = [each for each in _errors(lines) if each[:40] != reply["failure"][:40]]
+            raise self._failure(f"failed {doing}", reply["failure"], *causes)
+        return reply
+
+    def _follow(self) -> list[str]:
+        lines = self._reader.readlines()
+        for found in filter(None, map(_OWN_LINE.search, lines)):
+            self._say(found[1])
+        return lines
+
+    def _failure(self, what: str, *causes: str) -> TunerError:
+        where = f"Its log is {self._log}"
+        if cause := next(filter(_NO_ROOM.search, causes), None):
+            return TunerError(
+                "the GPU lacks room for two engines: stop what else runs there, or lower --layers, "
+                f"--max-model-len or --max-num-seqs. The {self.name} engine said: {cause}. {where}"
+            )
+        cause = "; ".join(dict.fromkeys((causes[0], causes[-1])))
+        return TunerError(f"the {self.name} engine {what}: {cause}. {where}")
+
+
+def _errors(lines: list[str]) -> list[str]:
+    return [found[0][:300] for found in map(_ERROR.search, lines) if found]
