@@ -17,6 +17,7 @@ from tuner.core.errors import BadInput
 from tuner.core.home import Home
 from tuner.core.server_records import servers_in
 from tuner.core.target import CPU, Device
+from tuner.devices import blind_environment
 from tuner.devices.activity import Monitor
 from tuner.integrations.engines.engine import TUNE
 from tuner.integrations.vllm import ENGINE
@@ -85,8 +86,10 @@ def compare(
 
 
 def _environments(result: Comparison, device: Device, ranks: int) -> dict[str, dict[str, str]]:
-    shared = {"TRITON_INTERPRET": str(int(device.target == CPU))}
-    shared |= device.select if ranks == 1 else {}
+    if device.target == CPU:
+        shared = blind_environment() | {"TRITON_INTERPRET": "1"}
+    else:
+        shared = (device.select if ranks == 1 else {}) | {"TRITON_INTERPRET": "0"}
     ours = {ENGINE.variable: result.setting, "TUNER_MODE": "frozen"}
     ours[TUNE] = f"{result.tuning_seconds:f}"
     if url := os.environ.get("TUNER_DATABASE_URL"):  # other workers are not given it
