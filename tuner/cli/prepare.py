@@ -70,7 +70,8 @@ def tune(
                     sizes={key: sizes[key] for key in needed if sizes[key]}, precompile=False,
                 )  # fmt: skip
             needed = foreground.unfinished(store, keys)
-            write_atomically(record, json.dumps([budget, len(needed)]))
+            if len(keys) - len(needed) > before:  # else the GPU may have been held throughout
+                write_atomically(record, json.dumps([budget, len(needed)]))
         else:
             store.publisher.publish()  # a start that was killed has not
     rest = "; a longer time goes on with the others" if needed else ""

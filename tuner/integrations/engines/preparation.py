@@ -121,5 +121,8 @@ class Compilation:
 
     def _wait(self) -> None:
         child, self._child = self._child, None
-        if child is not None:
-            child.wait(self._log)
+        try:
+            if child is not None:
+                child.wait(self._log)
+        except TunerError as error:  # what it did compile is still loaded
+            self._log(f"compiling ended early, since {error}")

@@ -20,15 +20,12 @@ from tuner.integrations.vllm.checkpoints import Format
 
 # vLLM's kernels that tuner's replaces unasked, by a word in their names.
 _NOT_RUNNING = ("Emulation", "Marlin") if torch.version.hip else ("Emulation",)
-_SLOW_TRITON: tuple[str, ...] = ()  # those that the portable kernel beats twofold on Hopper
 
 
 def _replaces(part: str, incumbent: str | None) -> bool:
     """`incumbent` is the class that vLLM would run, or None if it has none."""
-    if incumbent is None or any(word in incumbent for word in _NOT_RUNNING):
-        return replaces(ENGINE, part, None)
-    is_slow = any(word in incumbent for word in _SLOW_TRITON)
-    return replaces(ENGINE, part, incumbent, is_slow_triton=is_slow)
+    is_running = incumbent and not any(word in incumbent for word in _NOT_RUNNING)
+    return replaces(ENGINE, part, incumbent if is_running else None)
 
 
 def serve_linears(module: Any) -> None:
