@@ -69,9 +69,9 @@ def test_shapes_that_cannot_be_tuned_here_are_named(site, model):
 
 
 def test_plan_names_what_it_leaves_out_beside_its_data(site, model):
-    path = model(quantization_config={"quant_method": "gptq"})
+    path = model(quantization_config={"quant_method": "gptq", "bits": 3})
     shown = site.run("plan --all --target sm_90:132 --max-model-len 1K --model", path)
-    assert "int4 (gptq)" in shown.stderr
+    assert "int3 (gptq)" in shown.stderr
     assert "q_len=1 kv_len=1024 " in shown.stdout
 
 

@@ -104,7 +104,7 @@ def test_its_other_files_are_read(home):
     assert Miss.decode(spooled.read_bytes()) == Miss(SPOOLED, 1)
     assert Miss.decode(pending.read_bytes()) == Miss(PENDING, 3, None, "/nonexistent/triton-cache")
     configs = {key: {tuner.Config(LINEAR["config"])} for key in (key_of(LINEAR), PENDING)}
-    assert server_records.servers_in(home) == [("released-server", False, 1, configs)]
+    assert server_records.servers_in(home) == [("released-server", False, 1, configs, [])]
     assert Settings.load(home).trials == 3
 
 
