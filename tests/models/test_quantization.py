@@ -104,7 +104,7 @@ def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quan
     assert unserved(plan_model(path, forced=["linear"])) == {"experts"}
     assert unserved(plan_model(path, forced=["moe"])) == {"qkv_proj", "o_proj"}
     on_amd = plan_model(path, targets=[Target.parse("gfx942:304")])
-    assert bool(unserved(on_amd)) == (quant != "nvfp4")
+    assert bool(unserved(on_amd)) == (not quant.startswith(("nvfp4", "int4")))
 
 
 def unserved(plan):

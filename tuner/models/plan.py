@@ -11,7 +11,7 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, Size, dtype_field
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
-from tuner.kernels.quant.scheme import FP8_BLOCK, NVFP4, SCHEMES
+from tuner.kernels.quant.scheme import FP8_BLOCK, INT4_SCHEMES, NVFP4, SCHEMES
 from tuner.models.architecture import read_architecture
 from tuner.models.calls import UNLESS_FORCED, Call, Calls
 from tuner.models.config import Section
@@ -30,7 +30,8 @@ from tuner.models.walk import add_model
 _UNSTATED_CONTEXT = 2048
 _MAX_DRAFT_TOKENS = 256
 _MIN_BF16_CAPABILITY = 80
-_SERVED_UNASKED = {"amd": (NVFP4.name,)}  # by vendor, where vLLM would only emulate
+# By vendor: where vLLM would only emulate the format, or run its slow Triton kernels.
+_SERVED_UNASKED = {"amd": [scheme.name for scheme in (NVFP4, *INT4_SCHEMES)]}
 
 
 class Launch(NamedTuple):

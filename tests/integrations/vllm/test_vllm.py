@@ -272,6 +272,18 @@ def test_only_a_part_that_is_named_replaces_an_unmeasured_kernel(site):
     assert site.python(code, TUNER_VLLM="moe").stdout == forced
 
 
+@pytest.mark.slow
+def test_only_vllms_triton_int4_kernels_are_replaced_unasked(site):
+    code = """
+        import sys, types
+        sys.modules["vllm"] = types.SimpleNamespace(envs=None)
+        from tuner.integrations.vllm.quantized import _replaces
+        for name in ("TritonW4A16", "RDNA3W4A16", "Machete"):
+            print(_replaces("linear", f"{name}LinearKernel"))
+    """
+    assert site.python(code, TUNER_VLLM="kernels").stdout.split() == ["True", "False", "False"]
+
+
 def test_which_parts_are_asked_for():
     parts_in = ENGINE.parts_in
     assert parts_in("") == parts_in(" Configs ") == {"configs"}

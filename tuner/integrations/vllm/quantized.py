@@ -20,12 +20,18 @@ from tuner.integrations.vllm.checkpoints import Format
 
 # vLLM's kernels that tuner's replaces unasked, by a word in their names.
 _NOT_RUNNING = ("Emulation", "Marlin") if torch.version.hip else ("Emulation",)
+# vLLM's Triton int4 kernels. On an H200, each case took at least 2.5 times as long as our default.
+_SLOW_TRITON = (
+    "TritonW4A16LinearKernel", "TritonWNA16Experts", "MoeWNA16Method",
+    "CompressedTensorsWNA16MoEMethod",
+)  # fmt: skip
 
 
 def _replaces(part: str, incumbent: str | None) -> bool:
     """`incumbent` is the class that vLLM would run, or None if it has none."""
     is_running = incumbent and not any(word in incumbent for word in _NOT_RUNNING)
-    return replaces(ENGINE, part, incumbent if is_running else None)
+    running = incumbent if is_running else None
+    return replaces(ENGINE, part, running, is_slow_triton=running in _SLOW_TRITON)
 
 
 def serve_linears(module: Any) -> None:
