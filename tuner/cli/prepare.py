@@ -70,8 +70,7 @@ def tune(
                     sizes={key: sizes[key] for key in needed if sizes[key]}, precompile=False,
                 )  # fmt: skip
             needed = foreground.unfinished(store, keys)
-            if len(keys) - len(needed) > before:  # else the GPU may have been held throughout
-                write_atomically(record, json.dumps([budget, len(needed)]))
+            write_atomically(record, json.dumps([budget, len(needed)]))
         else:
             store.publisher.publish()  # a start that was killed has not
     rest = "; a longer time goes on with the others" if needed else ""
