@@ -100,11 +100,11 @@ def _layers():
     for quant in SCHEMES:
         types, step = {"quant": quant, "dtype": "bf16"}, getattr(SCHEMES[quant], "group", 0) or 16
         for m, (n, k) in product((3, 24, 48, 4096), ((896, 4864), (28672, 4096))):
-            small = {"m": min(m, 150), "n": 272, "k": 640}
+            small = {"m": min(m, 150), "n": 272, "k": 768}
             yield _Layer("linear", {"m": m, "n": n, "k": k, **types}, small, {"k": 512 + step})
         for m in (1, 16, 128, 4096):
             fields = {"m": m, "experts": 128, "n": 384, "k": 4096, "top_k": 8, **types}
-            small = {"m": min(m, 90), "experts": 3, "n": 256, "k": 256, "top_k": 2}
+            small = {"m": min(m, 90), "experts": 3, "n": 384, "k": 256, "top_k": 2}
             yield _Layer("moe", fields, small, {"n": 128 + step, "k": 256 + step})
     for kv_dtype, heads in product(("bf16", "fp8"), _HEADS):
         types = {"kv_dtype": kv_dtype, "dtype": "bf16"}
