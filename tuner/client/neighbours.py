@@ -129,7 +129,7 @@ def sizes_of(shape: Shape, bucketed: list[str]) -> _Sizes:
     return [(name, size, name in bucketed) for name, size in shape.items() if type(size) is int]
 
 
-def distance(sizes: _Sizes, other: Shape) -> float | None:
+def distance(sizes: _Sizes, other: Shape, max_ratio: float = math.inf) -> float | None:
     """In doublings, those of a bucketed size counting twice. None if too far to borrow from."""
     product = 1.0
     for name, size, is_bucketed in sizes:
@@ -139,4 +139,6 @@ def distance(sizes: _Sizes, other: Shape) -> float | None:
             if is_bucketed and ratio > _MAX_BATCH_RATIO and large > _FEW_ROWS * _MAX_BATCH_RATIO:
                 return None
             product *= ratio * ratio if is_bucketed else ratio
+            if product > max_ratio:
+                return None
     return math.log2(product)

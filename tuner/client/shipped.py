@@ -48,8 +48,8 @@ def candidates(
     seen: set[Config] = set()
     space, bucket = None, key.bucket
     # The merge is stable, so a local winner goes before a shipped one that is as near.
-    local, shipped = winners.by_distance(tunable, key), _near_shipped(tunable, key)
-    for each in heapq.merge(local, shipped, key=itemgetter(0)):
+    local, shipped = winners.by_distance(tunable, key), _near_shipped(tunable, key, bucket)
+    for each in heapq.merge(local, shipped, key=itemgetter(0)) if shipped else local:
         if each.config in seen:
             continue
         if only_trusted and not (each.is_own or tunable.trusts_winner_of(bucket, each.shape)):
@@ -66,13 +66,12 @@ def _space_of(tunable: Tunable, key: Key) -> Space:
         return Space({})
 
 
-def _near_shipped(tunable: Tunable, key: Key) -> list[Candidate]:
+def _near_shipped(tunable: Tunable, key: Key, shape: Shape) -> list[Candidate]:
     if _variable("TUNER_SHIPPED") in ("0", "false", "no", "off"):
         return []
-    shape, found = key.bucket, []
-    sizes = sizes_of(shape, bucketed_fields(tunable))
+    sizes, found = sizes_of(shape, bucketed_fields(tunable)), []
     for other, config, overrides in _alike(FOLDER, key.target, key.kernel, tuple(words_of(shape))):
-        if (apart := distance(sizes, other)) is not None and apart <= _MAX_DISTANCE:
+        if (apart := distance(sizes, other, 2**_MAX_DISTANCE)) is not None:
             is_own = not apart and all(other.get(name, its) == its for name, its in shape.items())
             found.append(Candidate(apart, config, is_own, other, overrides if is_own else ()))
     if found and _variable("TUNER_BACKENDS") == TRITON:

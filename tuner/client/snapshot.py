@@ -76,7 +76,7 @@ class Snapshot(WinnerIndex):
         return self.path is None
 
     def winner(self, key: Key) -> Config | None:
-        return next(iter(self._configs("winners", key)), None)
+        return None if self.is_empty else next(iter(self._configs("winners", key)), None)
 
     def overrides(self, key: Key) -> Overrides:
         query = "SELECT overrides FROM winners WHERE id = ?"

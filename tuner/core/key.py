@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from functools import cache
+from copy import copy
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tuner.core.build import triton_build
@@ -12,6 +13,7 @@ from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode
+_loads = lru_cache(64)(json.loads)  # a miss asks several times
 
 
 class Key(NamedTuple):
@@ -28,7 +30,7 @@ class Key(NamedTuple):
 
     @property
     def bucket(self) -> Shape:
-        shape: Shape = json.loads(self.shape)
+        shape: Shape = copy(_loads(self.shape))
         return shape
 
     @property

@@ -264,7 +264,9 @@ def _tiled(
         "w_k_stride": w.strides[1],
         "out_row_stride": out.strides[0],
         "out_n_stride": out.strides[1],
-        "C": _constants(tiles, target)._replace(
+        "C": _constants(
+            tiles,
+            target,
             SPLIT_K=tiles.split_k,
             SWAP=tiles.swap,
             TMA=tiles.schedule != "pointers",
@@ -309,8 +311,9 @@ def _common_arguments(call: Call, x_name: str, tiles: Tiles) -> dict[str, Any]:
     }
 
 
-def _constants(tiles: Tiles, target: Target) -> Constants:
-    return Constants(tiles.block_m, tiles.block_n, tiles.block_k, target.has_dependent_launch)
+def _constants(tiles: Tiles, target: Target, **others: Any) -> Constants:
+    blocks = tiles.block_m, tiles.block_n, tiles.block_k
+    return Constants(*blocks, target.has_dependent_launch, **others)
 
 
 def _tile_count(out: Operand, tiles: Tiles) -> int:

@@ -1,13 +1,14 @@
 """The default of `linear`, and where the search looks for better."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import SCHEDULES, Tiles
-from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import operand_bytes, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
@@ -52,12 +53,15 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     block_k = max(block_k, scheme_of(shape).min_block_k)
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     starved = 2 * tiles <= target.units and shape["k"] >= 8 * block_k
-    config = _config(target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1)
-    if target.vendor != "nvidia":
+    if target.vendor == "nvidia":
+        stage_bytes = tile_bytes(shape, target, block_m, block_n, block_k)
+        stages = min(target.chip.shared_bytes // stage_bytes, 4)
+    else:
         stages = 1 if is_rdna(target) and size == 4 else 2  # pipelined, that binary lacks a wait
-        return config.but(num_stages=stages, num_warps=8 if _rows(shape) >= 128 else 4)
-    stages = target.chip.shared_bytes // Tiles.read(config).stage_bytes(shape, target)
-    return config.but(num_stages=min(stages, 4), num_warps=8 if block_m == 128 else 4)
+    return _config(
+        target, block_m, block_n, block_k, swap=skinny, split_k=4 if starved else 1,
+        num_warps=8 if _rows(shape) >= 128 else 4, num_stages=stages,
+    )  # fmt: skip
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
@@ -201,6 +205,7 @@ def _rows(shape: Shape) -> int:
     return max(next_power_of_two(shape["m"]), 16)
 
 
+@lru_cache(1024, typed=True)  # a miss then finds its config parsed and hashed
 def _config(target: Target, block_m: int, block_n: int, block_k: int, **others: Any) -> Config:
     plain = {"split_k": 1, "swap": False, "schedule": "pointers", "num_warps": 4, "num_stages": 2}
     blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k}

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,18 @@ class Placeholder:
         operand = buffers[pointer.name]
         aligned = operand.aligned and nbytes(operand.dtype, pointer.offset) % 16 == 0
         huge = target.vendor == "amd" and (pointer.unbounded or operand.nbytes >= _INT32_END)
-        dtype = tl.uint8 if pointer.as_bytes else getattr(tl, DTYPES[operand.dtype].triton)
-        return cls(dtype, aligned, huge)
+        return _placeholder("u8" if pointer.as_bytes else operand.dtype, aligned, huge)
 
     def data_ptr(self) -> int:
         return 0 if self.aligned else 1
 
     def ptr_range(self) -> int:
         return _INT32_END if self.huge else 0
+
+
+@cache
+def _placeholder(dtype: str, aligned: bool, huge: bool) -> Placeholder:
+    return Placeholder(getattr(tl, DTYPES[dtype].triton), aligned, huge)
 
 
 class Specialization:

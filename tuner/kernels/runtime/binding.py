@@ -105,8 +105,9 @@ class Binding(Selector):
 
     def may_load(self, config: Config) -> bool:
         """A library makes its handle in a thread's first call, which a graph capture forbids."""
-        is_warm = hasattr(_warm_libraries, f"{config.backend} {self._device}")
-        return config.backend == TRITON or is_warm or self.may_switch()
+        if config.backend == TRITON:
+            return True
+        return hasattr(_warm_libraries, f"{config.backend} {self._device}") or self.may_switch()
 
     def reject(self, config: Config, error: Exception) -> None:
         super().reject(config, error)

@@ -53,7 +53,7 @@ class Family(PlannedTunable):
         return import_closure(self._name_of("kernel"), file)
 
     def plan(self, call: Call, config: Config, target: Target) -> Plan:
-        plan: Plan = self._module("kernel").plan(call, config, target)
+        plan: Plan = self._kernel.plan(call, config, target)
         return plan
 
     def inputs(self, shape: Shape, device: str) -> Any:
@@ -77,6 +77,10 @@ class Family(PlannedTunable):
             if hasattr(value, "packing"):
                 arguments |= {name: value.data, f"{name}_packing": value.packing}
         return arguments
+
+    @cached_property
+    def _kernel(self) -> Any:
+        return self._module("kernel")
 
     def _module(self, name: str) -> Any:
         return import_module(self._name_of(name))

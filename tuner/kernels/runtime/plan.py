@@ -6,6 +6,7 @@ a compile worker that has no GPU, and `tuner check` all arrive at the very same 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import mul
 from typing import Any, NamedTuple
 
 from tuner.core.dtypes import nbytes
@@ -39,7 +40,7 @@ class Operand(NamedTuple):
         """Elements from the first to the last."""
         if 0 in self.shape:
             return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def nbytes(self) -> int:
