@@ -135,10 +135,8 @@ class Binding(Selector):
 
     def _launcher_of(self, config: Config) -> Any:
         """None for a backend other than Triton. Raises if the config cannot serve this call."""
-        if problem := self.tunable.problem(config, self._shape, self.target):
-            raise Unfit(problem)
+        self.tunable.require_fit(self._call, self._shape, config, self.target)
         if config.backend != TRITON:
-            self.tunable.check_backend(self._call, config, self.target)
             return None
         with client.fork_guard():  # a child would wait for ever for a module half imported
             from tuner.kernels.runtime.launcher import launcher_for

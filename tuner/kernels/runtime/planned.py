@@ -9,7 +9,7 @@ from tuner.core.fields import Shape
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Tunable
-from tuner.kernels.runtime.plan import Call, Operand, Output, Plan
+from tuner.kernels.runtime.plan import Call, Operand, Output, Plan, Unfit
 
 
 class PlannedTunable(Tunable):
@@ -64,6 +64,13 @@ class PlannedTunable(Tunable):
         except BadInput as error:
             return str(error)
         return None
+
+    def require_fit(self, call: Call, shape: Shape, config: Config, target: Target) -> None:
+        """Raise Unfit if the kernel's rules forbid `config`, or its library cannot serve `call`."""
+        if problem := self.problem(config, shape, target):
+            raise Unfit(problem)
+        if config.backend != TRITON:
+            self.check_backend(call, config, target)
 
     def shape_of(self, call: Call) -> Shape:
         for name in self.Tensors._fields:

@@ -43,10 +43,10 @@ class _Forecast(Selector):
 
     def _launcher_of(self, config: Config) -> Launcher | None:
         tunable, call, target = self.tunable, self.call, self.target
-        if problem := self.rejected.get(config) or tunable.problem(config, self._shape, target):
+        if problem := self.rejected.get(config):
             raise Unfit(problem)
+        tunable.require_fit(call, self._shape, config, target)
         if config.backend != TRITON:
-            tunable.check_backend(call, config, target)
             return None
         plan = tunable.plan(call, config, target)
         return Launcher(plan, call, tunable.Tensors._fields, target, self._device)
