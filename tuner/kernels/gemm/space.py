@@ -118,9 +118,10 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     scheme = scheme_of(shape)
     promotes = scheme.quantizes_activations or tiles.late_scales
     accumulators = tiles.block_m * tiles.block_n * (1 + promotes)
-    tile = PackedTile(*(getattr(tiles, name) for name in PackedTile._fields))
-    if scheme.is_packed and not is_promising(tile, scheme, target):
-        return False
+    if scheme.is_packed:
+        tile = PackedTile(*(getattr(tiles, name) for name in PackedTile._fields))
+        if not is_promising(tile, scheme, target):
+            return False
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
         tiles.stage_bytes(shape, target) * buffers <= target.chip.shared_bytes
