@@ -89,8 +89,12 @@ def _spent(record: Path, untuned: int) -> float:
 def _end_with_server() -> None:
     """A rank outlives a front end that is killed, and would go on tuning for nobody."""
     pid = os.environ.get(SERVER_PID)
-    if any(str(each.pid) == pid for each in psutil.Process().parents()):
-        while any(str(each.pid) == pid for each in psutil.Process().parents()):
+
+    def is_ancestor() -> bool:
+        return any(str(each.pid) == pid for each in psutil.Process().parents())
+
+    if is_ancestor():
+        while is_ancestor():
             time.sleep(_WATCH_SECONDS)
         os._exit(1)
 

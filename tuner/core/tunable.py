@@ -123,7 +123,7 @@ class Tunable(ABC):
         return None
 
     def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
-        """Whether the winner of `other` is a safer choice for `bucket` than `stock` is."""
+        """Whether the winner of `other` is a safer choice for `bucket` than the library."""
         return other == bucket
 
     @property
