@@ -52,6 +52,7 @@ def test_every_kernel_compiles_under_jit_hooks_which_still_fire():
     cases = [
         (qwen(1), tokenwise("joined", up_n=4, down_n=4)),
         (qwen(16), tiles()),
+        ({**qwen(16), "quant": "mxfp4"}, tiles()),
         (qwen(4096), streamed(block_m=64, width=128)),
     ]
     done = subprocess.run(

@@ -15,7 +15,7 @@ from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.kernel.fp8 import BLOCK, quantize, widen_fp8
-from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
+from tuner.kernels.quant.kernel.packed import PackedConstants, packed_constants, packed_mainloop
 from tuner.kernels.quant.scheme import UNQUANTIZED, Scales, packing_of
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
@@ -49,16 +49,7 @@ class Constants(NamedTuple):
     INT64_OFFSETS: bool = False
     BLOCK_SCALED: bool = False
     XCDS: int = 1
-    # Of packed weights: see `packed_constants`.
-    CODES: str = ""
-    GROUP: int = 0
-    SCALE_K: int = 0
-    VENDOR: str = ""
-    SCALES: str = ""
-    ZEROS: bool = False
-    STRIDED: bool = False
-    LATE_SCALES: bool = False
-    ROUNDS_TO_BF16: bool = False
+    PACKED: PackedConstants | str = ""
 
 
 @triton.jit
@@ -142,7 +133,7 @@ def tiled_gemm(
         (split + 1) * k_tiles // C.SPLIT_K * C.BLOCK_K,
     )
 
-    if C.CODES != "":
+    if C.PACKED != "":
         x_ptrs, w_rows = x + offs_m[:, None] * x_row_stride, tl.minimum(offs_n, n - 1)
         acc = packed_mainloop(
             x_ptrs, offs_m[:, None] < m, x_k_stride, w, w_rows, n, start, end, k, C
@@ -274,7 +265,7 @@ def _tiled(
             INT64_OFFSETS=any(operand.span >= 2**31 for operand in call.operands.values()),
             BLOCK_SCALED=of_w.scheme.block is not None,
             XCDS=xcd_count(target),
-            **packed_constants(packing, *tile, tiles.late_scales, target) if packing else {},
+            PACKED=packed_constants(packing, *tile, tiles.late_scales, target) if packing else "",
         ),
     }
     if of_w.scheme.on(target).is_widened:

@@ -21,7 +21,7 @@ from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_and_scale_arguments
 from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activation_constants
 from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8, widen_fp8
-from tuner.kernels.quant.kernel.packed import packed_constants, packed_mainloop
+from tuner.kernels.quant.kernel.packed import PackedConstants, packed_constants, packed_mainloop
 from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme, packing_of, weight_shape
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
@@ -52,16 +52,7 @@ class Constants(NamedTuple):
     LIMIT: float = 0.0
     DTYPE: str = ""  # what fused quantizing rounds to first
     FP8_MAX: float = 0.0
-    # Of packed weights: see `packed_constants`.
-    CODES: str = ""
-    GROUP: int = 0
-    SCALE_K: int = 0
-    VENDOR: str = ""
-    SCALES: str = ""
-    ZEROS: bool = False
-    STRIDED: bool = False
-    LATE_SCALES: bool = False
-    ROUNDS_TO_BF16: bool = False
+    PACKED: PackedConstants | str = ""
 
 
 @triton.jit
@@ -213,7 +204,7 @@ def _compute_tile(x, out, shared, coords, members, ROWS: tl.constexpr, C: tl.con
         x_rows = tl.load(tokens + first_row + row, row < count, 0)
     else:
         x_rows = members // top_k
-    if C.CODES != "":
+    if C.PACKED != "":
         acc = _packed_mainloop(x, w, coords, x_rows, sizes, C)
     else:
         acc = _mainloop(x, w, scales, coords, x_rows, sizes, ROWS, C)
@@ -359,7 +350,7 @@ def _launch(
     gemm, gated = (tiles.up, layer.activation.gated) if name == "w1" else (tiles.down, False)
     k, strides = weight_shape(chunk.call, name)[2], w.strides
     if packing := packing_of(chunk.call, name):
-        extra = extra | packed_constants(packing, *gemm[:3], tiles.late_scales, target)
+        extra = extra | {"PACKED": packed_constants(packing, *gemm[:3], tiles.late_scales, target)}
         strides = (strides[0], 0, 0)
     constants = Constants(
         target.has_dependent_launch, tiles.block_m, gemm.block_n, gemm.block_k, SWAP=tiles.swap,

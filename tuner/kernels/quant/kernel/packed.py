@@ -10,7 +10,7 @@ once, into shared memory, which is less work where several waves multiply the sa
 """
 # mypy: disable-error-code="assignment"
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -30,26 +30,32 @@ _BF16_REST = tl.constexpr(2.0**schemes.TOP_EXPONENT)
 _WHOLE_ROW = 2**30
 
 
+class PackedConstants(NamedTuple):
+    """A kernel's `C.PACKED`. `packed_mainloop` also reads its BLOCK_K, EVEN_K and SWAP."""
+
+    CODES: str
+    GROUP: int
+    SCALE_K: int  # weights of a row for each scale that is loaded
+    VENDOR: str
+    SCALES: str
+    ZEROS: bool
+    STRIDED: bool
+    LATE_SCALES: bool
+    ROUNDS_TO_BF16: bool
+
+
 def packed_constants(
     packing: Packing, block_n: int, block_k: int, num_warps: int, late_scales: bool, target: Target
-) -> dict[str, Any]:
-    """The fields of `C` that `packed_mainloop` reads, beside BLOCK_K, EVEN_K and SWAP."""
+) -> PackedConstants:
     group = packing.scheme.group or _WHOLE_ROW
-    scale_k = min(group, block_k)  # weights of a row for each scale that is loaded
+    scale_k = min(group, block_k)
     if target.vendor != "amd" and not late_scales:
         # With fewer prefetched scales than threads, Triton widens the weights in shared memory.
         scale_k = min(scale_k, max(block_n * block_k // (num_warps * target.chip.wave), 2))
-    return {
-        "CODES": packing.scheme.codes,
-        "GROUP": group,
-        "SCALE_K": scale_k,
-        "VENDOR": target.vendor,
-        "SCALES": packing.scales,
-        "ZEROS": packing.has_zeros,
-        "STRIDED": packing.is_strided,
-        "LATE_SCALES": late_scales,
-        "ROUNDS_TO_BF16": target.arch.startswith("gfx95"),
-    }
+    return PackedConstants(
+        packing.scheme.codes, group, scale_k, target.vendor, packing.scales, packing.has_zeros,
+        packing.is_strided, late_scales, target.arch.startswith("gfx95"),
+    )  # fmt: skip
 
 
 @triton.constexpr_function
@@ -66,15 +72,17 @@ def _opaque(bits):
 @triton.jit
 def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
     """bits & MASK | ONES in one instruction, which compilers split if both are literals."""
-    if C.VENDOR == "nvidia":
+    if C.PACKED.VENDOR == "nvidia":
         mask, ones = tl.full(bits.shape, MASK, tl.uint32), tl.full(bits.shape, ONES, tl.uint32)
         ASSEMBLY: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
         return tl.inline_asm_elementwise(
             ASSEMBLY, "=r,r,r,r", [bits, mask, ones], tl.uint32, True, 1
         )
-    elif C.VENDOR == "amd" and ONES != 0:
+    elif C.PACKED.VENDOR == "amd" and ONES != 0:
         return bits & MASK | _opaque(tl.full(bits.shape, ONES, tl.uint32))
-    elif C.VENDOR == "amd":  # or later shifts are folded into a multiplication, at quarter rate
+    elif (
+        C.PACKED.VENDOR == "amd"
+    ):  # or later shifts are folded into a multiplication, at quarter rate
         return _opaque(bits) & MASK
     else:
         return bits & MASK | ONES
@@ -84,15 +92,15 @@ def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
 def _spread(words, BIT: tl.constexpr, C: tl.constexpr):
     """A copy of each word for each of its pairs, shifted so that the pair lies at BIT, 0 or 4."""
     if C.SWAP:  # a broadcast takes any layout
-        words = tl.expand_dims(words, 2 if C.STRIDED else 3)
+        words = tl.expand_dims(words, 2 if C.PACKED.STRIDED else 3)
         shift = 4 * tl.arange(0, 4).to(tl.uint32)
-        shift = shift[None, None, :, None] if C.STRIDED else shift[None, None, None, :]
+        shift = shift[None, None, :, None] if C.PACKED.STRIDED else shift[None, None, None, :]
         return tl.where(shift < BIT, words << BIT, words >> (tl.maximum(shift, BIT) - BIT))
     else:  # a join keeps that of the load
         evens = tl.join(words << BIT, words >> (8 - BIT))
         odds = tl.join(words >> (4 - BIT), words >> (12 - BIT))
         pairs = tl.join(evens, odds).reshape(words.shape[0], words.shape[1], 4, 4)
-        return pairs.permute(0, 1, 3, 2) if C.STRIDED else pairs
+        return pairs.permute(0, 1, 3, 2) if C.PACKED.STRIDED else pairs
 
 
 @triton.jit
@@ -102,7 +110,7 @@ def _bit_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
     An int4 code goes into the mantissa of 128 (in fp16, 64), and so is added to it. An e2m1 code
     goes into the sign, the lowest exponent bits and the first mantissa bit.
     """
-    if C.CODES == "e2m1":
+    if C.PACKED.CODES == "e2m1":
         codes = _spread(words, 0, C) & 0x000F000F
         if dtype == tl.bfloat16:
             return _masked(codes << 12 | codes << 6, 0x81C081C0, 0, C)
@@ -125,7 +133,7 @@ def _by_rows(evens, odds, dtype: tl.constexpr):
 
 @triton.jit
 def _floats(bits, dtype: tl.constexpr, C: tl.constexpr):
-    if C.VENDOR == "nvidia":  # which ptxas drops, unlike a shift
+    if C.PACKED.VENDOR == "nvidia":  # which ptxas drops, unlike a shift
         SPLIT: tl.constexpr = "mov.b32 {$0, $1}, $2;"
         evens, odds = tl.inline_asm_elementwise(
             SPLIT, "=h,=h,r", [bits], (tl.uint16, tl.uint16), True, 1
@@ -138,9 +146,9 @@ def _floats(bits, dtype: tl.constexpr, C: tl.constexpr):
 @triton.jit
 def _scale_values(stored, C: tl.constexpr):
     """In float32."""
-    if C.SCALES == "fp8":
+    if C.PACKED.SCALES == "fp8":
         return widen_fp8(stored, tl.float32)
-    elif C.SCALES == "u8":
+    elif C.PACKED.SCALES == "u8":
         return (stored.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     else:
         return stored.to(tl.float32)
@@ -172,25 +180,25 @@ def _scaled(bits, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
     scales = scales[:, :, None]
     if zeros is not None:
         zeros = zeros[:, :, None]
-    if C.CODES == "e2m1" and dtype == tl.bfloat16:
+    if C.PACKED.CODES == "e2m1" and dtype == tl.bfloat16:
         scales *= _BF16_BOOST
-    if dtype == tl.bfloat16 and C.VENDOR != "nvidia":  # no bf16 arithmetic
+    if dtype == tl.bfloat16 and C.PACKED.VENDOR != "nvidia":  # no bf16 arithmetic
         values = _by_rows(bits << 16, bits & 0xFFFF0000, tl.float32).reshape(
-            ROWS, GROUPS, C.SCALE_K
+            ROWS, GROUPS, C.PACKED.SCALE_K
         )
-        if C.CODES == "e2m1":  # whose products are exact in bf16
+        if C.PACKED.CODES == "e2m1":  # whose products are exact in bf16
             weights = truncate(values * scales)
         else:
             exact = _minus_offsets(values * scales, scales, zeros, dtype)
-            if C.ROUNDS_TO_BF16:
+            if C.PACKED.ROUNDS_TO_BF16:
                 weights = exact.to(dtype)
             else:  # half up: to even would take five instructions
                 weights = truncate(exact.to(tl.uint32, bitcast=True) + 0x8000)
     else:
-        values = _floats(bits, dtype, C).reshape(ROWS, GROUPS, C.SCALE_K)
+        values = _floats(bits, dtype, C).reshape(ROWS, GROUPS, C.PACKED.SCALE_K)
         if zeros is not None:
             values -= _offset_values(zeros, dtype)
-        elif C.CODES == "int4":
+        elif C.PACKED.CODES == "int4":
             values -= 136.0 if dtype == tl.bfloat16 else 72.0
         elif dtype == tl.float16:
             values *= 16384.0
@@ -204,11 +212,11 @@ def _load_groups(sources, first_k, mask, SPAN: tl.constexpr, C: tl.constexpr):
     scale_ptr, zero_ptr, w_rows, rows, groups = sources
     scales, zeros = (), ()
     for span in tl.static_range(C.BLOCK_K // SPAN):
-        ks = first_k + span * SPAN + tl.arange(0, SPAN // C.SCALE_K) * C.SCALE_K
-        group = tl.minimum(ks // C.GROUP, groups - 1).to(w_rows.dtype)
+        ks = first_k + span * SPAN + tl.arange(0, SPAN // C.PACKED.SCALE_K) * C.PACKED.SCALE_K
+        group = tl.minimum(ks // C.PACKED.GROUP, groups - 1).to(w_rows.dtype)
         index = w_rows[:, None] + group[None, :] * rows
         scales += (tl.load(scale_ptr + index, mask),)
-        if C.ZEROS:
+        if C.PACKED.ZEROS:
             zeros += (tl.load(zero_ptr + index, mask),)
     return scales, zeros
 
@@ -223,10 +231,10 @@ def packed_mainloop(x_ptrs, x_valid, x_k_stride, w, w_rows, rows, start, end, k,
     second dot, and scales each group's sum: for few rows of x, that is far less arithmetic.
     """
     dtype: tl.constexpr = x_ptrs.dtype.element_ty
-    SPAN: tl.constexpr = min(C.GROUP, C.BLOCK_K) if C.LATE_SCALES else C.BLOCK_K
+    SPAN: tl.constexpr = min(C.PACKED.GROUP, C.BLOCK_K) if C.PACKED.LATE_SCALES else C.BLOCK_K
     rows = tl.cast(rows, w_rows.dtype)
-    slabs, groups = tl.cdiv(k, SLAB), tl.cdiv(k, C.GROUP)
-    scale_ptr = (w + HEADER + slabs * rows * 4).to(tl.pointer_type(_stored_dtype(C.SCALES)))
+    slabs, groups = tl.cdiv(k, SLAB), tl.cdiv(k, C.PACKED.GROUP)
+    scale_ptr = (w + HEADER + slabs * rows * 4).to(tl.pointer_type(_stored_dtype(C.PACKED.SCALES)))
     zero_ptr = (scale_ptr + groups * rows).to(tl.pointer_type(tl.uint8))
     sources = scale_ptr, zero_ptr, w_rows, rows, groups
     word_ptrs = w + HEADER + (w_rows[None, :, None] * 4 + tl.arange(0, 4)[None, None, :])
@@ -234,7 +242,7 @@ def packed_mainloop(x_ptrs, x_valid, x_k_stride, w, w_rows, rows, start, end, k,
     M: tl.constexpr = x_ptrs.shape[0]
     N: tl.constexpr = w_rows.shape[0]
     acc = tl.zeros((N, M) if C.SWAP else (M, N), tl.float32)
-    PREFETCH: tl.constexpr = C.VENDOR != "amd"  # NVIDIA's pipeliner skips loads this small
+    PREFETCH: tl.constexpr = C.PACKED.VENDOR != "amd"  # NVIDIA's pipeliner skips loads this small
     if PREFETCH:
         stored, zeros = _load_groups(sources, start, k > 0, SPAN, C)
     for first_k in range(start, end, C.BLOCK_K):
@@ -254,8 +262,8 @@ def packed_mainloop(x_ptrs, x_valid, x_k_stride, w, w_rows, rows, start, end, k,
                 x_tile = tl.load(x_ptrs + ks * x_k_stride, x_valid & (ks < k), 0.0)
             bits = _bit_pairs(words.to(tl.uint32, bitcast=True), dtype, C)
             scales = _scale_values(stored[span], C)
-            points = zeros[span] if C.ZEROS else None
-            if C.LATE_SCALES:
+            points = zeros[span] if C.PACKED.ZEROS else None
+            if C.PACKED.LATE_SCALES:
                 codes, ones = _floats(bits, dtype, C), tl.full((N, SPAN), 1, tl.float32)
                 sums = dot(ones.to(dtype), x_tile.T, tl.zeros_like(acc))
                 products = dot(codes, x_tile.T, tl.zeros_like(acc))
@@ -266,6 +274,6 @@ def packed_mainloop(x_ptrs, x_valid, x_k_stride, w, w_rows, rows, start, end, k,
         if PREFETCH:
             stored, zeros = prefetched
     factor = tl.load(w).to(tl.float32, bitcast=True)
-    if C.CODES == "e2m1" and dtype == tl.bfloat16:
+    if C.PACKED.CODES == "e2m1" and dtype == tl.bfloat16:
         factor *= _BF16_REST
     return acc * factor
