@@ -135,6 +135,15 @@ def test_only_the_winner_and_stock_are_compiled_and_into_the_users_cache(gpu_sit
     assert (tmp_path / "triton" / "tile-fast").exists()
 
 
+def test_neither_a_recheck_nor_a_search_passes_a_config_that_fails_in_a_variant(gpu_site):
+    for n in (101, 102):
+        plant(gpu_site, "fast", n=n, target="gfx942:304")
+    gpu_site.run("tune --outdated --target gfx942")
+    assert current(gpu_site) == {101: (STOCK, [], False), 102: (STOCK, [], False)}
+    failures = dict(gpu_site.sql("SELECT outcome, detail FROM trials WHERE outcome != 'ok'"))
+    assert "flaw=wrong" in failures["wrong"] and "static assertion" in failures["unfit"]
+
+
 def test_a_daemon_rechecks_a_miss_first_and_the_rest_when_idle(site):
     site.configure(outdated_searches=1)
     for n, uses in enumerate((0, 900, 70), 1):

@@ -94,6 +94,30 @@ def test_check_and_compile_take_every_config_that_lookups_give(upgraded, tmp_pat
 
 
 @pytest.mark.slow
+def test_int4_is_compiled_with_and_without_zero_points(site, tmp_path):
+    code = """
+        import torch, tuner
+        from tuner import kernels
+        from tuner.core import registry
+        from tuner.integrations.engines.served import call_of
+        from tuner.kernels.runtime.binaries import ready_marker, specializations
+
+        linear, target = registry.find("linear"), tuner.Target.parse("gfx942:304")
+        x, codes = torch.ones(1, 64).half(), torch.ones(64, 32).byte()
+        for zeros in (None, codes[:, :1]):
+            w = kernels.pack_weights(codes, x.T, zeros)
+            call = linear.with_outputs(call_of(linear, x=x, w=w))
+            plan = linear.plan(call, linear.default(linear.shape_of(call), target), target)
+            for each in specializations(plan, call, target):
+                print(each.signature, ready_marker(each.signature).exists())
+    """
+    cache = {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    site.run("compile --target gfx942:304 linear m=1 n=64 k=64 dtype=fp16 quant=int4_g64", **cache)
+    lines = site.python(code, TRITON_INTERPRET="0", **cache).stdout.splitlines()
+    assert list(dict(map(str.split, lines)).values()) == ["True", "True"]
+
+
+@pytest.mark.slow
 def test_an_engine_s_kernel_does_not_fit_just_because_its_launcher_failed(site):
     words = "check --target gfx942:304 vllm-linear m=16 n=128 k=128 dtype=bf16"
     assert "launcher does not run here" in site.refusal(words, status=1)

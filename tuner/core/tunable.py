@@ -150,6 +150,14 @@ class Tunable(ABC):
         """Optional: calls, as `compile` takes them, that a server yet to start will make."""
         return ()
 
+    def variants(self, shape: Shape) -> Sequence[Shape]:
+        """Optional, and internal: calls that share `shape`'s winner, but run other binaries.
+
+        Each is `shape` with further fields, which `inputs` and `compile` heed. A winner must
+        compile and be right for all of them, but is not timed on them.
+        """
+        return ()
+
     @property
     def compiles_ahead(self) -> bool:
         return type(self).compile is not Tunable.compile
@@ -173,6 +181,11 @@ class Tunable(ABC):
         """The smallest shape in `bucket`. A winner must be right there too."""
         counts = (field for field in self.fields if isinstance(field, Count))
         return {**bucket, **{count.name: count.low_end(bucket[count.name]) for count in counts}}
+
+    def shapes_to_audit(self, bucket: Shape) -> list[Shape]:
+        """Both ends of `bucket`, the top first, and then their variants."""
+        ends = [bucket] if (low := self.low_end(bucket)) == bucket else [bucket, low]
+        return [*ends, *(variant for end in ends for variant in self.variants(end))]
 
     def shapes_to_race(self, bucket: Shape) -> list[Shape]:
         """The shapes below the top of `bucket` at which its finalists are raced too."""

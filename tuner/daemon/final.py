@@ -150,5 +150,7 @@ class Final:
         raise TunerError(f"the finalists fail together, though not alone: {failure.detail}")
 
     def _audit(self, config: Config) -> Trial | None:
-        compiling = self._trials.compile(config, self._tunable.low_end(self._shape))
-        return self._trials.run(config, Phase.AUDIT, compiling)
+        shapes = self._tunable.shapes_to_audit(self._shape)
+        compiling = [self._trials.compile(config, shape) for shape in shapes]
+        failed = (each for each in compiling if each.exception() or each.result().problem)
+        return self._trials.run(config, Phase.AUDIT, next(failed, compiling[0]))

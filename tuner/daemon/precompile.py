@@ -75,11 +75,11 @@ class Precompiler:
         for winner in winners:
             key, target = winner.key, Target.parse(winner.key.target)
             for config in _to_compile(winner) if target != CPU else ():
-                calls = [None, *registry.of(key).likely_calls(key.bucket, target)]
-                started += [
-                    self._compilers.submit(key, config, call=call, cache=folder, kind=kind)
-                    for kind, call in enumerate(calls)
-                ]
+                tunable = registry.of(key)
+                submit = partial(self._compilers.submit, key, config, cache=folder)
+                calls = [None, *tunable.likely_calls(key.bucket, target)]
+                started += [submit(call=call, kind=kind) for kind, call in enumerate(calls)]
+                started += [submit(shape=variant) for variant in tunable.variants(key.bucket)]
         wait(started)
 
     def _start(self, folders: list[Path]) -> Iterator[tuple[Path, list[Future[Compiled]]]]:

@@ -70,7 +70,8 @@ class Recheck:
         probes = self._probes(old, stock)
         self._compile(probes)
         configs = probes[0].audited
-        seconds = len(configs) * self._time_limit(old_us)
+        variants = len(self._tunable.variants(self._top))
+        seconds = len(configs) * (1 + variants) * self._time_limit(old_us)
         if isinstance(found := self._timer.recheck(self._key, probes, seconds), Trial):
             raise self._after_failure(found, configs, seconds)
         for config, error in found.errors.items():
@@ -137,7 +138,8 @@ class Recheck:
             is_timed = has_rival or shape == self._top
             audited = everyone if shape in shapes[:2] else []
             probes.append(Probe(shape, audited, raced if is_timed else []))
-        return probes
+        variants = (each for each in self._tunable.shapes_to_audit(self._top) if each not in shapes)
+        return probes + [Probe(variant, everyone, []) for variant in variants]
 
     def _compile(self, probes: Sequence[Probe]) -> None:
         if self._target == CPU or not self._tunable.compiles_ahead:

@@ -126,10 +126,12 @@ class Trials:
 
     def _measure(self, config: Config, phase: Phase) -> Trial:
         run = self.timer.audit if phase is Phase.AUDIT else self.timer.trial
-        trial = run(self.key, config, self.time_limit(config))
+        variants = len(self.tunable.variants(self.shape)) if phase is Phase.AUDIT else 0
+        seconds = (1 + variants) * self.time_limit(config)
+        trial = run(self.key, config, seconds)
         if trial.outcome is Outcome.HUNG and config in self.in_use:
             # A ban is for good, and what applications run is more likely slow than stuck.
-            trial = run(self.key, config, self.time_limit(config) + _GRACE_SECONDS)
+            trial = run(self.key, config, seconds + _GRACE_SECONDS)
         return trial
 
     def _spill_problem(self, config: Config, phase: Phase, compiled: Compiled) -> str | None:

@@ -44,8 +44,8 @@ def check_fit(
 ) -> list[Fit]:
     """Of each config that lookups give within each shape's bucket, or else of `config`.
 
-    A config is compiled for the largest size that it serves. With `every_binary`, also for smaller
-    ones and for an engine's layouts.
+    A config is compiled for the largest size that it serves, in each variant. With `every_binary`,
+    also for smaller ones and for an engine's layouts.
     """
     started: list[tuple[Tunable, _Wanted, str | None, list[Future[Compiled]]]] = []
     for tunable, shape in shapes:
@@ -61,12 +61,16 @@ def check_fit(
             problem = tunable.problem(each.config, site.bucket, target)
             if problem and config and _names_unknown_field(problem, config, default.config):
                 raise BadInput(problem)
-            calls: list[tuple[Shape, Any]] = [(size, None) for size in each.shapes]
+            calls: list[tuple[Shape, Any]] = [
+                (variant, None)
+                for size in (each.shapes if every_binary else each.shapes[:1])
+                for variant in (size, *tunable.variants(size))
+            ]
             if every_binary and not problem:
                 calls += [(site.bucket, call) for call in tunable.likely_calls(site.bucket, target)]
             work = [
                 compilers.submit(site.key, each.config, shape=size, call=call)
-                for size, call in (calls if every_binary else calls[:1])
+                for size, call in calls
                 if not problem and each.config.backend == TRITON
             ]
             started.append((tunable, each, problem, work))

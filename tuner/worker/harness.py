@@ -64,9 +64,9 @@ class Harness:
         return measure.race(timers, rounds=_SAMPLE_ROUNDS, seconds=_SAMPLE_SECONDS)
 
     def audit(self, config: Config) -> float:
-        """The worst error over many calls on fresh data, here and at the bucket's low end."""
-        worst, low_end = 0.0, self._tunable.low_end(self._shape)
-        for shape in [self._shape] if low_end == self._shape else [self._shape, low_end]:
+        """The worst error over many calls on fresh data, at both ends and in each variant."""
+        worst = 0.0
+        for shape in self._tunable.shapes_to_audit(self._shape):
             inputs = self._tunable.inputs(shape, self._device)
             error = self._repeat(config, shape, inputs, self._gate_for(inputs), _AUDIT_LIMITS)
             worst = max(worst, error)

@@ -136,12 +136,16 @@ def test_example_is_the_call_that_tuning_makes(quant, k):
     for kernel, own in (("linear", {}), ("moe", {"experts": 2, "top_k": 1})):
         tunable = registry.find(kernel)
         shape = tunable.shape({"m": 4, "n": 128, "k": k, "dtype": "fp16", "quant": quant, **own})
-        example, inputs = tunable.example(shape, local_target()), tunable.inputs(shape, DEVICE)
-        assert tunable.shape_of(example) == shape
-        for name in inputs.keys() & {"w", "w1", "w2"}:
-            assert operand_of(inputs[name].data) == example.operands[name]
-            assert inputs[name].packing == example.options[f"{name}_packing"]
-        assert 0.1 < tunable.reference(inputs).std() < 3
+        has_zeros = set()
+        for each in tunable.shapes_to_audit(shape):
+            example, inputs = tunable.example(each, local_target()), tunable.inputs(each, DEVICE)
+            assert tunable.bucket(tunable.shape_of(example)) == shape
+            for name in inputs.keys() & {"w", "w1", "w2"}:
+                assert operand_of(inputs[name].data) == example.operands[name]
+                assert inputs[name].packing == example.options[f"{name}_packing"]
+                has_zeros.add("zeros" in inputs[name].packing)
+            assert 0.1 < tunable.reference(inputs).std() < 3
+        assert has_zeros == {False, "int4" in quant}
 
 
 def test_reference_is_the_definition():

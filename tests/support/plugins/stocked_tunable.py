@@ -10,6 +10,7 @@ from toy_tunable import Toy
 from tuner import Config, Count, Size, Space
 
 STOCK = Config(tile="stock")
+FLAWS = {101: "wrong", 102: "unfit"}  # by n: that of `fast`, in the shape's variant alone
 
 
 class Stocked(Toy):
@@ -29,7 +30,12 @@ class Stocked(Toy):
     def problem(self, config, shape, target):
         return "that tile is gone" if config["tile"] == "gone" else None
 
+    def variants(self, shape):
+        return [{**shape, "flaw": FLAWS[shape["n"]]}] if shape["n"] in FLAWS else []
+
     def compile(self, shape, config, target, call):
+        if (config["tile"], shape.get("flaw")) == ("fast", "unfit"):
+            raise RuntimeError("static assertion failed")
         (Path(os.environ["TRITON_CACHE_DIR"]) / f"tile-{config['tile']}").mkdir(exist_ok=True)
         return []
 
@@ -38,6 +44,8 @@ class Stocked(Toy):
 
     def run(self, inputs, config):
         x, tile = inputs[0], config["tile"]
+        if (tile, inputs[1].get("flaw")) == ("fast", "wrong"):
+            return x
         if tile == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         is_slow = tile == "slow" or (tile == "top" and len(x) <= 48)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tuner.core.fields import Shape
 from tuner.kernels.quant.reference import dequantize, quant_of, random_inputs, round_trip, unpack
-from tuner.kernels.quant.scheme import scheme_of
+from tuner.kernels.quant.scheme import stored_scheme
 from tuner.kernels.runtime.tensors import random_tensor
 
 
@@ -50,4 +50,4 @@ def backward(saved: Mapping[str, Tensor], needed: Sequence[str], dy: Tensor) -> 
 def inputs(shape: Shape, device: str) -> dict[str, Any]:
     m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]
     x = random_tensor(dtype, m, k, device=device)
-    return {"x": x, **random_inputs(scheme_of(shape), "w", dtype, n, k, device=device)}
+    return {"x": x, **random_inputs(stored_scheme(shape), "w", dtype, n, k, device=device)}

@@ -15,6 +15,8 @@ from tuner.kernels.quant.scheme import (
     complete_quant,
     require_native_fp8,
     scheme_of,
+    stored_scheme,
+    variants_of,
 )
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
@@ -43,6 +45,7 @@ class Linear(Family):
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+    variants = staticmethod(variants_of)
 
     def complete(self, shape: dict[str, Any]) -> None:
         complete_quant(shape, "k")
@@ -82,7 +85,7 @@ class Linear(Family):
 
     def example(self, shape: Shape, target: Target) -> Call:
         m, n, k, dtype = shape["m"], shape["n"], shape["k"], shape["dtype"]
-        scheme, weight = scheme_of(shape), ("w", dtype, target, n, k)
+        scheme, weight = stored_scheme(shape), ("w", dtype, target, n, k)
         operands = {"x": Operand.dense(dtype, m, k), **scheme.operands(*weight)}
         return Call(operands, self.Options()._asdict() | scheme.options(*weight))
 

@@ -10,7 +10,7 @@ from tuner.core.fields import Shape
 from tuner.kernels.moe.activations import ACTIVATIONS, Activation
 from tuner.kernels.moe.arguments import Options, activation_of
 from tuner.kernels.quant.reference import dequantize, quant_of, random_inputs, round_trip, unpack
-from tuner.kernels.quant.scheme import scheme_of
+from tuner.kernels.quant.scheme import stored_scheme
 from tuner.kernels.runtime.row_padding import UNQUANTIZED_EXPERTS
 from tuner.kernels.runtime.tensors import random_tensor
 
@@ -103,7 +103,7 @@ def _overflows_caches(weights: dict[str, Any]) -> bool:
 
 def _weights(shape: Shape, device: str) -> dict[str, Any]:
     experts, n, k = shape["experts"], shape["n"], shape["k"]
-    scheme, parts = scheme_of(shape), ACTIVATIONS[shape["activation"]].parts
+    scheme, parts = stored_scheme(shape), ACTIVATIONS[shape["activation"]].parts
     weights: dict[str, Any] = {}
     for name, rows, columns in (("w1", parts * n, k), ("w2", k, n)):
         weights |= random_inputs(

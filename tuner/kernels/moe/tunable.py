@@ -15,6 +15,8 @@ from tuner.kernels.quant.scheme import (
     complete_quant,
     require_native_fp8,
     scheme_of,
+    stored_scheme,
+    variants_of,
 )
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
@@ -45,6 +47,7 @@ class Moe(Family):
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+    variants = staticmethod(variants_of)
 
     def complete(self, shape: dict[str, Any]) -> None:
         complete_quant(shape, "n", "k")
@@ -76,7 +79,7 @@ class Moe(Family):
 
     def example(self, shape: Shape, target: Target) -> Call:
         m, experts, n, k, top_k = (shape[name] for name in ("m", "experts", "n", "k", "top_k"))
-        dtype, scheme, activation = shape["dtype"], scheme_of(shape), shape["activation"]
+        dtype, scheme, activation = shape["dtype"], stored_scheme(shape), shape["activation"]
         up = "w1", dtype, target, experts, ACTIVATIONS[activation].parts * n, k
         down = "w2", dtype, target, experts, k, n
         operands = {

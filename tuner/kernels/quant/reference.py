@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.kernels.quant.api import PackedWeights, pack_weights, sections
+from tuner.kernels.quant.api import pack_weights, sections
 from tuner.kernels.quant.scheme import (
     BLOCK,
     FP8_MAX,
@@ -94,25 +94,30 @@ def random_inputs(
 ) -> dict[str, Any]:
     """The arguments that hold a weight `name` of [..., n, k], which keeps outputs near 1."""
     if isinstance(scheme, PackedScheme):
-        return {name: _random_packed(scheme, dtype, shape, device)}
+        return {name: pack_weights(**random_checkpoint(scheme, dtype, shape, device))}
     if scheme.is_quantized:
         weights, scales = random_weights(scheme, *shape, device=device)
         return {name: weights, f"{name}_scale": scales}
     return {name: random_tensor(dtype, *shape, device=device, scale=max(shape[-1], 1) ** -0.5)}
 
 
-def _random_packed(
+def random_checkpoint(
     scheme: PackedScheme, dtype: str, shape: tuple[int, ...], device: str
-) -> PackedWeights:
+) -> dict[str, Any]:
+    """The arguments of `pack_weights`."""
     *rows, k = shape
     codes = torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=device)
     uneven = 0.5 + torch.rand(scheme.scale_shape(*shape), device=device)
     mean = 1 / ((4.6 if scheme.codes == "int4" else 2.9) * max(k, 1) ** 0.5)
     if scheme is MXFP4:
-        return pack_weights(codes, ((uneven * mean).log2() + 127.5).byte(), scheme="mxfp4")
+        scales = ((uneven * mean).log2() + 127.5).byte()
+        return {"codes": codes, "scales": scales, "scheme": "mxfp4"}
     if scheme is NVFP4:
-        return pack_weights(codes, uneven.to(torch_dtype("fp8")), None, "nvfp4", mean)
-    return pack_weights(codes, (uneven * mean).to(torch_dtype(dtype)))
+        scales = uneven.to(torch_dtype("fp8"))
+        return {"codes": codes, "scales": scales, "scheme": "nvfp4", "global_scale": mean}
+    # Real zero points lie around 8, and these still vary in every bit.
+    zeros = torch.randint_like(uneven, 4, 12, dtype=torch.uint8) if scheme.has_zeros else None
+    return {"codes": codes, "scales": (uneven * mean).to(torch_dtype(dtype)), "zeros": zeros}
 
 
 def random_weights(scheme: QuantScheme, *shape: int, device: str) -> tuple[Tensor, Tensor]:

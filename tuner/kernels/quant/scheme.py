@@ -12,7 +12,7 @@ nvfp4        [..., n, k/16], e4m3          none
 A scale multiplies: value = fp8 * scale. Block counts round up.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -140,6 +140,7 @@ class PackedScheme(QuantScheme):
     codes: str = "int4"  # or e2m1
     group: int | None = None  # weights of a row that share a scale; None for all
     scales: str | None = None  # their dtype, if the format fixes it
+    has_zeros: bool = False  # only in a shape's variant: a name does not tell
 
     is_quantized = True
     is_packed = True
@@ -181,10 +182,12 @@ class PackedScheme(QuantScheme):
 
     def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
         *leading, rows, k = shape
-        return {name: Operand.dense("i32", *leading, self.packing(rows, k, dtype, target).words)}
+        words = self.packing(rows, k, dtype, target, self.has_zeros).words
+        return {name: Operand.dense("i32", *leading, words)}
 
     def options(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, str]:
-        return {f"{name}_packing": str(self.packing(shape[-2], shape[-1], dtype, target))}
+        packing = self.packing(shape[-2], shape[-1], dtype, target, self.has_zeros)
+        return {f"{name}_packing": str(packing)}
 
 
 class Packing(NamedTuple):
@@ -265,6 +268,19 @@ QUANT = OneOf(
 
 def scheme_of(shape: Shape) -> QuantScheme:
     return SCHEMES[shape["quant"]]
+
+
+def stored_scheme(shape: Shape) -> QuantScheme:
+    """For making the weights of a shape, or of one of its variants."""
+    scheme = scheme_of(shape)
+    if isinstance(scheme, PackedScheme) and shape.get("zeros"):
+        return replace(scheme, has_zeros=True)
+    return scheme
+
+
+def variants_of(shape: Shape) -> list[Shape]:
+    """int4 weights may have zero points, and a shape does not say."""
+    return [{**shape, "zeros": True}] if scheme_of(shape) in INT4_SCHEMES else []
 
 
 def weight_bytes(shape: Shape, count: int = 1) -> int:
