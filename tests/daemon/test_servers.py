@@ -13,6 +13,9 @@ from support.installation import Installation, finish, is_alive, until
 from tuner.client.hold import Hold, admit_worker, is_held
 from tuner.core import server_records
 from tuner.core.home import Home
+from tuner.daemon.admission import Admission
+from tuner.devices import detect
+from tuner.settings import Settings
 
 RANK = """
 import os, sys, time, tuner
@@ -102,6 +105,18 @@ def test_a_forked_child_neither_keeps_nor_releases_a_hold(site):
         assert not list((site.home / "holds").iterdir())
     finally:
         child.kill()
+
+
+def test_a_server_that_tunes_admits_its_own_workers_and_not_the_daemons(tmp_path):
+    hold = Hold(home := Home(tmp_path))
+    daemon, foreground = (Admission(detect()[0], home, Settings(), each) for each in (True, False))
+    assert hold.acquire()
+    hold.admit_foreground()
+    assert "tuning its model" in daemon.problem() and not foreground.problem()
+    os.close(admit_worker(home))
+    assert hold.acquire() and foreground.problem()
+    hold.release()
+    assert not daemon.problem()
 
 
 def test_a_worker_that_was_admitted_first_is_waited_for(tmp_path, caplog):

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ from filelock import FileLock
 from tuner.cli.output import say
 from tuner.core.children import die_with_parent
 from tuner.core.errors import TunerError, summary
-from tuner.core.home import Home, write_atomically
-from tuner.core.key import Key, digest
+from tuner.core.home import Home
+from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.daemon.compilers import Compilers, pool_size
+from tuner.integrations.engines.budget import Budget
 from tuner.integrations.engines.engine import SERVER_PID
 from tuner.settings import Settings
 
@@ -42,48 +43,56 @@ def compile_binaries(home: Home, requests: list[dict[str, Any]], folder: str) ->
 
 
 def tune(
-    home: Home, shapes: list[Any], index: int, budget: float, began: float, ranks: int
+    home: Home, shapes: list[Any], index: int, ranks: int, began: float, limit: list[float]
 ) -> None:
-    """`budget` is for all starts of this workload together, so the next one need not wait."""
+    """Every shape gets a winner first. Then those that were hurried are searched in full."""
     from tuner.cli.progress import clock, name_problems, shown_progress
-    from tuner.daemon import foreground
     from tuner.daemon.capabilities import Capabilities
+    from tuner.daemon.foreground import unfinished
+    from tuner.daemon.timebox import timebox
     from tuner.db import Store
     from tuner.devices import detect
 
     settings, devices = Settings.load(home), [each for each in detect() if each.index == index]
     settings = replace(settings, compile_workers=max(pool_size(settings) // ranks, 1))
-    sizes = {Key(*key): its_sizes for key, its_sizes in shapes}
+    sizes = {Key(*key): its_sizes for key, its_sizes, _ in shapes}
+    calls = {Key(*key): call for key, _, call in shapes}
     problem = Capabilities(devices).problem
     problems = {key: why for key in sizes if (why := problem(key))}
     name_problems(problems, "cannot be tuned")
     keys = [key for key in sizes if key not in problems]
-    record = home.folder("budgets") / digest(sorted(keys))
+    total, deadline, spare = limit
+    budget = Budget(home, sizes, total)
     with Store(home) as store:
-        needed = foreground.unfinished(store, keys)
-        if needed and (seconds := budget - _spent(record, len(needed))) > 0:
-            before = len(keys) - len(needed)
+
+        def left() -> tuple[list[Key], list[Key]]:
+            """The unfinished keys without a winner, and those with one."""
+            needed = unfinished(store, keys)
+            won = store.results.winners_of(needed)
+            return [key for key in needed if key not in won], [key for key in needed if key in won]
+
+        untuned, hurried = left()
+        needed = untuned + hurried
+        if needed and (seconds := min(budget.seconds_left(len(needed)), deadline - began)) > 0:
+            before, deadline = len(keys) - len(needed), began + seconds
             say(f"tuning {len(needed)} shapes for at most {clock(seconds)}; {before} tuned before")
-            with shown_progress(store, len(needed), logged=True) as show:
-                foreground.tune(
-                    store, settings, devices, needed, show, seconds=began + seconds - time.time(),
-                    sizes={key: sizes[key] for key in needed if sizes[key]}, precompile=False,
-                )  # fmt: skip
-            needed = foreground.unfinished(store, keys)
-            write_atomically(record, json.dumps([budget, len(needed)]))
+            with timebox(store, settings, devices, needed, calls, seconds) as box:
+                with shown_progress(store, len(untuned), logged=True) as show:
+                    box.cover(untuned, sizes, untuned[index % ranks :: ranks], deadline, show)
+                _, hurried = left()
+                if hurried and time.monotonic() < deadline - spare:
+                    say(f"searching further for {len(hurried)} shapes, the most costly first")
+                with shown_progress(store, len(hurried), logged=True) as show:
+                    box.refine(hurried, deadline - spare, show)
+            untuned, hurried = left()
+            budget.spend(len(untuned) + len(hurried))
         else:
             store.publisher.publish()  # a start that was killed has not
-    rest = "; a longer time goes on with the others" if needed else ""
-    say(f"{len(keys) - len(needed)} of {len(keys)} shapes are tuned{rest}")
-
-
-def _spent(record: Path, untuned: int) -> float:
-    """By earlier starts. It does not count once winners have been lost."""
-    with suppress(OSError, ValueError, TypeError):
-        seconds, left = json.loads(record.read_bytes())
-        if untuned <= left:
-            return float(seconds)
-    return 0.0
+            if not needed:
+                budget.spend(0)
+    line = f"{len(keys) - len(untuned)} of {len(keys)} shapes are tuned"
+    line += f", {len(hurried)} of them without a full search" * bool(hurried)
+    say(line + "; a longer time goes on with the rest" * bool(untuned or hurried))
 
 
 def _end_with_server() -> None:

@@ -16,7 +16,7 @@ from tuner.core.errors import summary
 from tuner.core.files import try_lock
 from tuner.core.home import Home
 
-_HOLDS = "holds"
+_HOLDS, _RESERVATIONS = "holds", "reservations"
 _POLL_SECONDS = 0.02
 
 
@@ -26,6 +26,7 @@ class Hold:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._lock_file: Path | None = None
+        self._reservation: Path | None = None
 
     def acquire(self, seconds: float = 30.0) -> bool:
         """True once no timing worker is left. None starts until every holder has released.
@@ -40,17 +41,29 @@ class Hold:
                 return True
             warn_once(f"a timing worker is still on the GPU after {seconds:g} s")
         except (OSError, ValueError) as error:
-            warn_once(f"the daemon cannot be kept off the GPU: {summary(error)}", "home")
+            _warn_of(error)
         return False
 
+    def admit_foreground(self) -> None:
+        """After `acquire`: from here on only the daemon is kept off, while the holder tunes."""
+        try:
+            if self._reservation is None or not lockfiles.is_ours(self._reservation):
+                self._reservation = lockfiles.take(self._home.folder(_RESERVATIONS))
+        except (OSError, ValueError) as error:
+            _warn_of(error)
+        _release(self._lock_file)
+
     def release(self) -> None:
-        lock_file, self._lock_file = self._lock_file, None
-        if lock_file is not None:
-            lockfiles.release(lock_file)
+        _release(self._lock_file, self._reservation)
 
 
 def is_held(home: Home) -> bool:
     return bool(lockfiles.live_in(home.root / _HOLDS))
+
+
+def is_reserved(home: Home) -> bool:
+    """For work in the foreground."""
+    return bool(lockfiles.live_in(home.root / _RESERVATIONS))
 
 
 def admit_worker(home: Home) -> int | None:
@@ -60,6 +73,15 @@ def admit_worker(home: Home) -> int | None:
         return descriptor
     os.close(descriptor)
     return None
+
+
+def _warn_of(error: Exception) -> None:
+    warn_once(f"the daemon cannot be kept off the GPU: {summary(error)}", "home")
+
+
+def _release(*lock_files: Path | None) -> None:
+    for lock_file in filter(None, lock_files):
+        lockfiles.release(lock_file)
 
 
 def _await_no_workers(home: Home, deadline: float) -> bool:

@@ -50,8 +50,8 @@ class Tunable(ABC):
     """Subclass this and register an instance under the entry point group `tuner.tunables`.
 
     Applications and the daemon import the subclass, so its module should import no torch or
-    Triton at the top. Only `inputs`, `input_sets`, `run`, `launch`, `reference`, `incumbent` and
-    `compile` may use them: those run in workers.
+    Triton at the top. Only `inputs`, `input_sets`, `inputs_like`, `run`, `launch`, `reference`,
+    `incumbent` and `compile` may use them: those run in workers.
     """
 
     name: str
@@ -157,6 +157,14 @@ class Tunable(ABC):
         compile and be right for all of them, but is not timed on them.
         """
         return ()
+
+    def call_like(self, served: Any, shape: Shape, target: Target) -> Any:
+        """Optional, and internal: for `compile`, the call that `run` makes on `inputs_like`."""
+        return None
+
+    def inputs_like(self, served: Any, shape: Shape, device: str, count: int) -> list[Any]:
+        """Optional, and internal: `input_sets`, laid out as in a server's call in this bucket."""
+        return self.input_sets(shape, device, count)
 
     @property
     def compiles_ahead(self) -> bool:

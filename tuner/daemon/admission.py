@@ -4,7 +4,7 @@ import threading
 from datetime import datetime
 from time import monotonic, sleep
 
-from tuner.client.hold import is_held
+from tuner.client.hold import is_held, is_reserved
 from tuner.core import server_records
 from tuner.core.errors import TunerError
 from tuner.core.home import Home
@@ -58,6 +58,8 @@ class Admission:
             return HELD
         if not self._background:
             return None
+        if is_reserved(self._home):
+            return "a server is tuning its model as it starts"
         if self._home.paused.exists():
             return "paused; `tuner daemon resume` goes on"
         if not self._settings.allows_time(datetime.now().time()):

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -45,8 +45,12 @@ class Compiled(NamedTuple):
 
 
 class Compilers:
-    def __init__(self, settings: Settings, cache: Path) -> None:
-        self.cache, self._seconds = cache, settings.compile_seconds
+    """A key that has one of a server's `calls` is compiled for the layout of that."""
+
+    def __init__(
+        self, settings: Settings, cache: Path, calls: Mapping[Key, Any] | None = None
+    ) -> None:
+        self.cache, self._seconds, self.calls = cache, settings.compile_seconds, calls or {}
         self.size = pool_size(settings)
         self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="compile")
         self._lock = threading.Lock()
@@ -56,6 +60,11 @@ class Compilers:
         self._ready: list[_Task] = []  # a heap
         self._places = itertools.count()
         self.last_use, self._closed = 0.0, False
+
+    @property
+    def idle(self) -> int:
+        """How many more compiles would start at once."""
+        return max(self.size - len(self._busy) - len(self._ready), 0)
 
     def submit(
         self,
@@ -71,7 +80,10 @@ class Compilers:
 
         Calls of different `kind` are known not to share binaries.
         """
-        request = {"key": key, "config": config, "shape": shape or key.bucket, "call": call}
+        shape = shape or key.bucket
+        if call is None and (served := self.calls.get(key)) is not None:
+            call = registry.of(key).call_like(served, shape, Target.parse(key.target))
+        request = {"key": key, "config": config, "shape": shape, "call": call}
         folder, result = cache or str(self.cache), Future[Compiled]()
         # The buckets of one layer mostly share binaries. So such a request waits for the first
         # of its group without taking a worker, and then finds the binary in the cache.

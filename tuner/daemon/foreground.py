@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -26,6 +26,7 @@ from tuner.daemon.precompile import Precompiler
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.queue import IDLE, RECHECKS, RENEW_SECONDS, Job, Priority, State
+from tuner.db.results import HURRIED
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,9 @@ class Estimate:
 
 
 def unfinished(store: Store, keys: Sequence[Key]) -> list[Key]:
-    """Those without a winner, and those that were being tuned anew when a run was cut off."""
-    tuned, jobs = store.results.winners_of(keys), store.queue.find(keys)
+    """Those with no winner or with a hurried one, and those being tuned anew when a run ended."""
+    winners, jobs = store.results.winners_of(keys), store.queue.find(keys)
+    tuned = {key for key, winner in winners.items() if not winner.reason.startswith(HURRIED)}
     return [key for key in keys if key not in tuned or (key in jobs and jobs[key].state.is_open)]
 
 
@@ -84,19 +86,16 @@ def tune(
     seconds: float = float("inf"),
     also_compile: Sequence[Key] = (),
     sizes: Mapping[Key, Sequence[int]] | None = None,
-    precompile: bool = True,
 ) -> Mapping[Key, Job]:
     """Start `keys` in order, and return their jobs once all have ended or `seconds` have passed.
 
-    Their winners, and those of `also_compile`, are then compiled into the user's Triton cache,
-    unless the caller will do that itself.
+    Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
     """
     store.queue.request(keys, anew=True)
     store.queue.note_sizes(sizes or {})
-    with _scheduler(store, settings, devices, keys) as scheduler:
+    with scheduler_for(store, settings, devices, keys) as scheduler:
         _run(store, scheduler, keys, seconds, show)
-        if precompile:
-            _precompile(store, scheduler, {*keys, *also_compile})
+        _precompile(store, scheduler, {*keys, *also_compile})
     return store.queue.find(keys)
 
 
@@ -117,7 +116,8 @@ def recheck(
     store.queue.request(keys, anew=True, priority=Priority.ASKED_RECHECK)
     found.carry_over_use(store)
     cache = _if_writable(own_cache()) if any(each.target != CPU for each in devices) else None
-    with _scheduler(store, settings, devices, keys, cache=cache, only_rechecks=True) as scheduler:
+    options: dict[str, Any] = {"cache": cache, "only_rechecks": True}
+    with scheduler_for(store, settings, devices, keys, **options) as scheduler:
         _run(store, scheduler, keys, seconds, show)
         store.publisher.publish()
         on_checked()
@@ -139,7 +139,7 @@ def queued(store: Store, settings: Settings, devices: Sequence[Device]) -> list[
 
 
 @contextmanager
-def _scheduler(
+def scheduler_for(
     store: Store, settings: Settings, devices: Sequence[Device], keys: Sequence[Key], **options: Any
 ) -> Iterator[Scheduler]:
     jobs, only = LocalJobStore(store), [key_id(key) for key in keys]
@@ -152,18 +152,21 @@ def _scheduler(
     cleanup.prune(store, settings)
 
 
-def _run(
+def dispatching(
     store: Store,
     scheduler: Scheduler,
     keys: Sequence[Key],
     seconds: float,
     show: Callable[[Progress], None],
-) -> None:
+    awaited: Collection[Priority],
+) -> Iterator[None]:
+    """Keeps the slots filled, and yields at each tick while an `awaited` job is open."""
+
     def renew() -> None:
         store.queue.renew(scheduler.jobs)
 
     def is_pending(job: Job) -> bool:
-        return job.state.is_open and (job.priority in RECHECKS or not scheduler.only_rechecks)
+        return job.state.is_open and job.priority in awaited
 
     was_held = False
     for _ in watch(store, keys, seconds, renew, scheduler.progress, show, is_pending=is_pending):
@@ -171,6 +174,19 @@ def _run(
             log.warning("waiting: %s", HELD)
         was_held = held
         scheduler.dispatch()
+        yield
+
+
+def _run(
+    store: Store,
+    scheduler: Scheduler,
+    keys: Sequence[Key],
+    seconds: float,
+    show: Callable[[Progress], None],
+) -> None:
+    awaited = RECHECKS if scheduler.only_rechecks else tuple(Priority)
+    for _ in dispatching(store, scheduler, keys, seconds, show, awaited):
+        pass
     scheduler.interrupt()
 
 

@@ -6,7 +6,7 @@ import shutil
 import socket
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from tuner.daemon.admission import Admission
 from tuner.daemon.capabilities import Capabilities
 from tuner.daemon.compilers import Compilers
 from tuner.daemon.jobstore import JobStore
+from tuner.daemon.pace import Pace
 from tuner.daemon.process import MachineFault, Postponed
 from tuner.daemon.recheck import NeedsSearch, Recheck
 from tuner.daemon.timing import TimingClient
@@ -60,7 +61,8 @@ class Scheduler:
     """One for each process. Its owner calls `dispatch` often, and renews the leases of `jobs`.
 
     With `only`, it takes just the jobs with those ids, and does not wait for idle devices.
-    `cache` is the Triton cache to compile into, in place of the home's.
+    `cache` is the Triton cache to compile into, in place of the home's. `calls` are a server's,
+    whose layouts the candidates of those keys get.
     """
 
     def __init__(
@@ -73,14 +75,16 @@ class Scheduler:
         *,
         cache: Path | None = None,
         only_rechecks: bool = False,
+        pace: Pace | None = None,
+        calls: Mapping[Key, Any] | None = None,
     ) -> None:
         # The search's matrices are small, and BLAS threads would spin on the compilers' cores.
         threadpool_limits(1, "blas")
         self.store, self.home, self.settings = store, home, settings
         self._only, self.is_background = only, only is None
-        self.only_rechecks = only_rechecks
+        self.only_rechecks, self.pace = only_rechecks, pace or Pace()
         self.capabilities = Capabilities(devices)
-        self.compilers = Compilers(settings, cache or home.folder("cache"))
+        self.compilers = Compilers(settings, cache or home.folder("cache"), calls)
         self.trial_outcomes: Counter[str] = Counter()
         self.job_endings: Counter[str] = Counter()
         self.declined: set[Key] = set()  # left to the other nodes of a fleet
@@ -168,7 +172,7 @@ class _DeviceRunner:
         """Start jobs until every slot has one, if the device may be used."""
         claim_filter = self._scheduler.claim_filter(self._device.target)
         with self._lock:
-            if self._closed:
+            if self._closed or self._scheduler.pace.is_closing:
                 return
             startable = claim_filter._replace(priorities=self._startable())
             waiting = self._store.has_claimable(startable)
@@ -303,8 +307,8 @@ class _DeviceRunner:
             key, self._timer, scheduler.compilers, scheduler.settings,
             partial(self._record, job), self._faults_by_config[key],
         )  # fmt: skip
-        tuning = Tuning(trials, scheduler.settings)
-        with self._timer.holding(key, trials.note_disagreement):
+        tuning = Tuning(trials, scheduler.settings, scheduler.pace)
+        with self._timer.holding(key, trials.note_disagreement, scheduler.compilers.calls.get(key)):
             return tuning.run(self._store.history(job), self._compiles_per_job)
 
     def _record(self, job: Job, trial: Trial) -> None:

@@ -62,6 +62,7 @@ class TimingClient:
         self._device_lock = FileLock(home.folder("locks") / f"device-{digest(device.identity)}")
         self._worker: Worker | None = None
         self._wanted: dict[Key, OnDisagreement] = {}
+        self._served: dict[Key, Any] = {}  # the calls whose layouts the inputs get
         self._held_bytes, self._last_use, self._closed = 0, 0.0, False
 
     @property
@@ -71,14 +72,17 @@ class TimingClient:
         return self._held_bytes if worker is not None and worker.is_alive else None
 
     @contextmanager
-    def holding(self, key: Key, on_disagreement: OnDisagreement) -> Iterator[None]:
+    def holding(
+        self, key: Key, on_disagreement: OnDisagreement, served: Any = None
+    ) -> Iterator[None]:
         """Keep the key's inputs on the device. The worker starts while configs compile."""
-        self._wanted[key] = on_disagreement
+        self._wanted[key], self._served[key] = on_disagreement, served
         try:
             self.warm_up()
             yield
         finally:
             self._wanted.pop(key, None)
+            self._served.pop(key, None)
             self._last_use = monotonic()
 
     def warm_up(self) -> None:
@@ -212,7 +216,8 @@ class TimingClient:
                     probed = self._call("probe", self._settings.trial_seconds)
                     if probed.get("disturbed"):
                         return probed
-                reply = self._call("prepare", _PREPARE_SECONDS, key=key, wanted=list(self._wanted))
+                inputs = {"wanted": list(self._wanted), "served": self._served.get(key)}
+                reply = self._call("prepare", _PREPARE_SECONDS, key=key, **inputs)
                 break
             except WorkerLost as lost:
                 reply = {"failure": f"the worker {lost.outcome}: {lost}"}

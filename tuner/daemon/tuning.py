@@ -3,23 +3,26 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from itertools import islice
 from time import monotonic
 
 from tuner.core.errors import TunerError
-from tuner.core.space import Config
+from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
 from tuner.core.trial import Phase, Winner
 from tuner.daemon.compilers import Compiled
 from tuner.daemon.final import Final
 from tuner.daemon.jobstore import History
+from tuner.daemon.pace import Pace
 from tuner.daemon.trials import Trials
+from tuner.db.results import HURRIED
 from tuner.search import Explorer, nearest_first
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_NEIGHBOURS, _HINTS = 4, 8
+NEIGHBOURS, _HINTS = 4, 8
 _INTERPRETER_TRIALS = 8
 
 
@@ -28,8 +31,8 @@ def trials_for(target: Target, settings: Settings) -> int:
 
 
 class Tuning:
-    def __init__(self, trials: Trials, settings: Settings) -> None:
-        self._trials, self._settings = trials, settings
+    def __init__(self, trials: Trials, settings: Settings, pace: Pace) -> None:
+        self._trials, self._settings, self._pace = trials, settings, pace
         self._tunable, self._target, self._shape = trials.tunable, trials.target, trials.shape
         self._default = Config(self._tunable.default(self._shape, self._target))
 
@@ -39,7 +42,7 @@ class Tuning:
         trials.excluded |= history.bans
         served = [history.winner, *history.neighbours]
         known = (config for config in served if config is not None and trials.is_allowed(config))
-        borrowed = list(islice(known, _NEIGHBOURS))
+        borrowed = list(islice(known, NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
         stock = self._tunable.stock_library(self._shape, self._target)
         if stock is not None and trials.is_allowed(stock):
@@ -51,12 +54,21 @@ class Tuning:
         overrides = tuple(each for each in history.overrides if trials.is_allowed(each.config))
         trials.in_use = [incumbent, self._default, *(each.config for each in overrides)]
         seeds = [*trials.in_use, *borrowed, *history.hints[:_HINTS]]
-        self._search(seeds, history, compiles_at_once)
-        for _, _, config in overrides:  # even if the search has had no trial left for it
-            if config not in trials.times and trials.is_allowed(config):
-                trials.run(config, Phase.SEARCH, trials.compile(config))
+        is_hurried = self._search(seeds, history, compiles_at_once)
+        required = [each.config for each in overrides]
+        if is_hurried:  # its winner must still have met all that the user would have had
+            starts = map(Config, self._tunable.space(self._shape, self._target).starts)
+            required += [*trials.in_use, *(each for each in starts if each.backend != TRITON)]
+        with self._pace.final():
+            for config in required:  # even if the search has had no trial left for it
+                if config not in trials.times and trials.is_allowed(config):
+                    trials.run(config, Phase.SEARCH, trials.compile(config))
+            winner = self._decide(Final(trials, self._default, history.sizes, overrides), incumbent)
+        return replace(winner, reason=HURRIED + winner.reason) if is_hurried else winner
+
+    def _decide(self, final: Final, incumbent: Config) -> Winner:
+        trials = self._trials
         fallbacks = map(Config, self._tunable.fallbacks(self._shape, self._target))
-        final = Final(trials, self._default, history.sizes, overrides)
         while True:
             while trials.times:
                 if (winner := final.run(incumbent)) is not None:
@@ -76,7 +88,8 @@ class Tuning:
 
     def _search(
         self, seeds: Sequence[Config], history: History, at_once: Callable[[], int]
-    ) -> None:
+    ) -> bool:
+        """True if the pace has cut it short."""
         trials, space = self._trials, self._tunable.space(self._shape, self._target)
         explorer = Explorer(
             space,
@@ -91,17 +104,21 @@ class Tuning:
             explorer.tell(trial.config, trials.times.get(trial.config))
         start, allowed = monotonic(), self._settings.job_seconds
         compiling: dict[Future[Compiled], Config] = {}
+        only_seeds = self._pace.seeds_first and history.winner is None
         try:
             while True:
                 spent = (monotonic() - start) / allowed
-                late = bool(trials.times) and explorer.is_late(spent)
+                is_closing = self._pace.is_closing
+                late = bool(trials.times) and (is_closing or explorer.is_late(spent))
                 while not late and len(compiling) < at_once():
+                    if only_seeds and (trials.times or compiling) and not explorer.has_seeds_left:
+                        break
                     if (config := self._ask(explorer)) is None:
                         break
                     compiling[trials.compile(config)] = config
                 awaited = [f for f, c in compiling.items() if not late or c in trials.in_use]
                 if not awaited:
-                    return
+                    return (only_seeds or is_closing) and explorer.has_trials_left
                 done = wait(awaited, timeout=1, return_when=FIRST_COMPLETED).done
                 for future in filter(done.__contains__, awaited):
                     config = compiling.pop(future)

@@ -75,11 +75,19 @@ class Explorer:
             self._neighbourhoods.clear()
 
     @property
+    def has_seeds_left(self) -> bool:
+        return any(map(self._is_new, self._seeds))
+
+    @property
+    def has_trials_left(self) -> bool:
+        return len(self._times) < self._trials
+
+    @property
     def has_stalled(self) -> bool:
         """Whether every seed has been asked for, and the latest results have gained nothing."""
         times = [time or math.inf for time in self._times.values()]
         earlier, latest = times[:-_PATIENCE], times[-_PATIENCE:]
-        if not earlier or any(map(self._is_new, self._seeds)):
+        if not earlier or self.has_seeds_left:
             return False
         return min(latest) > min(earlier) / _WORTHWHILE_GAIN
 

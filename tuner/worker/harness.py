@@ -23,15 +23,24 @@ _RECHECK_LIMITS = ((4, math.inf), (64, 0.01))
 class Harness:
     """Holds cold input sets and the reference for `shape`, which may be any size in a bucket.
 
-    Its methods raise Wrong when an output fails the gate.
+    Its methods raise Wrong when an output fails the gate. Inputs are laid out as in `served`, if
+    a server has told its call.
     """
 
     def __init__(
-        self, tunable: Tunable, shape: Shape, device: str, *, is_timed: bool = True
+        self,
+        tunable: Tunable,
+        shape: Shape,
+        device: str,
+        *,
+        is_timed: bool = True,
+        served: Any = None,
     ) -> None:
-        self._tunable, self._shape, self._device = tunable, shape, device
+        self._tunable, self._shape, self._device, self._served = tunable, shape, device, served
         count = measure.cold_set_count(tunable.cost(shape).bytes, device) if is_timed else 1
-        self._input_sets = tunable.input_sets(shape, device, count)
+        self._input_sets = self._like_served(shape, count) or tunable.input_sets(
+            shape, device, count
+        )
         self._gate = self._gate_for(self._input_sets[0])
         self.disagreements = self._gate.disagreements
 
@@ -55,7 +64,7 @@ class Harness:
 
     def race_at(self, sample: Shape, configs: Sequence[Config]) -> list[list[float]]:
         """A short race at another shape, on inputs that are made for it and then let go."""
-        there = Harness(self._tunable, sample, self._device)
+        there = Harness(self._tunable, sample, self._device, served=self._served)
         for config in configs:
             with _blamed_on(config):
                 output = there._run_poisoned(there._input_sets[0], config)
@@ -67,7 +76,7 @@ class Harness:
         """The worst error over many calls on fresh data, at both ends and in each variant."""
         worst = 0.0
         for shape in self._tunable.shapes_to_audit(self._shape):
-            inputs = self._tunable.inputs(shape, self._device)
+            (inputs,) = self._like_served(shape, 1) or [self._tunable.inputs(shape, self._device)]
             error = self._repeat(config, shape, inputs, self._gate_for(inputs), _AUDIT_LIMITS)
             worst = max(worst, error)
         return worst
@@ -90,6 +99,11 @@ class Harness:
             with _blamed_on(config):
                 self._check_replay(timer)
         return errors, list(map(median, rounds))
+
+    def _like_served(self, shape: Shape, count: int) -> list[Any]:
+        if self._served is None:
+            return []
+        return self._tunable.inputs_like(self._served, shape, self._device, count)
 
     def _repeat(
         self,

@@ -40,19 +40,19 @@ class TimingWorker:
     def probe(self) -> Reply:
         return {"disturbed": self._is_contended()}
 
-    def prepare(self, key: list[str], wanted: list[list[str]]) -> Reply:
+    def prepare(self, key: list[str], wanted: list[list[str]], served: Any = None) -> Reply:
         """Make the inputs for `key`, and let go of those that are no longer `wanted`."""
         known, kept = Key(*key), {Key(*each) for each in wanted}
         self._harnesses = {each: held for each, held in self._harnesses.items() if each in kept}
         if known not in self._harnesses:
             tunable = tunable_of(known)
             try:
-                harness = Harness(tunable, known.bucket, self._device)
+                harness = Harness(tunable, known.bucket, self._device, served=served)
             except torch.OutOfMemoryError:
                 harness = None  # retried outside this block, whose traceback holds the tensors
             if harness is None:
                 self._harnesses.clear()
-                harness = Harness(tunable, known.bucket, self._device)
+                harness = Harness(tunable, known.bucket, self._device, served=served)
             self._harnesses[known] = harness
         disagreements = self._harnesses[known].disagreements.items()
         return {

@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 from support.amdgcn.hip import build_library
-from support.installation import ROOT, Installation, is_alive, until
+from support.installation import ROOT, Installation, finish, is_alive, until
 
 LAYERS = """
 from tuner.integrations.engines.served import Served, call_of
@@ -42,6 +42,7 @@ import os, random
 from concurrent.futures import Future
 from types import SimpleNamespace
 from tuner import Target, client
+from tuner.core import registry
 from tuner.core.fields import next_power_of_two
 from tuner.diagnosis.fit import compile_steps
 from tuner.kernels.attention import backend_rules
@@ -92,7 +93,11 @@ served.append(linear(6144, 4096))
 for target in map(Target.parse, ("sm_90:132", "gfx942:304")):
     workload = Workload([Layer(each, limits(100, 6000, 20000)) for each in served * 2], target)
     known = {each for call in workload.calls() for each in binaries(*call, target)}
-    keys = workload.keys()
+    keys = [each.key for each in workload.wanted()]
+    for key, _, told in workload.wanted():  # what is tuned is what is served
+        tunable, call = registry.of(key), Call.from_json(told)
+        tuned = Call.from_json(tunable.call_like(told, tunable.shape_of(call), target))
+        assert binaries(tunable, tuned, target) == binaries(tunable, call, target), key
     assert keys[0].kernel == "moe" and keys[-1].kernel == "attention"
     for batch, _ in zip(steps(random.Random(0)), range(500)):
         for each in served:
@@ -123,7 +128,7 @@ for call in workload.calls():
 def test_nothing_compiles_once_a_server_is_ready(tmp_path):
     """On an emulated card. Triton's cache is moved in between, as Inductor moves it."""
     card = """
-import json, os, torch, triton, tuner
+import json, os, time, torch, triton, tuner
 from support.amdgcn import card
 card.install(target := tuner.Target("gfx942", 8))
 """
@@ -138,6 +143,10 @@ binaries.keep_in(os.environ["TRITON_CACHE_DIR"])
 os.environ["TRITON_CACHE_DIR"] += "-of-inductor"
 workload = Workload([Layer(linear(64, 64), limits(2, 20, 64))], target)
 compilation = Compilation(torch.device("cpu"), log.append)
+if not os.path.exists(os.path.join(binaries.binary_folder(), "tuner-ready")):
+    late = Compilation(torch.device("cpu"), lambda line: None)
+    late.finish(workload.calls(), deadline=time.monotonic() + 0.001)
+    assert not fetched
 compilation.start(workload.calls())
 binding.set_stand_ins(compilation.finish(workload.calls()))
 assert fetched and all(fetched)
@@ -170,27 +179,41 @@ from toy_tunable import TOY
 from tuner.core.key import Key
 from tuner.core.target import CPU
 from tuner.integrations.engines import preparation
+from tuner.integrations.engines.workload import Wanted
 
 shapes = [{"m": 1, "n": 1}, {"m": 1, "n": 2, "trouble": "hang"}]
-keys = [Key.of(TOY, TOY.shape(each), CPU) for each in shapes]
+wanted = [Wanted(Key.of(TOY, TOY.shape(each), CPU)) for each in shapes]
 for seconds in map(float, sys.argv[1:]):
-    preparation.tune(keys, {}, torch.device("cpu"), seconds, 1, print)
+    limit = preparation.Limit(seconds, time.monotonic() + seconds)
+    preparation.tune(wanted, torch.device("cpu"), limit, 1, print)
+"""
+
+
+FRONT_END = """
+import os, subprocess, sys
+os.environ["TUNER_SERVER_PID"] = str(os.getpid())
+subprocess.run([sys.executable, "-c", *sys.argv[1:]])
 """
 
 
 @pytest.mark.slow
-def test_a_killed_start_leaves_no_worker_and_a_spent_budget_is_not_spent_again(site):
+@pytest.mark.parametrize("killed", ["rank", "front end"])
+def test_a_killed_start_leaves_no_worker_and_a_spent_budget_is_not_spent_again(site, killed):
     site.configure(trial_seconds=3600, job_seconds=3600)
-    server = site.spawn("-c", TUNING, 3600)
+    server = site.spawn("-c", FRONT_END, TUNING, 36000)
     until(lambda: (site.home / "tuner.db").exists() and site.json("list"))
     trials = site.sql("SELECT * FROM trials")
-    children = psutil.Process(server.pid).children(recursive=True)
+    (rank,) = psutil.Process(server.pid).children()
+    children = rank.children(recursive=True)
     assert len(children) >= 2
-    server.kill()
+    (rank if killed == "rank" else server).kill()
     until(lambda: not any(map(is_alive, children)))
     assert set(site.sql("SELECT * FROM trials")) >= set(trials) != set()
+    finish(server, None)
+    if killed == "front end":
+        return
 
     log, _ = site.spawn("-c", TUNING, 1, 1, 2).communicate()
     begun = "tuning 1 shapes for at most 1s; 1 tuned before"
-    ended = "1 of 2 shapes are tuned; a longer time goes on with the others"
+    ended = "1 of 2 shapes are tuned; a longer time goes on with the rest"
     assert log.splitlines() == [begun, ended, ended, begun, ended]

@@ -89,10 +89,11 @@ def test_two_ranks_tune_their_model_together_and_keep_what_vllm_wins(server):
     found, log = play(server, "run --kernels --tune 20m --", "small_server")
     assert found["small_server"]["error"] < 1e-4
     winners = server.json("list")
-    assert {row["kernel"] for row in winners} == {"attention", "moe", "linear"}
-    assert f"{len(winners)} of {len(winners)} shapes are tuned" in log, log
-    misses = [json.loads(path.read_text())["key"] for path in server.home.glob("spool/*.json")]
-    assert {key["kernel"] for key in misses} <= {"vllm-moe"}
+    ours = [row for row in winners if row["kernel"] != "vllm-moe"]
+    assert {row["kernel"] for row in ours} == {"attention", "moe", "linear"}
+    assert f"{len(ours)} of {len(ours)} shapes are tuned" in log, log
+    assert [row["shape"]["m"] for row in winners if row not in ours] == [2]  # which vLLM has kept
+    assert not list(server.home.glob("spool/*.json"))
     assert found["small_server"]["answers"] == [[2], [2]]
     races = [line for line in log if "was raced in 2 buckets" in line]
     assert any(line.startswith("moe: ") for line in races), log

@@ -1,4 +1,7 @@
-"""A worker whose vLLM has a GEMM of its own, as on ROCm. By the clock, it is slow for one row."""
+"""A worker whose vLLM has a GEMM of its own, as on ROCm.
+
+By the clock, that and vLLM's experts win for two rows, and lose for one.
+"""
 
 import time
 
@@ -7,9 +10,11 @@ from interpreter_worker import InterpreterWorker
 from torch.nn import functional
 from vllm.model_executor.layers import utils
 
+from tuner.integrations.vllm.experts import TunerExperts
 from tuner.worker import measure
 
 calls = []  # their rows
+delays = []
 
 
 def skinny_gemm(layer, x, weight, bias=None):
@@ -17,8 +22,18 @@ def skinny_gemm(layer, x, weight, bias=None):
     return functional.linear(x, weight, bias)
 
 
+def slow_at(rows, apply, position):
+    def counted(*given, **others):
+        delays.extend([1000] * (len(given[position]) == rows))
+        return apply(*given, **others)
+
+    return counted
+
+
 utils.default_unquantized_gemm = skinny_gemm
-measure.perf_counter = lambda: time.perf_counter() + 1000 * calls.count(1)
+TunerExperts._apply_ours = slow_at(2, TunerExperts._apply_ours, 1)
+TunerExperts._apply_theirs = slow_at(1, TunerExperts._apply_theirs, 2)
+measure.perf_counter = lambda: time.perf_counter() + 1000 * calls.count(1) + sum(delays)
 
 
 class SkinnyWorker(InterpreterWorker):

@@ -25,6 +25,11 @@ def hold_gpu(worker: Any) -> None:
     vars(worker)[_HOLD].acquire()
 
 
+def lend_gpu_to_tuning(worker: Any) -> None:
+    """The daemon stays off: it would disturb the races, and take jobs without the time limit."""
+    vars(worker)[_HOLD].admit_foreground()
+
+
 def release_gpu(worker: Any) -> None:
     if _HOLD in vars(worker):
         vars(worker)[_HOLD].release()

@@ -5,13 +5,14 @@ candidate.
 """
 
 import json
+import math
 import os
 import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +20,8 @@ from tuner import client
 from tuner.client.pinning import pin_snapshot
 from tuner.core.children import python_command
 from tuner.core.errors import TunerError
-from tuner.core.key import Key
+from tuner.integrations.engines.budget import Budget
+from tuner.integrations.engines.workload import Wanted
 from tuner.kernels.runtime.binaries import binary_folder
 from tuner.kernels.runtime.binding import StandIns
 from tuner.kernels.runtime.plan import Call
@@ -34,6 +36,12 @@ _COMPILE_SECONDS = 900.0
 _ROUNDS = 4  # a winner, the default and two fallbacks
 
 
+class Limit(NamedTuple):
+    budget: float  # seconds, for all starts together
+    deadline: float  # of this start, on the monotonic clock
+    spare: float = 0.0  # seconds before it, which only shapes without any winner may use
+
+
 class _Child:
     def __init__(self, task: str, seconds: float, **request: Any) -> None:
         with tempfile.TemporaryFile("w+") as file:
@@ -44,6 +52,7 @@ class _Child:
                 stdin=file, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
                 text=True, errors="replace", env={**os.environ, "TUNER_MODE": "off"},
             )  # fmt: skip
+        self._deadline = time.monotonic() + seconds
         self._limit = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._process.kill)
         self._limit.daemon = True
         self._limit.start()
@@ -55,31 +64,33 @@ class _Child:
             try:
                 for line in self._process.stdout or ():
                     log(line.rstrip())
-                status = self._process.wait()
+                status, is_late = self._process.wait(), time.monotonic() >= self._deadline
             finally:
                 self._limit.cancel()
                 self._process.kill()
+        if status and is_late:
+            raise TunerError("its time was up")
         if status:
             raise TunerError(f"its process ended with status {status}: {line.strip()}")
 
 
 def tune(
-    keys: Sequence[Key],
-    sizes: dict[Key, list[int]],
-    device: torch.device,
-    seconds: float,
-    ranks: int,
-    log: Log,
+    shapes: Sequence[Wanted], device: torch.device, limit: Limit, ranks: int, log: Log
 ) -> None:
     """Each of the host's `ranks` calls this, and the queue shares the work among them."""
-    snapshot = client.current().snapshot()
-    if all(snapshot.winner(key) is not None for key in keys):
-        log(f"all {len(keys)} shapes were tuned before")
-        return
-    _Child(
-        "tune", seconds + _GRACE_SECONDS, shapes=[(key, sizes.get(key, [])) for key in keys],
-        index=device.index or 0, budget=seconds, began=time.time(), ranks=ranks,
-    ).wait(log)  # fmt: skip
+    session, began = client.current(), time.monotonic()
+    budget = Budget(session.home, (each.key for each in shapes), limit.budget)
+    untuned = sum(session.snapshot().winner(each.key) is None for each in shapes)
+    if not untuned and not (budget.unfinished and budget.seconds_left(0) > 0):
+        log(f"all {len(shapes)} shapes were tuned before")
+    elif began >= limit.deadline:
+        budget.spend(len(shapes))
+        log(f"no time is left for {len(shapes)} shapes; a longer time goes on with them")
+    else:
+        _Child(
+            "tune", limit.deadline - began + _GRACE_SECONDS, shapes=shapes,
+            index=device.index or 0, ranks=ranks, began=began, limit=limit,
+        ).wait(log)  # fmt: skip
 
 
 def pin_new_winners() -> None:
@@ -98,26 +109,28 @@ class Compilation:
     def start(self, calls: Calls) -> None:
         self._start(Preload(calls, self._device))
 
-    def finish(self, calls: Calls) -> StandIns:
+    def finish(self, calls: Calls, deadline: float = math.inf) -> StandIns:
+        """At `deadline` the compilers are stopped. What they have made stays in the cache."""
         began = time.monotonic()
         preload = Preload(calls, self._device)
         self._wait()
         for _ in range(_ROUNDS):
-            if not preload.is_done:
-                self._start(preload)
+            if not preload.is_done and time.monotonic() < deadline:
+                self._start(preload, deadline)
                 self._wait()
-                preload.load()
+                if time.monotonic() < deadline:  # or else a missing binary would count as a failure
+                    preload.load()
         self._log(
             f"{len(preload.loaded)} binaries are loaded, {len(self._compiled)} were compiled; "
             f"the start waited {time.monotonic() - began:.1f} s for that"
         )
         return preload.stand_ins()
 
-    def _start(self, preload: Preload) -> None:
+    def _start(self, preload: Preload, deadline: float = math.inf) -> None:
         if requests := preload.missing():
             self._compiled.update(marker for each in requests for marker in each["markers"])
-            folder = binary_folder()
-            self._child = _Child("compile", _COMPILE_SECONDS, requests=requests, folder=folder)
+            folder, seconds = binary_folder(), min(_COMPILE_SECONDS, deadline - time.monotonic())
+            self._child = _Child("compile", seconds, requests=requests, folder=folder)
 
     def _wait(self) -> None:
         child, self._child = self._child, None

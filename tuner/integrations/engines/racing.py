@@ -26,7 +26,7 @@ from tuner.kernels.runtime.plan import Call
 from tuner.worker import measure
 
 _FOLDER = "races"
-_SHARE = 0.15  # of the time for tuning
+_SHARE = 0.15  # of the time for tuning: for the races, and again for the engine's own kernel
 _MARGIN = 1.02  # by which a race must go against what serves without one
 
 
@@ -40,10 +40,19 @@ class _Heat(NamedTuple):
     record: Path | None  # None while tuner has no winner here
 
 
-def reserve(workload: Workload, seconds: float) -> float:
-    """Where measurements favour tuner's kernel, races get only what tuning leaves."""
-    is_needed = any(not contests[0].unraced for _, contests in workload.contests())
-    return _SHARE * seconds * is_needed
+class Reserve(NamedTuple):
+    """Seconds that tuning leaves."""
+
+    races: float
+    incumbents: float  # after the races, to tune the engine's Triton kernel where it stays
+    spare: float  # for both, where measurements favour tuner's kernel: a first winner comes first
+
+
+def reserve(workload: Workload, seconds: float) -> Reserve:
+    contests, share = [first for _, (first, *_) in workload.contests()], _SHARE * seconds
+    if theirs := [each for each in contests if not each.unraced]:
+        return Reserve(share, share * any(each.is_triton for each in theirs), 0)
+    return Reserve(0, 0, share * bool(contests))
 
 
 def pending(workload: Workload, budget: float) -> list[tuple[Family, Call]]:
@@ -60,13 +69,20 @@ def pending(workload: Workload, budget: float) -> list[tuple[Family, Call]]:
 
 
 def run(workload: Workload, device: torch.device, budget: float, deadline: float) -> None:
-    """The smallest sizes first. Other ranks do the same, and each skips what another has done."""
+    """The smallest sizes first. Other ranks do the same, and each skips what another has done.
+
+    The engine's kernel may compile in a race, which cannot be stopped. So none is begun unless
+    there is time for the longest so far.
+    """
+    longest = 0.0
     client.current().home.folder(_FOLDER)
     try:
         for heat in sorted(_heats(workload), key=lambda heat: heat.sizes):
-            if heat.record and not heat.record.exists() and time.monotonic() < deadline:
+            began = time.monotonic()
+            if heat.record and not heat.record.exists() and began + longest < deadline:
                 times = {rows: _race(heat, rows, device) for rows in heat.sizes}
                 write_atomically(heat.record, json.dumps(times))
+                longest = max(longest, time.monotonic() - began)
     finally:
         _attempt(workload, budget).touch()
         measure.release()
@@ -74,8 +90,11 @@ def run(workload: Workload, device: torch.device, budget: float, deadline: float
         torch.cuda.empty_cache()
 
 
-def settle(workload: Workload) -> None:
-    """Give each layer the verdicts that are stored."""
+def read_verdicts(workload: Workload) -> None:
+    """Give each layer those that are stored."""
+    for _, contests in workload.contests():
+        for each in contests:
+            each.raced.clear()
     for heat in _heats(workload):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             times = json.loads(heat.record.read_bytes()).values() if heat.record else ()
@@ -83,6 +102,11 @@ def settle(workload: Workload) -> None:
             has_won = ratio < (_MARGIN if heat.contests[0].unraced else 1 / _MARGIN)
             for each in heat.contests:
                 each.raced[heat.key.bucket["m"]] = has_won
+
+
+def settle(workload: Workload) -> None:
+    """Once no rank is racing."""
+    read_verdicts(workload)
     for layer, (contest, *others) in workload.contests():
         for each in (contest, *others):
             each.is_settled = True

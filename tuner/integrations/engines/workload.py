@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner import client
 from tuner.core.errors import summary
@@ -21,6 +21,14 @@ class Layer(NamedTuple):
     served: Served
     limits: Serving  # as this layer meets them: an output head has fewer rows, a tower more
     frequency: float = 1.0  # of its calls, for each step of the server
+
+
+class Wanted(NamedTuple):
+    """A shape to tune."""
+
+    key: Key
+    sizes: Sequence[int] = ()  # in its bucket, that tuning would not time by itself
+    call: Any = None  # as JSON: one that the server makes there, whose layout candidates get
 
 
 class Workload:
@@ -58,11 +66,15 @@ class Workload:
                 for call in layer.served.calls_at(step):
                     yield layer.served.tunable, call
 
-    def keys(self) -> list[Key]:
-        """The most costly first, and those of attention's rarer batches last."""
+    def wanted(self, captured: Sequence[int] = ()) -> list[Wanted]:
+        """The most costly first, and those of attention's rarer batches last.
+
+        Where layers share a key, the most frequent gives its call. `captured` are graphs' sizes.
+        """
         common: Counter[Key] = Counter()
         rare: Counter[Key] = Counter()
-        for layer in self._kinds.values():
+        calls: dict[Key, Call] = {}
+        for layer in sorted(self._kinds.values(), key=lambda layer: -layer.frequency):
             limits, tunable = layer.limits, layer.served.tunable
             steps: list[tuple[Counter[Key], Sequence[int | Batch]]]
             if _takes_batches(layer):
@@ -70,13 +82,18 @@ class Workload:
             else:
                 steps = [(common, limits.token_counts())]
             for weights, its_steps in steps:
-                for key, tokens in self.tokens_by_key(layer, its_steps).items():
+                for key, (tokens, call) in self._calls_by_key(layer, its_steps).items():
+                    calls.setdefault(key, call)
                     weight = limits.weight(tunable.cost(key.bucket), tokens)
                     weights[key] += layer.frequency * weight  # type: ignore[assignment]
-        return list(dict.fromkeys(key for each in (common, rare) for key, _ in each.most_common()))
+        keys = dict.fromkeys(key for each in (common, rare) for key, _ in each.most_common())
+        sizes = self._odd_sizes(captured)
+        return [Wanted(key, sizes[key], calls[key].to_json()) for key in keys]
 
-    def sizes(self, captured: Sequence[int]) -> dict[Key, list[int]]:
-        """The graphs' sizes that tuning would not time by itself."""
+    def tokens_by_key(self, layer: Layer, steps: Iterable[int | Batch]) -> dict[Key, int]:
+        return {key: tokens for key, (tokens, _) in self._calls_by_key(layer, steps).items()}
+
+    def _odd_sizes(self, captured: Sequence[int]) -> dict[Key, list[int]]:
         found = defaultdict(list)
         odd = [rows for rows in captured if rows % 8 and rows != next_power_of_two(rows)]
         for layer in self._kinds.values():
@@ -85,12 +102,14 @@ class Workload:
                     found[key].append(rows)
         return found
 
-    def tokens_by_key(self, layer: Layer, steps: Iterable[int | Batch]) -> dict[Key, int]:
+    def _calls_by_key(
+        self, layer: Layer, steps: Iterable[int | Batch]
+    ) -> dict[Key, tuple[int, Call]]:
         tunable, found = layer.served.tunable, {}
         for step in steps:
             for call in layer.served.calls_at(step):
                 key = Key.of(tunable, tunable.shape_of(call), self._target)
-                found[key] = step.q_tokens if isinstance(step, Batch) else step
+                found[key] = step.q_tokens if isinstance(step, Batch) else step, call
         return found
 
     def _distinct_rows(self, layer: Layer) -> list[int]:

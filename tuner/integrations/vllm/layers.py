@@ -61,12 +61,20 @@ def fix_graph(layers: list[Found], config: Any) -> None:
     separate_compile_cache(config, linear=sorted(routes))
 
 
-def own_keys(layers: list[Found], target: Target) -> list[Key]:
-    """Of experts that run on vLLM's Triton kernel, which takes configs. The most costly first."""
+def own_keys(layers: list[Found], target: Target, *, contested: bool = False) -> list[Key]:
+    """Of experts that run on vLLM's Triton kernel, which takes configs. The most costly first.
+
+    Those that always do, or else the buckets that it keeps in `contested` layers.
+    """
     weights: dict[Key, float] = {}
     for each in layers:
         experts = experts_of(each.module) if each.kind == "moe" else None
-        for rows in each.limits.token_counts() if type(experts).__name__ == "TritonExperts" else ():
+        counts = each.limits.token_counts()
+        if contested and (contest := _contest_of(each)) and contest.is_triton and experts:
+            counts = [rows for rows in counts if not contest.is_ours(rows)]
+        elif contested or type(experts).__name__ != "TritonExperts":
+            continue
+        for rows in counts:
             if shape := configs.moe_shape(experts, each.module, rows):
                 key = Key.of(VLLM_MOE, shape, target)
                 weights[key] = each.limits.weight(VLLM_MOE.cost(shape), rows)

@@ -8,7 +8,8 @@ import torch
 
 from tuner.core.target import CPU
 from tuner.integrations.engines import incumbent, lifecycle, preparation, racing
-from tuner.integrations.engines.workload import Workload
+from tuner.integrations.engines.preparation import Limit
+from tuner.integrations.engines.workload import Wanted, Workload
 from tuner.integrations.vllm import ENGINE, layers
 from tuner.kernels.runtime import binaries, binding
 from tuner.kernels.runtime.tensors import target_of
@@ -35,22 +36,20 @@ class WarmUp:
         if self._is_tuned or not ENGINE.tuning_seconds:
             return
         self._is_tuned = True
-        worker, config, budget = self._worker, self._worker.vllm_config, ENGINE.tuning_seconds
+        worker, budget = self._worker, ENGINE.tuning_seconds
         deadline, found = time.monotonic() + budget, layers.layers_of(worker)
         workload = self._workload(found)
-        keys = [*layers.own_keys(found, self._target), *workload.keys()]
-        sizes = workload.sizes(config.compilation_config.cudagraph_capture_sizes or ())
-        parallel = config.parallel_config
-        ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        captured = worker.vllm_config.compilation_config.cudagraph_capture_sizes or ()
+        shapes = [*map(Wanted, layers.own_keys(found, self._target)), *workload.wanted(captured)]
+        reserve = racing.reserve(workload, budget)
+        reserved = reserve.races + reserve.incumbents
         torch.cuda.empty_cache()
-        lifecycle.release_gpu(worker)
-        seconds = budget - racing.reserve(workload, budget)
-        preparation.tune(keys, sizes, worker.device, seconds, ranks, self._log)
+        lifecycle.lend_gpu_to_tuning(worker)
+        self._tune(shapes, Limit(budget - reserved, deadline - reserved, reserve.spare))
         preparation.pin_new_winners()
-        if calls := racing.pending(workload, budget):
-            if self._target != CPU and time.monotonic() < deadline:
-                self._compilation.finish(calls)
-            racing.run(workload, worker.device, budget, deadline)
+        self._race(workload, budget, deadline - reserve.incumbents)
+        if kept := layers.own_keys(found, self._target, contested=True):
+            self._tune(list(map(Wanted, kept)), Limit(budget, deadline))
 
     def start_compiling(self) -> None:
         """Before vLLM measures the free memory. The compilers run beside torch.compile."""
@@ -81,6 +80,18 @@ class WarmUp:
         lines = [*layers.describe(layers.layers_of(self._worker)), *incumbent.verdicts()]
         incumbent.forget_verdicts()
         return sorted(lines, key=lambda line: line.partition(":")[0])
+
+    def _tune(self, shapes: list[Wanted], limit: Limit) -> None:
+        parallel = self._worker.vllm_config.parallel_config
+        ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        preparation.tune(shapes, self._worker.device, limit, ranks, self._log)
+
+    def _race(self, workload: Workload, budget: float, deadline: float) -> None:
+        if calls := racing.pending(workload, budget):
+            if self._target != CPU and time.monotonic() < deadline:
+                self._compilation.finish(calls, deadline)
+            racing.run(workload, self._worker.device, budget, deadline)
+        racing.read_verdicts(workload)
 
     def _workload(self, found: list[layers.Found]) -> Workload:
         return Workload(layers.served(found), self._target)

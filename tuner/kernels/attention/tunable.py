@@ -35,6 +35,7 @@ class Attention(Family):
     Tensors, Options = arguments.Tensors, arguments.Options
     output_names, fills_outputs = ("out", "lse"), False
     other_backends = backend_rules.BACKENDS
+    scaling_options = ("softmax_scale",)
 
     canonical_options = staticmethod(arguments.canonical_options)
     fields_of = staticmethod(arguments.fields_of)

@@ -59,6 +59,20 @@ class Family(PlannedTunable):
     def inputs(self, shape: Shape, device: str) -> Any:
         return self._module("reference").inputs(shape, device)
 
+    def call_like(self, served: Any, shape: Shape, target: Target) -> Any:
+        from tuner.kernels.runtime.layouts import example_like
+
+        return example_like(self, Call.from_json(served), shape, target).to_json()
+
+    def inputs_like(self, served: Any, shape: Shape, device: str, count: int) -> list[Any]:
+        from tuner.kernels.runtime.relayout import relaid
+        from tuner.kernels.runtime.tensors import target_of
+
+        target = target_of(device)
+        example, wanted = self.example(shape, target), self.call_like(served, shape, target)
+        sets = self.input_sets(shape, device, count)
+        return relaid(sets, example, Call.from_json(wanted), device)
+
     def reference(self, inputs: Any) -> Any:
         return self._module("reference").reference(**self.unpacked(inputs))
 

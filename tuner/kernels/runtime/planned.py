@@ -21,6 +21,7 @@ class PlannedTunable(Tunable):
     other_backends: Sequence[str] = ()
     fills_outputs = True  # False if a call leaves parts of `out=` as they are
     saved_for_backward: Sequence[str] = ()
+    scaling_options: Sequence[str] = ()  # they suit a server's values, and not those of `inputs`
     # Maps (tensors, options) to the options that a binding is keyed by. It runs on every call.
     canonical_options: Callable[[Any, Any], tuple[Any, ...]] | None = None
 

@@ -1,0 +1,66 @@
+"""Tuning within a server's time limit."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+START = """
+import time
+from tuner.core import registry
+from tuner.core.home import Home
+from tuner.core.key import Key
+from tuner.daemon.foreground import unfinished
+from tuner.daemon.pace import Pace
+from tuner.daemon.timebox import timebox
+from tuner.db import Store
+from tuner.devices import detect
+from tuner.settings import Settings
+
+home, devices, far = Home.from_environment(), detect(), time.monotonic() + 3600
+store, settings, show = Store(home), Settings.load(home), lambda progress: None
+
+def keys_of(kernel, *shapes):
+    tunable = registry.find(kernel)
+    return [Key.of(tunable, tunable.shape(each), devices[0].target) for each in shapes]
+
+def phases(key):
+    return {trial.phase.value for trial in store.results.trials(key)}
+
+def searched(key):
+    return [trial.config for trial in store.results.trials(key) if trial.phase == "search"]
+"""
+
+
+def test_every_shape_gets_a_winner_before_any_is_searched_in_full(site):
+    code = """
+first, second = keys = keys_of("toy", {"m": 1, "n": 1}, {"m": 1, "n": 2})
+with timebox(store, settings, devices, keys, {}, seconds=60) as box:
+    box.cover(keys, {}, keys, far, show)
+    assert [searched(key) for key in keys] == [[{"step": 0}]] * 2
+    assert phases(second) == {"search", "final", "audit"}
+    assert len(store.results.winners_of(keys)) == 2 and unfinished(store, keys) == keys
+    box.refine([first], far, show)
+    assert store.results.winner(first).config == {"step": 2}
+    assert unfinished(store, keys) == [second]
+
+# Time runs out as a search gets its first result. It still meets the default, in a final.
+running, waiting = keys = keys_of("toy", {"m": 2, "n": 1}, {"m": 1, "n": 4})
+Pace.is_closing = property(lambda _: bool(store.results.trials(running)))
+with timebox(store, settings, devices, keys, {}, seconds=3600) as box:
+    box.cover(keys, {}, keys, far, show)
+assert searched(running) == [{"step": 2}, {"step": 0}], searched(running)
+assert store.results.winner(running).default_us and "audit" in phases(running)
+assert not phases(waiting) and unfinished(store, keys) == keys
+"""
+    site.python(START + code)
+
+
+def test_idle_compilers_take_the_seeds_of_jobs_yet_to_start(gpu_site):
+    gpu_site.configure(compile_workers=2)
+    code = """
+job, later = keys_of("stocked", {"m": 1}) + keys_of("fragile", {"n": 1})
+with timebox(store, settings, devices, [job], {}, seconds=1) as box:
+    box.cover([job], {}, [later], far, show)
+"""
+    gpu_site.python(START + code)
+    assert {path.name for path in gpu_site.home.glob("cache/step-*")} == {"step-0", "step-1"}
