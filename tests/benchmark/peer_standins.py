@@ -31,31 +31,34 @@ def unified_attention(
     splits = (seq_threshold_3D, q.shape[1], num_par_softmax_segments)
     assert softmax_segm_max.shape == softmax_segm_expsum.shape == splits
     assert softmax_segm_output.shape == (*splits, q.shape[2])
-    keys, values = (_read_pages(cache, block_table, seqused_k) for cache in (k, v))
-    out.copy_(_attend(q, keys, values, cu_seqlens_q, causal, window_size, softmax_scale))
+    keys, values = (read_pages(cache, block_table, seqused_k) for cache in (k, v))
+    out.copy_(attend(q, keys, values, cu_seqlens_q, causal, window_size, softmax_scale))
 
 
 def vllm_varlen(
     q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, *, seqused_k, causal, window_size,
-    block_table, fa_version,
+    block_table, fa_version, q_v=None, softmax_scale=None,
 ):  # fmt: skip
-    assert fa_version == 3
-    keys, values = (_read_pages(cache, block_table, seqused_k) for cache in (k, v))
-    return _attend(q, keys, values, cu_seqlens_q, causal, window_size)
+    assert fa_version == 3 and q.shape[-1] <= 256
+    scale = softmax_scale or q.shape[-1] ** -0.5
+    if q_v is not None:
+        q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
+    keys, values = (read_pages(cache, block_table, seqused_k) for cache in (k, v))
+    return attend(q, keys, values, cu_seqlens_q, causal, window_size, scale)
 
 
 def flash_varlen(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, window_size
 ):
     keys, values = (packed.split(cu_seqlens_k.diff().tolist()) for packed in (k, v))
-    return _attend(q, keys, values, cu_seqlens_q, causal, window_size)
+    return attend(q, keys, values, cu_seqlens_q, causal, window_size)
 
 
-def _read_pages(cache, table, lengths):
+def read_pages(cache, table, lengths):
     return [cache[pages].flatten(0, 1)[:n] for pages, n in zip(table, lengths, strict=True)]
 
 
-def _attend(q, keys, values, starts, causal, window_size, scale=None):
+def attend(q, keys, values, starts, causal, window_size, scale=None):
     results = []
     for sequence in zip(q.split(starts.diff().tolist()), keys, values, strict=True):
         q_len, kv_len = map(len, sequence[:2])

@@ -155,10 +155,10 @@ def test_every_winner_that_ships_is_served(ship, monkeypatch, path):
         assert choice == (entry["config"], "nearest"), entry["shape"]
 
 
-def test_the_whole_benchmark_suite_ships_for_hopper():
+def test_the_benchmarks_decodes_and_prefills_ship_for_hopper():
     winners = json.loads((shipped.FOLDER / "sm_90-132.json").read_text())["winners"]
     shapes = [(entry["kernel"], entry["shape"]) for entry in winners]
-    keys = [case.key(tuner.Target.parse(H100)) for case in suite.full_suite()]
+    keys = [case.key(tuner.Target.parse(H100)) for case in suite.shipped_suite()]
     assert [str(key) for key in keys if (key.kernel, key.bucket) not in shapes] == []
 
 

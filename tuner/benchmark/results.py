@@ -1,6 +1,6 @@
 """What a run found, and its JSON form."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -38,6 +38,10 @@ class Row:
         theirs = self.peer_us(peer)
         return theirs / self.time_us if theirs and self.time_us else None
 
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(self.peers, key=lambda peer: self.peers[peer]["time_us"], default=None)
+
 
 class Summary(NamedTuple):
     group: str
@@ -45,6 +49,10 @@ class Summary(NamedTuple):
     cases: int  # those that have a ratio
     geometric_mean: float | None
     least: float | None
+    # The same against the fastest peer of each case, whichever that is.
+    fastest_cases: int
+    fastest_geometric_mean: float | None
+    fastest_least: float | None
 
 
 @dataclass
@@ -52,7 +60,7 @@ class Results:
     device: str
     target: str
     versions: dict[str, str]
-    limits: dict[str, float] | None = None  # tb_per_s and tflops
+    limits: dict[str, float] | None = None  # tb_per_s, tflops and perhaps fp8_tflops
     tuning: dict[str, float] | None = None  # shapes, tuned and seconds
     seconds: float = 0.0  # of measuring
     absent: dict[str, str] = field(default_factory=dict)
@@ -68,7 +76,11 @@ class Results:
 
     def _summary(self, group: str) -> Summary:
         rows = [row for row in self.rows if row.group == group]
-        for peer in PEERS:
-            if ratios := [ratio for row in rows if (ratio := row.ratio(peer))]:
-                return Summary(group, peer, len(ratios), geometric_mean(ratios), min(ratios))
-        return Summary(group, None, 0, None, None)
+        peer = next((peer for peer in PEERS if any(row.ratio(peer) for row in rows)), None)
+        fastest = _statistics(row.ratio(row.fastest_peer) for row in rows)
+        return Summary(group, peer, *_statistics(row.ratio(peer) for row in rows), *fastest)
+
+
+def _statistics(ratios: Iterable[float | None]) -> tuple[int, float | None, float | None]:
+    found = list(filter(None, ratios))
+    return (len(found), geometric_mean(found), min(found)) if found else (0, None, None)

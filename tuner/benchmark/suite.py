@@ -1,6 +1,7 @@
 """The benchmark's cases: layers and batches of public models."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tuner.core import registry
@@ -8,10 +9,10 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, shape_text
 from tuner.core.key import Key
 from tuner.core.target import Target
-from tuner.kernels.quant.scheme import scheme_of
+from tuner.kernels.attention.config import is_latent
 
 KERNELS = ("linear", "attention", "moe")
-GROUPS = tuple(f"{kernel}-{phase}" for kernel in KERNELS for phase in ("decode", "prefill"))
+ALL = "all"
 
 Sequences = tuple[int, int, int]  # how many, and the queries and keys of each
 
@@ -25,7 +26,35 @@ _LINEAR_LAYERS = {  # n, k
     "Qwen3-8B down": (4096, 12288),
     "Qwen3-235B tp4 qkv": ((64 + 2 * 4) * 128 // 4, 4096),
 }
-_MOE_TOKENS = (1, 16, 128, 1024, 4096)
+_MIDDLE_ROWS = (80, 224, 560)
+_MIDDLE_LAYERS = {
+    "Llama-3.1-8B o": (4096, 4096),
+    "Llama-3.1-8B gate_up": (2 * 14336, 4096),
+    "Qwen3-4B down": (2560, 9728),
+    "Llama-3.3-70B tp4 qkv": ((64 + 2 * 8) * 128 // 4, 8192),
+}
+_QUANTIZED_LINEAR_LAYERS = (  # quant, name, n, k
+    ("fp8_block", "Qwen3-8B gate_up", 2 * 12288, 4096),
+    ("fp8_block", "Qwen3-235B tp4 o", 4096, 64 * 128 // 4),
+    ("fp8_block", "DeepSeek-V3 tp8 q_b", 128 * 192 // 8, 1536),
+    ("int4_g128", "Llama-3.1-8B gate_up", 2 * 14336, 4096),
+    ("int4_g128", "Llama-3.3-70B tp2 down", 8192, 28672 // 2),
+    ("int4_g32", "Qwen3-4B qkv", (32 + 2 * 8) * 128, 2560),
+    ("nvfp4", "Qwen3-14B gate_up", 2 * 17408, 5120),
+    ("nvfp4", "Llama-3.3-70B tp2 o", 8192, 8192 // 2),
+)
+_QUANTIZED_MOE_LAYERS = (  # quant, activation, name, experts, n, k, top-k
+    ("fp8_block", "silu", "Qwen3-30B-A3B", 128, 768, 2048, 8),
+    ("fp8_block", "silu", "DeepSeek-V3 tp8", 256, 2048 // 8, 7168, 8),
+    ("mxfp4", "swigluoai", "gpt-oss-120b", 128, 2880, 2880, 4),
+    ("mxfp4", "swigluoai", "gpt-oss-20b", 32, 2880, 2880, 4),
+    # Last, since the driver may compile Marlin's MoE for minutes.
+    ("int4_g128", "silu", "Qwen3-235B tp4", 128, 1536 // 4, 4096, 8),
+    ("int4_g32", "silu", "Qwen3-Next", 512, 512, 2048, 10),
+    ("nvfp4", "silu", "Qwen3-30B-A3B", 128, 768, 2048, 8),
+    ("nvfp4", "silu", "DeepSeek-R1 tp8", 256, 2048 // 8, 7168, 8),
+)
+_TOKENS = (1, 16, 128, 1024, 4096)
 _MOE_LAYERS = {  # experts, n, k, top-k
     "Qwen3-235B tp4": (128, 1536 // 4, 4096, 8),
     "Qwen3-30B-A3B": (128, 768, 2048, 8),
@@ -35,6 +64,7 @@ _MOE_LAYERS = {  # experts, n, k, top-k
 }
 # Heads, KV heads, head size.
 _QWEN3, _QWEN25, _R1, _STABLELM = (32, 8, 128), (14, 2, 64), (12, 2, 128), (32, 32, 80)
+_LLAMA_70B_TP4, _GEMMA3, _GPT_OSS_TP2 = (16, 2, 128), (8, 4, 256), (32, 4, 64)
 
 
 class Case(NamedTuple):
@@ -47,7 +77,18 @@ class Case(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return "quant" in self.shape and scheme_of(self.shape).is_quantized
+        return self.family not in (self.kernel, "mla")
+
+    @property
+    def family(self) -> str:
+        """Cases of one family have the same peers: `moe`, `mla` or `int4-linear`, say."""
+        if self.kernel == "attention":
+            return "mla" if is_latent(self.shape) else self.kernel
+        storage = self.shape["quant"].partition("_")[0]
+        return self.kernel if storage == "none" else f"{storage}-{self.kernel}"
+
+    def in_phase(self, phase: str) -> "Case":
+        return self._replace(group=f"{self.family}-{phase}")
 
     def key(self, target: Target) -> Key:
         return Key.of(registry.find(self.kernel), self.shape, target)
@@ -57,11 +98,18 @@ class Case(NamedTuple):
 
 
 def full_suite() -> list[Case]:
+    return [
+        *shipped_suite(), *_middle_cases(), *_mixed_cases(), *_mla_cases(), *_quantized_cases(),
+    ]  # fmt: skip
+
+
+def shipped_suite() -> list[Case]:
+    """The cases whose winners ship for Hopper."""
     return [*_linear_cases(), *_attention_cases(), *_moe_cases()]
 
 
 def short_suite() -> list[Case]:
-    """One case of each group, which any card has the memory for."""
+    """A decode and a prefill of each kernel, which any card has the memory for."""
     projection, experts = "Qwen3-8B qkv", "Qwen3-30B-A3B"
     return [
         *(linear_case(projection, m, *_LINEAR_LAYERS[projection]) for m in (16, 4096)),
@@ -80,7 +128,20 @@ def tiny_suite() -> list[Case]:
         attention_case("tiny window", (2, 1, 16), (1, 24, 40), window=20, dtype="fp16"),
         moe_case("tiny", 2, 4, 16, 32, 2, "fp16"),
         moe_case("tiny", 130, 4, 16, 32, 2, "fp16"),
+        linear_case("tiny", 70, 32, 64, "fp16").in_phase("middle"),
+        attention_case("tiny", (2, 1, 16), (1, 20, 40), (2, 1, 9), dtype="fp16").in_phase("mixed"),
+        _mla_case("tiny", 2, (1, 1, 70), (1, 1, 9), dtype="fp16"),
+        *_tiny_quantized_cases(),
     ]
+
+
+def _tiny_quantized_cases() -> Iterator[Case]:
+    for m in (2, 130):
+        for quant in ("fp8_block", "int4_g64", "nvfp4"):
+            yield linear_case(f"tiny, {quant}", m, 128, 256, "fp16", quant=quant)
+        for quant in ("fp8_block", "int4_g64", "nvfp4"):
+            yield moe_case(f"tiny, {quant}", m, 2, 128, 128, 2, "fp16", quant=quant)
+        yield moe_case("tiny, mxfp4", m, 2, 128, 128, 2, quant="mxfp4", activation="swigluoai")
 
 
 def own_case(kernel: str, shape: Shape) -> Case:
@@ -93,13 +154,25 @@ def own_case(kernel: str, shape: Shape) -> Case:
     return Case(kernel, kernel, shape_text(shape), kernel, shape)
 
 
-def select(cases: Iterable[Case], only: Sequence[str]) -> list[Case]:
-    """Those of the kernels and groups that `only` names, or all."""
+def select(cases: Sequence[Case], only: Sequence[str]) -> list[Case]:
+    """Those whose group `only` names, whole or by its first words.
+
+    By default not the quantized ones, whose peers may compile for minutes.
+    """
+    if not only:
+        return [case for case in cases if not case.is_quantized]
     wanted = {name.strip().lower().replace("_", "-") for name in only}
-    if unknown := sorted(wanted - {*KERNELS, *GROUPS}):
-        known = ", ".join((*KERNELS, *GROUPS))
-        raise BadInput(f"--only takes one of {known}, not {quoted(unknown[0])}")
-    return [case for case in cases if not wanted or wanted & {case.kernel, case.group}]
+    if unknown := sorted(wanted.difference(*map(_names, cases))):
+        groups = ", ".join(sorted({case.group for case in cases}))
+        raise BadInput(
+            f"--only takes {ALL}, a group or its first words, not {quoted(unknown[0])}; "
+            f"the groups are {groups}"
+        )
+    return [case for case in cases if wanted & _names(case)]
+
+
+def _names(case: Case) -> set[str]:
+    return {ALL, *accumulate(case.group.split("-"), "{}-{}".format)}
 
 
 def _linear_cases() -> Iterator[Case]:
@@ -109,7 +182,21 @@ def _linear_cases() -> Iterator[Case]:
 
 def _moe_cases() -> Iterator[Case]:
     for name, sizes in _MOE_LAYERS.items():
-        yield from (moe_case(name, m, *sizes) for m in _MOE_TOKENS)
+        yield from (moe_case(name, m, *sizes) for m in _TOKENS)
+
+
+def _middle_cases() -> Iterator[Case]:
+    for name, sizes in _MIDDLE_LAYERS.items():
+        yield from (linear_case(name, m, *sizes).in_phase("middle") for m in _MIDDLE_ROWS)
+
+
+def _quantized_cases() -> Iterator[Case]:
+    for quant, name, n, k in _QUANTIZED_LINEAR_LAYERS:
+        yield from (linear_case(f"{name}, {quant}", m, n, k, quant=quant) for m in _TOKENS)
+    for quant, activation, name, experts, n, k, top_k in _QUANTIZED_MOE_LAYERS:
+        for m in _TOKENS:
+            sizes = m, experts, n, k, top_k
+            yield moe_case(f"{name}, {quant}", *sizes, quant=quant, activation=activation)
 
 
 def _attention_cases() -> Iterator[Case]:
@@ -129,21 +216,48 @@ def _attention_cases() -> Iterator[Case]:
     yield attention_case("Qwen3-VL vision", (16, 16, 72), (1, 4096, 4096), causal=False)
 
 
-def linear_case(name: str, m: int, n: int, k: int, dtype: str = "bf16") -> Case:
-    return _by_tokens("linear", f"{name} ({n} × {k})", m=m, n=n, k=k, dtype=dtype)
+def _mixed_cases() -> Iterator[Case]:
+    for name, heads, *batch in (
+        ("Qwen3-8B cached prefix", _QWEN3, (1, 48, 12000), (47, 1, 1800)),
+        ("Qwen3-8B chunk", _QWEN3, (1, 700, 5000), (24, 1, 2500)),
+        ("Llama-3.3-70B tp4 tool results", _LLAMA_70B_TP4, (2, 150, 30000), (12, 1, 14000)),
+        ("Llama-3.3-70B tp4 drafts", _LLAMA_70B_TP4, (1, 256, 2000), (40, 3, 3000)),
+        ("gpt-oss tp2 new prompts", _GPT_OSS_TP2, (4, 90, 90), (80, 1, 1000)),
+        ("Gemma-3-4B", _GEMMA3, (1, 400, 7000), (31, 1, 3000)),
+    ):
+        yield attention_case(name, heads, *batch).in_phase("mixed")
+
+
+def _mla_cases() -> Iterator[Case]:
+    yield _mla_case("DeepSeek-V2-Lite", 16, (2, 1, 24000))
+    yield _mla_case("DeepSeek-V2-Lite", 16, (96, 1, 2000))
+    yield _mla_case("DeepSeek-V3 tp4 ragged", 32, (1, 1, 40000), (23, 1, 2500))
+    yield _mla_case("DeepSeek-V3 tp4 drafts", 32, (24, 2, 5000))
+    yield _mla_case("Kimi-K2", 64, (16, 1, 8000))
+    yield _mla_case("DeepSeek-V3", 128, (48, 1, 3000))
+
+
+def _mla_case(name: str, heads: int, *batch: Sequences, **others: Any) -> Case:
+    """With the page size that FlashMLA needs."""
+    return attention_case(name, (heads, 1, 576), *batch, page=64, **others)
+
+
+def linear_case(name: str, m: int, n: int, k: int, dtype: str = "bf16", **others: Any) -> Case:
+    return _by_tokens("linear", f"{name} ({n} × {k})", m=m, n=n, k=k, dtype=dtype, **others)
 
 
 def moe_case(
-    name: str, m: int, experts: int, n: int, k: int, top_k: int, dtype: str = "bf16"
+    name: str, m: int, experts: int, n: int, k: int, top_k: int, dtype: str = "bf16", **others: Any
 ) -> Case:
     label = f"{name} ({experts}, {n}, {k}, {top_k})"
-    return _by_tokens("moe", label, m=m, experts=experts, n=n, k=k, top_k=top_k, dtype=dtype)
+    sizes = {"m": m, "experts": experts, "n": n, "k": k, "top_k": top_k}
+    return _by_tokens("moe", label, **sizes, dtype=dtype, **others)
 
 
 def _by_tokens(kernel: str, name: str, **fields: Any) -> Case:
     phase = "decode" if fields["m"] <= _MAX_DECODE_TOKENS else "prefill"
     shape = registry.find(kernel).shape(fields)
-    return Case(f"{kernel}-{phase}", name, str(fields["m"]), kernel, shape)
+    return Case(kernel, name, str(fields["m"]), kernel, shape).in_phase(phase)
 
 
 def attention_case(
@@ -162,4 +276,4 @@ def attention_case(
     phase = "decode" if shape["batch"] == "decode" else "prefill"
     label = "{} ({} / {} × {})".format(name, *heads)
     size = " + ".join("{} × ({} / {})".format(*sequences) for sequences in batch)
-    return Case(f"attention-{phase}", label, size, "attention", shape, batch)
+    return Case("attention", label, size, "attention", shape, batch).in_phase(phase)

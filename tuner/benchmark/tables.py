@@ -28,22 +28,27 @@ class Table(NamedTuple):
 
 
 def tables(results: Results) -> list[Table]:
-    """One for each kernel, and then the groups."""
+    """One for each family of cases, and then the groups."""
     return [*case_tables(results), _groups(results)]
 
 
 def case_tables(results: Results) -> list[Table]:
-    return [_cases(results, kernel) for kernel in dict.fromkeys(row.kernel for row in results.rows)]
+    families: dict[str, list[Row]] = {}
+    for row in results.rows:
+        families.setdefault(row.group.rpartition("-")[0], []).append(row)
+    return [_cases(results, rows) for rows in families.values()]
 
 
 def omissions(results: Results) -> Iterator[str]:
     for peer, reason in results.absent.items():
         yield f"Left out: {_label(results, peer)}: {reason}."
+    sizes: dict[tuple[str, str, str], list[str]] = {}
     for row in results.rows:
         for peer, reason in row.left_out.items():
-            yield f"Left out of {row.name}, {row.size}: {_label(results, peer)}: {reason}."
-        if row.failure:
-            yield f"Failed: {row.name}, {row.size}: {row.failure}."
+            sizes.setdefault((row.name, peer, reason), []).append(row.size)
+    for (name, peer, reason), each in sizes.items():
+        yield f"Left out of {name}, {', '.join(each)}: {_label(results, peer)}: {reason}."
+    yield from (f"Failed: {r.name}, {r.size}: {r.failure}." for r in results.rows if r.failure)
 
 
 def notes(results: Results) -> Iterator[str]:
@@ -55,6 +60,7 @@ def notes(results: Results) -> Iterator[str]:
             **results.tuning
         )
     rates = "; {tb_per_s:.2f} TB/s copying, {tflops:.0f} TFLOP/s in bf16"
+    rates += ", {fp8_tflops:.0f} in fp8" * ("fp8_tflops" in (results.limits or ()))
     card = results.target + (rates.format(**results.limits) if results.limits else "")
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     yield f"Measured in {results.seconds:.0f} s on {results.device} ({card}) with {versions}."
@@ -68,8 +74,8 @@ def progress_line(row: Row) -> str:
     return f"{row.name}, {row.size}: {row.failure or ', '.join(times)}"
 
 
-def _cases(results: Results, kernel: str) -> Table:
-    rows = [row for row in results.rows if row.kernel == kernel]
+def _cases(results: Results, rows: Sequence[Row]) -> Table:
+    kernel = rows[0].kernel
     peers = [peer for peer in PEERS if any(peer in row.peers for row in rows)]
     against = {summary.group: summary.peer for summary in results.summaries()}
     headers = (
@@ -87,10 +93,15 @@ def _cases(results: Results, kernel: str) -> Table:
 
 def _groups(results: Results) -> Table:
     rows: list[Sequence[str]] = [
-        (group, _label(results, peer) if peer else "none", str(cases), _ratio(mean), _ratio(least))
-        for group, peer, cases, mean, least in results.summaries()
-    ]
-    return Table(("Group", "Peer", "Cases", "Geometric mean", "Least case"), rows)
+        (
+            each.group, _label(results, each.peer) if each.peer else "none", str(each.cases),
+            _ratio(each.geometric_mean), _ratio(each.least),
+            _ratio(each.fastest_geometric_mean), _ratio(each.fastest_least),
+        )
+        for each in results.summaries()
+    ]  # fmt: skip
+    fastest = "Mean against fastest", "Least against fastest"
+    return Table(("Group", "Peer", "Cases", "Geometric mean", "Least case", *fastest), rows)
 
 
 def _label(results: Results, peer: str) -> str:

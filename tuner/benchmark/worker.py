@@ -22,6 +22,8 @@ from tuner.core import registry
 from tuner.core.errors import TunerError, summary
 from tuner.core.space import Config
 from tuner.core.target import CPU, Target
+from tuner.kernels.quant.scheme import native_fp8
+from tuner.kernels.runtime.tensors import torch_dtype
 from tuner.worker import measure
 from tuner.worker.serve import Reply, serve
 from tuner.worker.verify import Gate, Wrong
@@ -32,6 +34,9 @@ PUBLIC_CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "moe": kernels.fused_moe,
 }
 _MIN_TOLERANCE = 2e-2  # peers round more often than a winner may; a wrong result is far above it
+# Two ways to round activations to fp8 differ by 0.04 in a GEMM and 0.07 in an MoE, and by half as
+# much again in the worst element. A misplaced scale gives 0.3 or more.
+_FP8_PEER_TOLERANCE = 0.15
 _COPIED_BYTES, _SQUARE, _PEAK_SECONDS = 2**30, 8192, 0.002
 
 
@@ -41,15 +46,19 @@ class BenchmarkWorker:
         self._binds: dict[str, Bind] = {}
         self._missing: dict[str, str] = {}
         for name in peers:
-            try:
-                self._binds[name] = PEERS[name].load()
-            except ModuleNotFoundError as error:
-                self._missing[name] = f"{error.name} is not installed"
-            except Exception as error:
-                self._missing[name] = summary(error)
+            self.load(name)
         self._timers: dict[str, measure.Timer] = {}
         self._sets: list[workloads.Inputs] = []
-        self._gate: Gate | None = None
+        self._gates: dict[str, Gate] = {}
+
+    def load(self, name: str) -> Reply:
+        try:
+            self._binds[name] = PEERS[name].load()
+        except ModuleNotFoundError as error:
+            self._missing[name] = f"{error.name} is not installed"
+        except Exception as error:
+            self._missing[name] = summary(error)
+        return self.missing()
 
     def missing(self) -> Reply:
         return {"peers": self._missing}
@@ -66,6 +75,14 @@ class BenchmarkWorker:
             "tflops": 2 * _SQUARE**3 / product_us / 1e6,
         }
 
+    def fp8_limit(self) -> Reply:
+        """The same of an fp8 product."""
+        dtype, one = torch_dtype(native_fp8(self._target)), torch.ones((), device=self._device)
+        square = torch.randn(_SQUARE, _SQUARE, device=self._device).to(dtype)
+        product = partial(torch._scaled_mm, square, square.T, one, one, out_dtype=torch.bfloat16)
+        product_us = self._min_us(partial(product, use_fast_accum=True))
+        return {"fp8_tflops": 2 * _SQUARE**3 / product_us / 1e6}
+
     def prepare(self, case: Sequence[Any]) -> Reply:
         self._clear()
         torch.manual_seed(0)  # a case is the same whichever others run
@@ -73,7 +90,10 @@ class BenchmarkWorker:
         self._tunable = registry.find(self._case.kernel)
         self._sets = workloads.input_sets(self._case, self._device)
         tolerance = self._tunable.tolerance(self._case.shape)
-        self._gate = Gate(self._tunable.reference(self._sets[0]), tolerance, _MIN_TOLERANCE)
+        expected = self._tunable.reference(self._sets[0])
+        self._gates = dict.fromkeys(("tuner", "peers"), Gate(expected, tolerance, _MIN_TOLERANCE))
+        if self._case.family.startswith("fp8"):
+            self._gates["peers"] = Gate(expected, _FP8_PEER_TOLERANCE)
         return workloads.cost(self._case, self._sets)._asdict()
 
     def add_tuner(self, config: dict[str, Any] | None = None) -> Reply:
@@ -106,10 +126,9 @@ class BenchmarkWorker:
         return {}
 
     def _add(self, name: str, calls: list[Call]) -> Reply:
-        assert self._gate is not None
-        timer = self._timer(calls)
+        timer, gate = self._timer(calls), self._gates[name if name == "tuner" else "peers"]
         try:
-            error = self._gate.check(timer.output(), "on the first input set")
+            error = gate.check(timer.output(), "on the first input set")
         except Wrong as wrong:
             raise TunerError(f"its result is wrong: {wrong}") from None
         self._timers[name] = timer
@@ -123,7 +142,7 @@ class BenchmarkWorker:
         return min(timer.microseconds(_PEAK_SECONDS) for _ in range(3))
 
     def _clear(self) -> None:
-        self._timers, self._sets, self._gate = {}, [], None
+        self._timers, self._sets, self._gates = {}, [], {}
         torch.cuda.empty_cache()
 
 

@@ -13,7 +13,7 @@ import click
 
 import tuner
 from tuner.benchmark import suite, tables
-from tuner.benchmark.peers import PEERS
+from tuner.benchmark.peers import PEERS, peers_for
 from tuner.benchmark.results import Results
 from tuner.benchmark.runner import Runner
 from tuner.benchmark.suite import Case
@@ -45,7 +45,10 @@ from tuner.settings import Settings
 
 @click.command()
 @shape_arguments(required=False)
-@click.option("--only", multiple=True, metavar="KERNEL|GROUP", help="Such as moe or moe-decode.")
+@click.option(
+    "--only", multiple=True, metavar="KERNEL|GROUP",
+    help="Such as moe, moe-decode, mla, fp8, int4-linear or all. By default, all in 16 bits.",
+)  # fmt: skip
 @click.option(
     "--peer", "peers", multiple=True, type=click.Choice(list(PEERS), case_sensitive=False),
     help="Only beside this peer. By default, beside all that are installed.",
@@ -113,8 +116,7 @@ def bench(
     devices = chosen_devices(detect(), settings)
     device = devices[0]
     cases = _cases(kernel, fields, only, device)
-    kernels = {case.kernel for case in cases}
-    wanted = [name for name in PEERS if name in (peers or PEERS) and PEERS[name].kernel in kernels]
+    wanted = [name for name in peers_for(cases) if name in (peers or PEERS)]
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results, ending = Results(device.name, str(device.target), _versions()), "the budget ran out"
@@ -136,6 +138,8 @@ def bench(
         print_json(results.to_json())
     elif results.rows:
         _print(tables.tables(results), tables.notes(results), markdown)
+        if kernel is None and not only:
+            say(f"--only {suite.ALL} adds the fp8 and 4-bit groups", aside=True)
     _conclude(results, len(cases), ending)
 
 
@@ -206,7 +210,9 @@ def _tune(
 def _measure(
     runner: Runner, cases: Sequence[Case], results: Results, seconds: float, output: Path | None
 ) -> None:
-    runner.begin(seconds)
+    runner.begin(seconds, cases)
+    if "marlin_moe" in runner.present:
+        say("on a new machine, the first call of Marlin MoE may compile for minutes", aside=True)
     results.limits, results.absent, began = runner.limits, runner.absent, monotonic()
     for count, case in enumerate(cases, 1):
         if not runner.has_time:

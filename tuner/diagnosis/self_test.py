@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 
 from tuner.benchmark import suite, tables
-from tuner.benchmark.peers import PEERS
+from tuner.benchmark.peers import peers_for
 from tuner.benchmark.results import Results
 from tuner.benchmark.runner import Runner
 from tuner.core import registry
@@ -97,7 +97,7 @@ class SelfTest:
                 self._check_all(compiling, compilers.cache, progress)
                 return
             # The race's worker imports the engine, and its kernels compile, during the checks.
-            peers = [name for name, peer in PEERS.items() if peer.kernel in self.kernels]
+            peers = peers_for(self.racers)
             runner = stack.enter_context(closing(Runner(self.device, peers, chosen=False)))
             racing = [compilers.submit(*self._default_of(c), shape=c.shape) for c in self.racers]
             self._check_all(compiling, compilers.cache, progress)
