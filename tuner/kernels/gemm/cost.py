@@ -7,9 +7,12 @@ from typing import Any
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
+from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
-from tuner.kernels.runtime.cost import Loop, LoopModel, gemm_loop
+from tuner.kernels.runtime.cost import Loop, LoopModel, dot, gemm_loop
+
+_QUANTIZE_INSTRUCTIONS = 8  # for each element of x, as counted in a compiled main loop
 
 
 def model(shape: Shape, target: Target) -> LoopModel:
@@ -18,29 +21,72 @@ def model(shape: Shape, target: Target) -> LoopModel:
 
 def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop]:
     m, n, k = (max(shape[name], 1) for name in "mnk")
-    block_m, block_n, block_k = tile = config["block_m"], config["block_n"], config["block_k"]
-    split_k, is_persistent = config["split_k"], config["schedule"] == "persistent"
+    tiles, scheme = Tiles(**config), scheme_of(shape).on(target)
+    block_m, block_n, block_k = tile = tiles.block_m, tiles.block_n, tiles.block_k
     size, w_size, out_size = (
         operand_bytes(shape, target),
         weight_bytes(shape, 8) / 8,
         nbytes(shape["dtype"]),
     )
-    scheme, is_late = scheme_of(shape).on(target), config.get("late_scales", False)
-    rows, k_tiles = m / cdiv(m, block_m), cdiv(k, block_k)
-    # Each split stores its partial sums and counts itself in. The last one reads them all.
-    partial_bytes = 4 * rows * block_n * (split_k + 1) * (split_k > 1)
+    rows = m / cdiv(m, block_m)
     loop = gemm_loop(
-        "persistent_gemm" if is_persistent else "tiled_gemm", target, config, tile, size,
-        config["num_warps"], config["num_stages"], (config["schedule"] != "pointers",) * 2,
-        scheme.quantizes_activations or is_late, rows,
-        w_size, unpack_instructions(scheme, shape["dtype"], is_late, target),
-        programs=cdiv(m, block_m) * cdiv(n, block_n) * split_k,
-        steps=k_tiles / split_k,
-        max_steps=cdiv(k_tiles, split_k),
+        "persistent_gemm" if tiles.persistent else "tiled_gemm", target, config, tile, size,
+        tiles.num_warps, tiles.num_stages, (tiles.uses_tma,) * 2, tiles.promotes(shape, target),
+        rows, w_size, unpack_instructions(scheme, shape["dtype"], tiles.late_scales, target),
         dram_bytes=(m * size + n * w_size) * k + m * n * out_size,
-        round_trips=2 * (split_k > 1),
-        edge_bytes=rows * block_n * out_size + partial_bytes,
-        programs_per_unit=int(is_persistent),
-        staging_bytes=is_persistent * block_m * block_n * out_size // 2,
+        programs_per_unit=int(tiles.persistent),
+        staging_bytes=tiles.persistent * block_m * tiles.head_n * out_size // 2,
+        **_grid(tiles, tiles.count(m, n), k, rows * block_n, out_size, target.units),
     )  # fmt: skip
+    if tiles.tail_n:  # its product reads x again, and runs beside the head's promotion
+        tail = dot(target, block_m, tiles.tail_n, block_k, size, tiles.num_warps)
+        loop = loop._replace(
+            operand_bytes=loop.operand_bytes + tail.a_bytes,
+            is_async=loop.is_async or (tail.is_async and not tiles.persistent),
+        )
+    if tiles.quantizes:
+        loop = loop._replace(
+            shared_bytes=loop.shared_bytes + tiles.num_stages * block_m * block_k * (out_size - 1),
+            load_bytes=loop.load_bytes + rows * block_k * (out_size - 1),
+            instructions=loop.instructions + _QUANTIZE_INSTRUCTIONS * block_m * block_k,
+            barriers=loop.barriers + 2,
+        )
+    elif scheme.quantizes_activations:
+        return [loop, _quantize("quantize_blocks" if scheme.block else "quantize_rows", m * k)]
     return [loop]
+
+
+def _grid(
+    tiles: Tiles, count: int, k: int, elements: float, out_size: int, units: int
+) -> dict[str, float]:
+    """The fields of a Loop that say how `count` tiles of `elements` are shared out.
+
+    Each program of a split tile stores its partial sums and counts itself in. The last reads all.
+    """
+    k_tiles, splits = cdiv(k, tiles.block_k), 1 if tiles.streams else tiles.split_k
+    programs, steps, max_steps = count * splits, k_tiles / splits, float(cdiv(k_tiles, splits))
+    trips, partials = (2.0, splits + 1.0) if splits > 1 else (0, 0)
+    if tiles.streams and (stream := tiles.stream_k(count, k, units)).shared_tiles:
+        # A unit runs one program of each wave, so their average stands for them all.
+        waves, segments = stream.whole_tiles // units + 1, 1 + (stream.pitch % stream.share > 0)
+        programs = waves * units if stream.whole_tiles else stream.sharers
+        steps = max_steps = ((waves - 1) * k_tiles + stream.share) / waves
+        trips = (3 * segments - 1) / waves
+        partials = (cdiv(stream.pitch, stream.share) + 2 * segments - 1) / waves
+    return {
+        "programs": programs,
+        "steps": steps,
+        "max_steps": max_steps,
+        "round_trips": trips,
+        "edge_bytes": elements * (out_size + 4 * partials),
+    }
+
+
+def _quantize(kernel: str, elements: int) -> Loop:
+    """The same for every config, but for those that do without it."""
+    each = 2048
+    return Loop(
+        kernel, programs=cdiv(elements, each), steps=1, max_steps=1, num_warps=4, num_stages=1,
+        shared_bytes=0, registers=16, load_bytes=2 * each, run_bytes=256, dram_bytes=3 * elements,
+        instructions=_QUANTIZE_INSTRUCTIONS * each, round_trips=0,
+    )  # fmt: skip

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
-from tuner.kernels.gemm.config import SCHEDULES, Tiles
-from tuner.kernels.quant.scheme import operand_bytes, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, WIDTHS, Tiles
+from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_PLAIN_WIDTHS = (16, 32, 64, 128, 256)
 _SKINNY_ROWS = 32
+_MAX_UNEVEN_WAVES = 6  # with more, too little is lost in the last one to reshape the work for it
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -77,18 +80,16 @@ def space(shape: Shape, target: Target) -> Space:
     axes: dict[str, tuple[Any, ...]] = {
         "backend": (TRITON,),
         "block_m": tuple(b for b in (16, 32, 64, 128, 256) if min(rows // 4, 64) <= b <= rows),
-        "block_n": (16, 32, 64, 128, 256) if rows <= 256 else (64, 128, 256),
+        "block_n": _widths(shape),
         "block_k": (32, 64, 128, 256, 512) if rows <= 256 else (32, 64, 128),
         "split_k": _SPLITS,
         "swap": (False, True) if rows <= 256 else (False,),
-        "schedule": SCHEDULES[: 3 if rows >= 256 else 2] if target.has_tma else SCHEDULES[:1],
+        "schedule": _schedules(shape, target),
         "num_warps": (2, 4, 8) if nvidia or target.chip.wave == 32 else (1, 2, 4, 8),
         "num_stages": (2, 3, 4, 5, 6, 8) if nvidia else (1, 2, 3),
         **vendor_axes(target),
         **packed_axes(scheme_of(shape)),
     }
-    if scheme_of(shape).is_packed:
-        axes["schedule"] = SCHEDULES[:1]
 
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
@@ -100,38 +101,91 @@ def space(shape: Shape, target: Target) -> Space:
         elif scheme_of(shape).on(target).quantizes_activations:
             tiles = [c.but(block_k=128) for c in tiles]
             tiles += [c.but(num_stages=3) for c in tiles if c["num_stages"] > 3 and rows > 256]
+            tiles = [*_fp8_starts(shape, target, tiles), *tiles]
         else:
             if not scheme_of(shape).is_quantized:
                 yield BLAS
             if _spills_early(target):  # its operands stay in registers, and deep tiles spill
                 is_skinny = rows <= _SKINNY_ROWS
                 tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
-        yield from filter(keep, tiles)
+        kept = list(filter(keep, tiles))
+        yield from kept
+        yield from islice(filter(keep, _tail_starts(shape, target)), 2)
+        yield from islice(filter(keep, _stream_starts(shape, target, kept)), 2)
 
     return Space(axes, keep, starts())
 
 
+def _widths(shape: Shape) -> tuple[int, ...]:
+    rows, scheme = _rows(shape), scheme_of(shape)
+    has_tails = rows > _SKINNY_ROWS and not scheme.is_packed
+    widths = (BLOCK_SCALED_WIDTHS if scheme.block else WIDTHS) if has_tails else _PLAIN_WIDTHS
+    return tuple(n for n in widths if rows <= 256 or n >= 64)
+
+
+def _schedules(shape: Shape, target: Target) -> tuple[str, ...]:
+    rows, scheme = _rows(shape), scheme_of(shape).on(target)
+    has_tma, is_skinny = target.has_tma and not scheme.is_packed, rows <= _SKINNY_ROWS
+    offered = {
+        "pointers": True,
+        "descriptors": has_tma,
+        "persistent": has_tma and rows >= 256,
+        "stream_pointers": not is_skinny,
+        "stream_descriptors": has_tma and not is_skinny,
+        "quantizing": is_skinny and scheme.quantizes_activations and scheme.block,
+    }
+    return tuple(filter(offered.get, offered))
+
+
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
-    count = cdiv(shape["m"], tiles.block_m) * cdiv(shape["n"], tiles.block_n)
+    count = tiles.count(shape["m"], shape["n"])
     steps = cdiv(shape["k"], tiles.block_k)
     threads = tiles.num_warps * target.chip.wave
     scheme = scheme_of(shape)
-    promotes = scheme.quantizes_activations or tiles.late_scales
-    accumulators = tiles.block_m * tiles.block_n * (1 + promotes)
+    accumulators = tiles.block_m * tiles.block_n * (1 + tiles.promotes(shape, target))
+    # wgmma holds no operands in registers, which leaves room for a tail.
+    most = 192 if tiles.tail_n and target.chip.matrix == "wgmma" else 128
+    if tiles.tail_n and not _tail_pays(tiles, shape, target):
+        return False
+    if tiles.streams and not _stream_pays(tiles, shape, target):
+        return False
     if scheme.is_packed:
         tile = PackedTile(*(getattr(tiles, name) for name in PackedTile._fields))
         if not is_promising(tile, scheme, target):
             return False
+    narrowest = tiles.tail_n or tiles.block_n
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (
         tiles.stage_bytes(shape, target) * buffers <= target.chip.shared_bytes
-        and 2 <= accumulators // threads <= 128
+        and 2 <= accumulators // threads <= most
         and tiles.block_k <= max(next_power_of_two(shape["k"]), 32)
         and (tiles.split_k == 1 or 2 * tiles.split_k <= steps)
-        and (tiles.split_k == 1 or count * tiles.split_k <= 6 * target.units)
-        and (tiles.block_k <= 256 or tiles.schedule == "pointers")
-        and not tiles.repeats_work(tiles.block_m, tiles.block_n, tiles.num_warps, target)
+        and (tiles.split_k == 1 or tiles.streams or count * tiles.split_k <= 6 * target.units)
+        and (tiles.block_k <= 256 or not tiles.uses_tma)
+        and not tiles.repeats_work(tiles.block_m, narrowest, tiles.num_warps, target)
     )
+
+
+def _tail_pays(tiles: Tiles, shape: Shape, target: Target) -> bool:
+    """It must save a wave, or be the widest tile that fp8's two accumulators leave room for."""
+    if tiles.promotes(shape, target):
+        if tiles.block_n == 192:
+            return True
+    elif tiles.persistent:  # Triton resets two accumulators in a way that serializes every wgmma
+        return False
+    narrower = max((n for n in _widths(shape) if n < tiles.block_n), default=tiles.head_n)
+    waves = _waves(shape, target, tiles.block_m, tiles.block_n)
+    return waves <= _MAX_UNEVEN_WAVES and waves < _waves(shape, target, tiles.block_m, narrower)
+
+
+def _stream_pays(tiles: Tiles, shape: Shape, target: Target) -> bool:
+    """Even if it shares nothing at the top of the bucket, it may further down."""
+    count = tiles.count(shape["m"], shape["n"])
+    is_plain_split = count * tiles.split_k <= target.units
+    # The last of a tile's programs reads all their sums. 8 differs from 4 only if few are left.
+    splits = (2, 4, 8) if 0 < 4 * (count % target.units) < target.units else (2, 4)
+    is_uneven = count <= _MAX_UNEVEN_WAVES * target.units
+    return is_uneven and not is_plain_split and tiles.split_k in splits
 
 
 def _starts(shape: Shape, target: Target) -> Iterator[Config]:
@@ -175,6 +229,45 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
             )  # fmt: skip
 
 
+def _fp8_starts(shape: Shape, target: Target, others: list[Config]) -> Iterator[Config]:
+    """Few rows can do without a launch to quantize them. Many need wide tiles to spare L2."""
+    schedules = _schedules(shape, target)
+    if "quantizing" in schedules:
+        yield from dict.fromkeys(config.but(schedule="quantizing") for config in others[:2])
+    if "persistent" in schedules:
+        for schedule, block_n in (("descriptors", 192), ("persistent", 192), ("persistent", 128)):
+            yield _config(target, 128, block_n, BLOCK, schedule=schedule, num_warps=8, num_stages=5)
+
+
+def _tail_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    """The tiles with a tail whose waves take less time than any without, best first."""
+
+    def duration(tile: tuple[int, int]) -> float:
+        rows, columns = tile  # a step is bound by its products, or else by its loads
+        return _waves(shape, target, *tile) * max(rows * columns / 64, rows + columns)
+
+    tiles = [(m, n) for m in (64, 128, 256) if m <= _rows(shape) for n in _widths(shape)]
+    size, loads = operand_bytes(shape, target), "descriptors" if target.has_tma else "pointers"
+    for block_m, block_n in sorted(tiles, key=duration):
+        if block_n in _PLAIN_WIDTHS:
+            return
+        is_deep = block_m + block_n <= 192 and target.chip.matrix == "wgmma"
+        block_k = min((256 if is_deep else 128) // size, BLOCK)
+        stages = target.chip.shared_bytes // tile_bytes(shape, target, block_m, block_n, block_k)
+        yield _config(
+            target, block_m, block_n, block_k, schedule=loads, num_warps=8 if block_m > 64 else 4,
+            num_stages=max(min(stages, 6), 2) if target.vendor == "nvidia" else 2,
+        )  # fmt: skip
+
+
+def _stream_starts(shape: Shape, target: Target, others: list[Config]) -> Iterator[Config]:
+    """The other starts that are not split, with their last wave shared out."""
+    for config in others if "stream_pointers" in _schedules(shape, target) else ():
+        tiles = Tiles.read(config)
+        if tiles.split_k == 1 and not tiles.tail_n and not tiles.persistent:
+            yield config.but(schedule=f"stream_{tiles.schedule}", split_k=4)
+
+
 def _packed_starts(shape: Shape, target: Target) -> Iterator[Config]:
     """A skinny program has few bytes in flight, so each unit needs several."""
     rows = _rows(shape)
@@ -195,6 +288,10 @@ def _interpreter_space(shape: Shape, target: Target) -> Space:
 def _split(shape: Shape, block_m: int, block_n: int, programs: int) -> int:
     tiles = cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n)
     return max(split for split in _SPLITS if split == 1 or split * tiles <= programs)
+
+
+def _waves(shape: Shape, target: Target, block_m: int, block_n: int) -> int:
+    return cdiv(cdiv(shape["m"], block_m) * cdiv(shape["n"], block_n), target.units)
 
 
 def _spills_early(target: Target) -> bool:

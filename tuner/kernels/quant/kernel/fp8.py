@@ -69,6 +69,14 @@ def to_fp8(values, factor, dtype: tl.constexpr, FP8_MAX: tl.constexpr):
         return scaled.to(dtype)
 
 
+@triton.jit
+def quantize_tile(values, dtype: tl.constexpr, FP8_MAX: tl.constexpr):
+    """Rows that are one block each: as fp8, and their scales."""
+    values = values.to(tl.float32)
+    scale, factor = scale_for(tl.max(tl.abs(values), 1), FP8_MAX)
+    return to_fp8(values, factor[:, None], dtype, FP8_MAX), scale
+
+
 @triton.jit(do_not_specialize=["m", "scale_row_stride", "scale_block_stride"])
 def quantize_blocks(
     x, quantized, scales, m, k, x_row_stride, x_k_stride, scale_row_stride, scale_block_stride,

@@ -1,0 +1,170 @@
+"""out = x @ w.T + bias, for x [m, k] and w [n, k]: from a call and a config to its launches."""
+
+from typing import Any
+
+from tuner.core.dtypes import nbytes
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
+from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.gemm.kernel.schedules import persistent_gemm, tiled_gemm
+from tuner.kernels.gemm.kernel.tile import Constants
+from tuner.kernels.quant.kernel.fp8 import quantize
+from tuner.kernels.quant.kernel.packed import packed_constants
+from tuner.kernels.quant.scheme import FP8_MAX, UNQUANTIZED, Scales, packing_of
+from tuner.kernels.runtime.options import xcd_count
+from tuner.kernels.runtime.plan import (
+    COUNTERS,
+    Call,
+    Descriptor,
+    Launch,
+    Operand,
+    Plan,
+    Pointer,
+    Unfit,
+)
+
+_MAX_PARTIALS = 2**26  # of float32, so 256 MiB
+_UNSCALED = Scales(UNQUANTIZED)
+
+
+def plan(call: Call, config: Config, target: Target) -> Plan:
+    tiles = Tiles.read(config)
+    schedule = _persistent if tiles.persistent else _tiled
+    if not call.operands["out"].span:
+        return Plan([])
+    if "w_scale" not in call.operands:
+        return schedule(call, "x", _UNSCALED, _UNSCALED, tiles, target)
+    of_w = weight_scales(call)
+    if of_w.scheme.on(target).is_widened:
+        return schedule(call, "x", _UNSCALED, of_w, tiles, target)
+    if (of_x := given_activation_scales(call)) or tiles.quantizes:
+        return schedule(call, "x", of_x or _UNSCALED, of_w, tiles, target)
+
+    fixed = Pointer("x_scale") if "x_scale" in call.operands else None
+    x = as_matrix(call.operands["x"])
+    first = quantize(
+        Pointer("x"), x, "x8", of_w.scheme, target, fixed_scale=fixed, block_major=True
+    )
+    scratch = {"x8": first.values, "x8_scale": first.scales}
+    of_x = Scales(of_w.scheme, (), *first.scales.strides)
+    rest = schedule(Call({**call.operands, **scratch}), "x8", of_x, of_w, tiles, target)
+    return Plan([first.launch, *rest.launches], {**scratch, **rest.scratch}, rest.counters)
+
+
+def _tiled(
+    call: Call, x_name: str, of_x: Scales, of_w: Scales, tiles: Tiles, target: Target
+) -> Plan:
+    x, w, out = (as_matrix(call.operands[name]) for name in (x_name, "w", "out"))
+    count, split = tiles.count(*out.shape), tiles.split_k > 1
+    programs = slots = count * tiles.split_k
+    shares: dict[str, int | None] = dict.fromkeys(("whole_tiles", "share", "pitch"))
+    if tiles.streams:
+        stream = tiles.stream_k(count, x.shape[1], target.units)
+        shares = {name: getattr(stream, name) for name in shares}
+        # Neither buffer is ever empty, so that a size which shares nothing runs the same binary.
+        programs, count = stream.whole_tiles + stream.sharers, max(stream.shared_tiles, 1)
+        slots = stream.sharers + count
+    partials = Operand.dense("fp32", slots, tiles.block_m, tiles.block_n)
+    if split and partials.span > _MAX_PARTIALS:
+        raise Unfit("split_k would need more than 256 MiB of scratch memory")
+    packing, tile = packing_of(call, "w"), (tiles.block_n, tiles.block_k, tiles.num_warps)
+    quantizes = tiles.quantizes and not of_x.scheme.is_quantized
+    arguments = {
+        **_common_arguments(call, x_name, of_x, of_w, tiles, target),
+        **shares,
+        "out": Pointer("out"),
+        "partials": Pointer("partials") if split else None,
+        "counters": Pointer(COUNTERS) if split else None,
+        "x_row_stride": x.strides[0],
+        "x_k_stride": x.strides[1],
+        "w_row_stride": w.strides[0],
+        "w_k_stride": w.strides[1],
+        "out_row_stride": out.strides[0],
+        "out_n_stride": out.strides[1],
+        "C": _constants(
+            call,
+            of_w,
+            tiles,
+            target,
+            SPLIT_K=tiles.split_k,
+            STREAM_K=tiles.streams,
+            SWAP=tiles.swap,
+            EVEN_K=x.shape[1] % tiles.block_k == 0,
+            FP8_MAX=FP8_MAX[w.dtype] if quantizes else 0.0,
+            XCDS=xcd_count(target),
+            PACKED=packed_constants(packing, *tile, tiles.late_scales, target) if packing else "",
+        ),
+    }
+    k_bytes = nbytes(w.dtype if tiles.quantizes else x.dtype, tiles.block_k)
+    options = tiles.options(target, tiles.num_warps, tiles.num_stages, k_bytes)
+    launch = Launch(tiled_gemm, (programs,), arguments, options)
+    return Plan([launch], {"partials": partials}, count) if split else Plan([launch])
+
+
+def _persistent(
+    call: Call, x_name: str, of_x: Scales, of_w: Scales, tiles: Tiles, target: Target
+) -> Plan:
+    out = as_matrix(call.operands["out"])
+    arguments = {
+        **_common_arguments(call, x_name, of_x, of_w, tiles, target),
+        "C": _constants(call, of_w, tiles, target),
+        "out": _descriptor("out", out, tiles.block_m, tiles.head_n // 2),
+        "out_tail": _descriptor("out", out, tiles.block_m, tiles.tail_n) if tiles.tail_n else None,
+    }
+    grid = (min(tiles.count(*out.shape), target.units),)
+    options = tiles.options(target, tiles.num_warps, tiles.num_stages)
+    return Plan([Launch(persistent_gemm, grid, arguments, options)])
+
+
+def _common_arguments(
+    call: Call, x_name: str, of_x: Scales, of_w: Scales, tiles: Tiles, target: Target
+) -> dict[str, Any]:
+    x, w, bias = as_matrix(call.operands[x_name]), call.operands["w"], call.operands.get("bias")
+
+    def source(name: str, matrix: Operand, rows: int) -> Pointer | Descriptor:
+        if tiles.uses_tma:
+            return _descriptor(name, matrix, rows, tiles.block_k)
+        return Pointer(name, as_bytes=name == "w" and of_w.scheme.on(target).is_widened)
+
+    return {
+        "x": source(x_name, x, tiles.block_m),
+        "w": source("w", w, tiles.head_n),
+        "w_tail": source("w", w, tiles.tail_n) if tiles.tail_n else None,
+        "bias": Pointer("bias") if bias else None,
+        "bias_stride": bias.strides[0] if bias else 0,
+        "x_scale": Pointer(f"{x_name}_scale") if of_x.scheme.is_quantized else None,
+        "w_scale": Pointer("w_scale") if of_w.scheme.is_quantized else None,
+        "x_scale_row_stride": of_x.row,
+        "x_scale_k_stride": of_x.column,
+        "w_scale_row_stride": of_w.row,
+        "w_scale_k_stride": of_w.column,
+        "m": x.shape[0],
+        "n": call.operands["out"].shape[-1],
+        "k": x.shape[1],
+    }
+
+
+def _constants(call: Call, of_w: Scales, tiles: Tiles, target: Target, **others: Any) -> Constants:
+    by_pointer = (
+        operand
+        for name, operand in call.operands.items()
+        if not tiles.persistent or name.endswith(("bias", "_scale"))
+    )
+    return Constants(
+        tiles.block_m,
+        tiles.head_n,
+        tiles.block_k,
+        target.has_dependent_launch,
+        TAIL_N=tiles.tail_n,
+        TMA=tiles.uses_tma,
+        INT64_OFFSETS=any(operand.span >= 2**31 for operand in by_pointer),
+        BLOCK_SCALED=of_w.scheme.block is not None,
+        **others,
+    )
+
+
+def _descriptor(name: str, matrix: Operand, *block: int) -> Descriptor:
+    if not matrix.tileable:
+        raise Unfit(f"tensor descriptors need the rows of {name} dense and aligned to 16 bytes")
+    return Descriptor(Pointer(name), matrix.shape, matrix.strides, block)
