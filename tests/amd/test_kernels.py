@@ -15,6 +15,7 @@ from support.moe import tiles
 
 from tuner import Config, Target, TunerError, kernels
 from tuner.core import registry
+from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.scheme import SCHEMES
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,20 @@ def test_a_call_matches_its_reference(card, case):
 def test_a_call_matches_its_reference_on_triton_3_8(card_on_triton38, case):
     assert card_on_triton38.call(case.arch, triton_version).startswith("3.8.")
     card_on_triton38.call(case.arch, check, case, seed=1)
+
+
+def check_shared(runtime, case):
+    cases.check(runtime, case)
+    return any("_atomic_add" in name for name in runtime.executed)
+
+
+@pytest.mark.parametrize(
+    ("arch", "path"), [("gfx942", "streams"), ("gfx950", "tail_n"), ("gfx1201", "quantizes")]
+)
+def test_the_draws_reach_each_path_of_linear(card, arch, path):
+    drawn = (case for case in islice(cases.draws(0, [arch]), 3000) if case.kernel == "linear")
+    case = next(case for case in drawn if getattr(Tiles.read(case.config), path))
+    assert card.call(arch, check_shared, case) == (case.config["split_k"] > 1)
 
 
 def attend_at_the_end_of_a_large_cache(runtime, case):
