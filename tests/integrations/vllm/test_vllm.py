@@ -274,6 +274,22 @@ def test_only_a_part_that_is_named_replaces_an_unmeasured_kernel(site):
 
 
 @pytest.mark.slow
+def test_vllm_is_not_asked_for_mla_that_is_forced_and_may_have_none(site):
+    code = """
+        from unittest.mock import Mock, patch
+        from tuner.integrations.vllm import ENGINE
+        from tuner.integrations.vllm.mla_selection import _choose
+
+        stock = Mock()
+        stock.return_value.is_available.side_effect = ImportError
+        print(_choose(stock, lambda: "ours"), stock.called)
+        with patch.dict(vars(ENGINE), forced=()):
+            print(_choose(stock, lambda: "ours"), stock.called)
+    """
+    assert site.python(code, TUNER_VLLM="attention").stdout == "ours False\nours True\n"
+
+
+@pytest.mark.slow
 def test_only_vllms_triton_int4_kernels_are_replaced_unasked(site):
     code = """
         import sys, types

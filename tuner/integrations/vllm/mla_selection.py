@@ -85,13 +85,15 @@ def _check(config: Any) -> None:
 
 
 def _choose(stock: Callable[[], Any], ours: Callable[[], Any]) -> Any:
+    if "attention" in ENGINE.forced:  # vLLM's choice can change its settings, or fail
+        return _if_it_replaces("vLLM's", ours) or stock()
     try:
         theirs = stock()
+        is_available = getattr(theirs, "is_available", lambda: True)()
     except Exception:  # as on ROCm without flash_attn
         if backend := _if_it_replaces(None, ours):
             return backend
         raise
-    is_available = getattr(theirs, "is_available", lambda: True)()
     return _if_it_replaces(theirs.__name__ if is_available else None, ours) or theirs
 
 
