@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
@@ -56,6 +58,12 @@ def problem(wanted: Any) -> str | None:
     return ", ".join(problems) or None
 
 
+def context_of(config: Any) -> int:
+    """By which decodes are keyed. A draft model's own may be shorter than its steps'."""
+    target = getattr(config and config.speculative_config, "target_model_config", None)
+    return getattr(target or (config and config.model_config), "max_model_len", 0)
+
+
 def _largest_graph_of_any_batch(config: Any) -> int:
     mode = config and config.compilation_config.cudagraph_mode
     if mode is None or mode.mixed_mode() != CUDAGraphMode.FULL:
@@ -63,12 +71,15 @@ def _largest_graph_of_any_batch(config: Any) -> int:
     return int(config.compilation_config.max_cudagraph_capture_size or 0)
 
 
+def _token_bytes(layer: Any) -> int:
+    return int(layer.num_kv_heads * layer.head_size * layer.kv_cache_torch_dtype.itemsize)
+
+
 class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config = get_current_vllm_config_or_none()
-        self._context = getattr(config and config.model_config, "max_model_len", 0)
-        self._cache_config = config and config.cache_config
+        config: Any = get_current_vllm_config_or_none()
+        self._config, self._context = config, context_of(config)
         self._inputs: list[Operand] = []  # an encoder's q, k and v, as first seen
         self._is_non_causal = bool(config and config.attention_config.use_non_causal)
         self._graphed_tokens = _largest_graph_of_any_batch(config)
@@ -128,31 +139,50 @@ class TunerAttentionImpl(TritonAttentionImpl):  # type: ignore[misc]
             return Served("attention", TUNABLE, within, bool(self._inputs))
         cache = layer.kv_cache if layer.kv_cache.numel() else self._forecast_cache(layer)
         k, v = (operand_of(self._cached(layer, cache, 1)[name]) for name in "kv")
-        is_causal = self.attn_type == AttentionType.DECODER and not self._is_non_causal
+        masks = [self.attn_type == AttentionType.DECODER and not self._is_non_causal]
+        if self._is_non_causal and self.sliding_window[0] >= 0:
+            masks.append(True)  # in some DFlash drafts, only the full layers are non-causal
 
         def calls_at(batch: Batch) -> list[Call]:
             seqs, pages = batch.seqs, cdiv(self._context, k.shape[1])
-            call = call_of(
-                TUNABLE, q=with_rows(q, batch.q_tokens), k=k, v=v,
+            # vLLM may shorten its context to fit the memory, after the keys were tuned.
+            lengths = keyed_lengths(seqs, batch.q_tokens, batch.q_len, batch.kv_len, self._context)
+            call = partial(
+                call_of, TUNABLE, q=with_rows(q, batch.q_tokens), k=k, v=v,
                 cu_seqlens_q=Operand.dense("i32", seqs + 1), seqused_k=Operand.dense("i32", seqs),
-                block_table=Operand.dense("i32", seqs, pages), max_seqlen_q=batch.q_len,
-                max_seqlen_k=batch.kv_len, **self._descales(layer, seqs),
-                **self._mask_and_scale(is_causal),
+                block_table=Operand.dense("i32", seqs, pages), max_seqlen_q=lengths[0],
+                max_seqlen_k=lengths[1], **self._descales(layer, seqs),
             )  # fmt: skip
-            return [call]
+            return [call(**self._mask_and_scale(causal)) for causal in masks]
 
         return Served("attention", TUNABLE, calls_at)
 
     def _forecast_cache(self, layer: Any) -> Tensor:
         """As it will most likely be laid out. It has no memory."""
-        page, heads, dim = self._cache_config.block_size, self.num_kv_heads, self.head_size
+        page, heads, dim = self._forecast_page(layer), self.num_kv_heads, self.head_size
+        settings = self._config.cache_config
         like = {"dtype": layer.kv_cache_torch_dtype, "device": "meta"}
-        if not hasattr(self._cache_config, "kv_cache_layout"):
+        if not hasattr(settings, "kv_cache_layout"):
             return torch.empty((2, 2, page, heads, dim), **like)
         order = (0, 1, 2, 3)
-        if self._cache_config.kv_cache_layout:
-            order = self._cache_config.get_resolved_kv_cache_layout().layer_view_order
+        if settings.kv_cache_layout:
+            order = settings.get_resolved_kv_cache_layout().layer_view_order
         return torch.empty_permuted((2, heads, page, 2 * dim), order, **like)
+
+    def _forecast_page(self, layer: Any) -> int:
+        """Layers of several kinds share a pool, so vLLM lengthens the pages of the narrower."""
+        config = self._config
+        modules = config.compilation_config.static_forward_context.values()
+        cached = [
+            each
+            for each in modules
+            if isinstance(each, Attention) and each.attn_type == AttentionType.DECODER
+        ]
+        windows = {each.sliding_window for each in cached}
+        has_kinds = len(windows) > 1 and not config.scheduler_config.disable_hybrid_kv_cache_manager
+        has_kinds |= any(isinstance(each, MambaBase) for each in modules)
+        ratio, spare = divmod(max(map(_token_bytes, [layer, *cached])), _token_bytes(layer))
+        return int(config.cache_config.block_size * (ratio if has_kinds and not spare else 1))
 
     def _cached(self, layer: Any, cache: Tensor, seqs: int) -> dict[str, Any]:
         k, v = self._pages(cache)

@@ -11,11 +11,16 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
-from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonMLAImpl
+from vllm.v1.attention.backends.mla.triton_mla import (
+    TritonMLABackend,
+    TritonMLAImpl,
+    TritonMLAMetadataBuilder,
+)
 
 from tuner.core.fields import cdiv, next_power_of_two
 from tuner.integrations.engines.fallback import fall_back, problem_of
 from tuner.integrations.engines.served import Served, call_of, declare
+from tuner.integrations.vllm.attention import context_of
 from tuner.kernels.attention.api import flash_attn_varlen_func
 from tuner.kernels.attention.tunable import TUNABLE
 from tuner.kernels.runtime.plan import Call, Operand
@@ -27,7 +32,7 @@ class TunerMLAImpl(TritonMLAImpl):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._config = get_current_vllm_config()
-        self._context = self._config.model_config.max_model_len
+        self._context = context_of(self._config)
 
     def register_decode_warmup(self, *_: Any) -> None:
         """vLLM's own kernel need not be compiled."""
@@ -63,9 +68,8 @@ class TunerMLAImpl(TritonMLAImpl):  # type: ignore[misc]
         return {"k": k, "v": k[..., : self.kv_lora_rank], **descales}
 
     def calls_at(self, layer: Any, batch: Batch) -> list[Call]:
-        drafts = getattr(self._config.speculative_config, "num_speculative_tokens", 0)
         seqs, dtype, cache = batch.seqs, self._config.model_config.dtype, layer.kv_cache
-        if batch.q_len > 1 + drafts or batch.q_tokens != seqs * batch.q_len:
+        if batch.q_len > self._longest_decode() or batch.q_tokens != seqs * batch.q_len:
             return []
         if not cache.numel():
             stored = torch.uint8 if self.kv_cache_dtype.startswith("fp8") else dtype
@@ -76,10 +80,18 @@ class TunerMLAImpl(TritonMLAImpl):  # type: ignore[misc]
             TUNABLE, q=q,
             cu_seqlens_q=Operand.dense("i32", seqs + 1), seqused_k=Operand.dense("i32", seqs),
             block_table=Operand.dense("i32", seqs, cdiv(self._context, cache.shape[1])),
-            max_seqlen_q=batch.q_len, max_seqlen_k=batch.kv_len, softmax_scale=self.scale,
-            causal=True, v_in_k=True, **self._cached(layer, cache, seqs),
+            max_seqlen_q=batch.q_len, max_seqlen_k=self._context, softmax_scale=self.scale,
+            causal=not self._config.attention_config.use_non_causal, v_in_k=True,
+            **self._cached(layer, cache, seqs),
         )  # fmt: skip
         return [call]
+
+    def _longest_decode(self) -> int:
+        """vLLM 0.24 verifies draft tokens as prompts."""
+        draft = self._config.speculative_config
+        if draft is None or TritonMLAMetadataBuilder.query_len_support.name == "SINGLE_ONLY":
+            return 1
+        return int(1 + draft.num_speculative_tokens + draft.max_num_new_slots_for_drafting)
 
 
 class TunerMLABackend(TritonMLABackend):  # type: ignore[misc]
@@ -117,22 +129,23 @@ class TunerMLAPrefill(MLAPrefillBackend):  # type: ignore[misc]
             prompts, k_starts, kv_len = chunk, chunk.cu_seq_lens, chunk.max_seq_len
         return self._attend(
             q, k, v, prompts.query_start_loc, k_starts, prompts.max_query_len, kv_len,
-            self.vllm_config.model_config.max_model_len, return_softmax_lse=True, out=out,
+            context_of(self.vllm_config), return_softmax_lse=True, out=out,
         )  # fmt: skip
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, q_len: int,
         kv_len: int, context: int, **keywords: Any,
     ) -> Any:  # fmt: skip
-        q_len, kv_len = keyed_lengths(len(q_starts) - 1, len(q), q_len, kv_len, context)
+        # Prompts that are all of one token are rare, so they borrow the keys of two.
+        q_len, kv_len = keyed_lengths(len(q_starts) - 1, len(q), max(q_len, 2), kv_len, context)
         return flash_attn_varlen_func(
-            q, k, v, q_starts, k_starts, q_len, max(kv_len, q_len), softmax_scale=self.scale,
-            **keywords,
+            q, k, v, _aligned(q_starts), _aligned(k_starts), q_len, max(kv_len, q_len),
+            softmax_scale=self.scale, **keywords,
         )  # fmt: skip
 
     def calls_at(self, layer: Any, batch: Batch) -> list[Call]:
         """The new tokens, alone or to be merged, and a chunk of their context."""
-        if batch.q_len == 1:  # all decodes
+        if batch.q_len == 1 < batch.seqs:
             return []
         dtype, heads = dtype_name(self.vllm_config.model_config.dtype), self.num_heads
         starts, calls = Operand.dense("i32", batch.seqs + 1), []
@@ -152,6 +165,11 @@ class TunerMLAPrefill(MLAPrefillBackend):  # type: ignore[misc]
             )  # fmt: skip
             calls.append(call)
         return calls
+
+
+def _aligned(offsets: Tensor) -> Tensor:
+    """Those of a later chunk are a row of a table, and Triton would compile for its alignment."""
+    return offsets.clone() if offsets.data_ptr() % 16 else offsets
 
 
 def declare_layer(layer: Any) -> None:
