@@ -10,7 +10,7 @@ from tuner.core.target import Target
 from tuner.integrations.engines.fallback import problem_of
 from tuner.integrations.engines.served import Contest, Served, declared
 from tuner.integrations.engines.workload import Layer
-from tuner.integrations.vllm import ENGINE, configs, linear, vision
+from tuner.integrations.vllm import ENGINE, configs, fp8, linear, vision
 from tuner.integrations.vllm.compile_cache import separate_compile_cache
 from tuner.integrations.vllm.tunables import VLLM_MOE
 from tuner.models.serving import MAX_NUM_BATCHED_TOKENS, STEPS_PER_IMAGE, Serving
@@ -36,6 +36,7 @@ def layers_of(worker: Any) -> list[Found]:
     of_experts = replace(limits, max_num_batched_tokens=gathered)
     for model in _models(worker):
         towers = {id(each) for tower in _towers(model) for each in tower.modules()}
+        expanding = _context_projections(model, limits)
         # A head that is tied to the embedding is that very module, under a second name.
         for name, module in model.named_modules(remove_duplicate=False):
             is_head = name.endswith("lm_head") or "ParallelLMHead" in class_names(module)
@@ -46,7 +47,7 @@ def layers_of(worker: Any) -> list[Found]:
                 found[id(module)] = Found(kind, module, verdict, of_tower, 1 / STEPS_PER_IMAGE)
             else:
                 its = of_head if is_head else of_experts if kind == "moe" else limits
-                found[id(module)] = Found(kind, module, verdict, its, 1)
+                found[id(module)] = Found(kind, module, verdict, expanding.get(id(module), its), 1)
     return list(found.values())
 
 
@@ -56,8 +57,13 @@ def served(layers: list[Found]) -> list[Layer]:
 
 def fix_graph(layers: list[Found], config: Any) -> None:
     """Once the races are settled, and before torch.compile traces the model."""
-    contested = (each for each in layers if each.kind == "linear" and _contest_of(each))
-    routes = {linear.route(each.module) for each in contested}
+    routes = set()
+    for each in layers:
+        if each.kind == "linear" and isinstance(each.served, Served):
+            if name := fp8.route(each.module):
+                routes.add(name)
+            elif each.served.contest:
+                routes.add(linear.route(each.module))
     separate_compile_cache(config, linear=sorted(routes))
 
 
@@ -134,6 +140,17 @@ def _models(worker: Any) -> Iterator[Any]:
             yield draft
 
 
+def _context_projections(model: Any, limits: Serving) -> dict[int, Serving]:
+    """MLA expands a prompt's context in chunks, which can have more rows than a step."""
+    found: dict[int, Serving] = {}
+    for layer in (each for each in model.modules() if "MLAAttention" in class_names(each)):
+        chunk = min(layer.chunked_prefill_workspace_size, MAX_NUM_BATCHED_TOKENS)
+        its = replace(limits, max_num_batched_tokens=max(chunk, limits.max_num_batched_tokens))
+        if layer.kv_b_proj is not None:  # under LoRA it wraps the projection
+            found |= dict.fromkeys(map(id, layer.kv_b_proj.modules()), its)
+    return found
+
+
 def _towers(module: Any) -> Iterator[Any]:
     """The largest modules that have a tower's attention and no other."""
     inside = {name for each in module.modules() for name in class_names(each)}
@@ -156,7 +173,7 @@ def _classify(layer: Any, is_head: bool) -> tuple[str, Served | str] | None:
     if "RoutedExperts" in classes:
         return "moe", _ask(experts_of(layer), layer)
     if "LinearBase" in classes or (is_head and hasattr(layer, "quant_method")):
-        return "linear", linear.served(layer)
+        return "linear", fp8.served(layer) or linear.served(layer)
     return None
 
 

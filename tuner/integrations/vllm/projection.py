@@ -16,7 +16,7 @@ def added_bias(layer: Any) -> Any:
     return None if is_skipped else getattr(layer, "bias", None)
 
 
-def declare_projection(layer: Any, weights: Callable[[], dict[str, Any]]) -> None:
+def projection(layer: Any, weights: Callable[[], dict[str, Any]]) -> Served:
     """`weights` gives the arguments of `linear` other than x and the bias."""
 
     def calls_at(rows: int) -> list[Call]:
@@ -24,4 +24,8 @@ def declare_projection(layer: Any, weights: Callable[[], dict[str, Any]]) -> Non
         x = Operand.dense(dtype_name(layer.params_dtype), rows, given["w"].shape[-1])
         return [call_of(TUNABLE, x=x, bias=added_bias(layer), **given)]
 
-    declare(layer, Served("linear", TUNABLE, calls_at))
+    return Served("linear", TUNABLE, calls_at)
+
+
+def declare_projection(layer: Any, weights: Callable[[], dict[str, Any]]) -> None:
+    declare(layer, projection(layer, weights))
