@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from integrations.vllm.test_vllm import HOST, server  # noqa: F401
+from integrations.vllm.test_vllm import HOST, assert_binaries_were_forecast, server  # noqa: F401
 from support.installation import ROOT, finish
 
 # What tuner serves on one rank, and on each of two. A row as long as a group is keyed as one.
@@ -55,10 +55,40 @@ def assert_twins(found, quants):
         assert not found[name]["stray"], name
 
 
+def assert_fp8_weights_are_shared(raced, preloaded):
+    (seen,) = raced["answers"]
+    assert max(raced["error"], preloaded["error"]) < 0.1
+    assert seen["rows"]["ours"] == [1]
+    assert min(seen["rows"]["theirs"]) == 3
+    assert seen["compiled"] == [True]
+    assert seen["difference"] < 1e-2
+    won, fallen_back = seen["log"]
+    assert "4 layers on tuner's kernel, 1 on vLLM's (they use vLLM" in won
+    assert "3 layers on tuner's kernel" in fallen_back
+    assert "it broke" in fallen_back
+    assert preloaded["answers"] == ["linear: 5 layers on tuner's kernel, 0 on vLLM's"]
+    assert preloaded["shared"] == ["ours"] * preloaded["has_cache"]
+
+
+def assert_drafts_were_forecast(installation, hybrid, mla):
+    # The twins' caches are not in fp8.
+    assert hybrid["error"] < 0.15
+    assert mla["error"] < 0.06
+    assert hybrid["pages"] in ([544, 1088], [1088, 2176])
+    assert mla["pages"] == [16]
+    assert hybrid["misses"] == mla["misses"] == []
+    calls = {name: hybrid["calls"][name] + mla["calls"][name] for name in ("forecast", "made")}
+    assert_binaries_were_forecast(installation, calls)
+
+
 @pytest.mark.slow
 def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: F811
-    found, log = findings(start(server, *QUANTS, "declined", "choices"))
+    others = "fp8_scenarios:raced", "fp8_scenarios:preloaded", "drafted_scenarios:drafted"
+    found, log = findings(start(server, *QUANTS, "declined", "choices", *others))
     assert_twins(found, QUANTS)
+    raced, preloaded, drafted = map(found.get, others)
+    assert_fp8_weights_are_shared(raced, preloaded)
+    assert_drafts_were_forecast(server, **drafted)
     assert found["declined"]["error"] < 0.1
     assert found["gptq"]["compiled"] == found["fp8_tensor"]["compiled"] == [True]
     # By [is causal, returns the log-sum-exp, reads the compressed cache, was foretold].

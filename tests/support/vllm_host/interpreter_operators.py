@@ -78,7 +78,10 @@ def static_scaled_fp8_quant(out, x, scale, group=None):
 )
 def concat_and_cache_mla(latent, rotary, cache, slots, dtype, scale, unscaled=False):
     (rows,), page = torch.where(slots >= 0), cache.shape[1]
-    cache[slots[rows] // page, slots[rows] % page] = torch.cat([latent, rotary], -1)[rows]
+    values = torch.cat([latent, rotary], -1)[rows]
+    if dtype.startswith("fp8"):
+        values = (values / scale).to(torch.float8_e4m3fn).view(cache.dtype)
+    cache[slots[rows] // page, slots[rows] % page] = values
 
 
 @operator(
@@ -89,4 +92,7 @@ def concat_and_cache_mla(latent, rotary, cache, slots, dtype, scale, unscaled=Fa
 def gather_and_maybe_dequant_cache(cache, out, table, starts, owners, tokens, dtype, scale, firsts):
     seqs, page = owners[:tokens], cache.shape[1]
     positions = torch.arange(tokens) - starts[seqs] + firsts[seqs]
-    out[:tokens] = cache[table[seqs, positions // page], positions % page]
+    values = cache[table[seqs, positions // page], positions % page]
+    if dtype.startswith("fp8"):
+        values = values.view(torch.float8_e4m3fn).float() * scale
+    out[:tokens] = values

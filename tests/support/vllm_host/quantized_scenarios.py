@@ -5,14 +5,17 @@ On a GPU it runs under vLLM's defaults: torch.compile and CUDA graphs.
 
 import json
 import os
+import re
 import sys
 import tempfile
 from contextlib import nullcontext
 from importlib.metadata import version
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 import torch
 from quantized_checkpoints import FORMATS, compressed, write
+from scenarios import register
 
 PROMPTS = [list(range(3, 21)), [5, 9, 2]] if torch.cuda.is_available() else [[5, 9, 2]]
 ACT_ORDER = compressed(
@@ -43,36 +46,39 @@ class Unpinned(torch.overrides.TorchFunctionMode):
         return args[0] if func is torch.Tensor.pin_memory else func(*args, **kwargs)
 
 
-def serve(name):
-    from vllm import LLM, ModelRegistry, SamplingParams
-    from vllm.plugins import load_general_plugins
+def generate(engine, twin, prompts):
+    """The largest relative error of the logits."""
+    from vllm import SamplingParams
 
-    with tempfile.TemporaryDirectory() as folder:
-        twin = write(name, folder)
-        # Given the class, vLLM starts no process to inspect it.
-        load_general_plugins()
-        model = type(twin).__name__
-        ModelRegistry.register_model(model, ModelRegistry.models[model].load_model_cls())
-        engine = LLM(
-            folder, dtype="bfloat16" if name == "gpt_oss" else "float16",
-            enable_expert_parallel=ranks > 1 and name == "modelopt", **OPTIONS,
-        )  # fmt: skip
     sampling = SamplingParams(
         temperature=0, max_tokens=2, logprobs=128, detokenize=False, ignore_eos=True
     )
     worst = 0
-    # MLA's prompt is longer than a step, so that it has a context to merge.
-    prompts = [*PROMPTS, list(range(3, 73 if ON_GPU else 9))] if name == "mla" else PROMPTS
-    with nullcontext() if ON_GPU or name != "mla" else Unpinned():
-        results = engine.generate([{"prompt_token_ids": each} for each in prompts], sampling)
-    for result in results:
+    for result in engine.generate([{"prompt_token_ids": each} for each in prompts], sampling):
         (answer,), given = result.outputs, result.prompt_token_ids
         logits = twin(torch.tensor([[*given, *answer.token_ids]])).logits[0, len(given) - 1 : -1]
         found = torch.tensor([[step[i].logprob for i in range(128)] for step in answer.logprobs])
         error = (found - logits.log_softmax(-1)).norm() / (logits - logits.mean()).norm()
         worst = max(worst, error.nan_to_num(1e9).item())
+    return worst
+
+
+def serve(name, ask=None):
+    from vllm import LLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        twin = write(name, folder)
+        register(type(twin).__name__)
+        engine = LLM(
+            folder, dtype="bfloat16" if name == "gpt_oss" else "float16",
+            enable_expert_parallel=ranks > 1 and name == "modelopt", **OPTIONS,
+        )  # fmt: skip
+    # MLA's prompt is longer than a step, so that it has a context to merge.
+    prompts = [*PROMPTS, list(range(3, 73 if ON_GPU else 9))] if name == "mla" else PROMPTS
+    with nullcontext() if ON_GPU or name != "mla" else Unpinned():
+        worst = generate(engine, twin, prompts)
     (layers,) = engine.apply_model(describe)
-    found = {"error": worst, **layers}
+    found = {"error": worst, **layers, "answers": ask and engine.collective_rpc(ask)}
     if name in ("gptq", "fp8_tensor") and not ON_GPU:
         (found["compiled"],) = engine.apply_model(compile_projection)
     if name == "mla":
@@ -152,7 +158,7 @@ def compile_projection(model):
     for x in torch.randn(7, 128).half().split(4):
         torch._dynamo.mark_dynamic(x := x.clone(), 0)
         assert torch.equal(compiled(x)[0], layer(x)[0])
-    return ["tuner.linear" in graph for graph in graphs]
+    return [bool(re.search(r"tuner\.\w*linear", graph)) for graph in graphs]
 
 
 def choices():
@@ -191,6 +197,9 @@ if __name__ == "__main__":
     found = {}
     for name in sys.argv[1:]:
         with torch.no_grad():
-            found[name] = globals()[name]() if name in ("choices", "declined") else serve(name)
-        print("\nDONE", name, found[name], flush=True)
+            if ":" in name:  # one of another module
+                found[name] = resolve_name(name)()
+            else:
+                found[name] = globals()[name]() if name in ("choices", "declined") else serve(name)
+        print("\nDONE", name, str(found[name])[:500], flush=True)
     print("\nFOUND", json.dumps(found), flush=True)

@@ -22,12 +22,22 @@ SIZES = {
 }  # fmt: skip
 
 
+def register(model):
+    """Given the class, vLLM starts no process to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    ModelRegistry.register_model(model, ModelRegistry.models[model].load_model_cls())
+
+
 def start(kind, sizes, auto=AutoModelForCausalLM, **options):
     from vllm import LLM
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SIZES | sizes)
     reference = auto.from_config(config, attn_implementation="eager").eval()
+    register(type(reference).__name__)
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
         Path(folder, "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
