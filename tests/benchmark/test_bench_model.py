@@ -12,13 +12,14 @@ import pytest
 import torch
 from support.installation import ROOT, finish, is_alive, until
 
-from tuner.benchmark.serving import compare, traffic
-from tuner.benchmark.serving.model import model_arguments
+from tuner.benchmark.serving import compare, engine, traffic
+from tuner.benchmark.serving.model import default_arguments, model_arguments
 from tuner.benchmark.serving.weights import randomize
-from tuner.core.errors import BadInput
+from tuner.core.errors import BadInput, TunerError
 from tuner.core.home import Home
 from tuner.core.target import Device, Target
 from tuner.devices.activity import Activity
+from tuner.report.comparison import Comparison
 
 RELEASE = os.environ.get("TUNER_TEST_VLLM", "").split(os.pathsep)[0]
 CONFIG = {
@@ -116,7 +117,9 @@ def test_a_failed_engine_is_explained(site, model, failing):
     assert asked["enable_expert_parallel"]
     assert asked["speculative_config"]["num_speculative_tokens"] == 3
     assert asked["VLLM_NO_USAGE_STATS"] == asked["HF_HUB_OFFLINE"] == "1"
-    said, asked = fail("crash", "--for vllm", TUNER_TUNE="7")
+    assert (asked["VLLM_USE_FLASHINFER_SAMPLER"], asked["VLLM_DEEP_GEMM_WARMUP"]) == ("0", "skip")
+    said, asked = fail("crash", "--for vllm", TUNER_TUNE="7", VLLM_DEEP_GEMM_WARMUP="full")
+    assert asked["VLLM_DEEP_GEMM_WARMUP"] == "full"
     assert "the tuner engine crashed as it started" in said
     assert "an illegal memory access" in said
     assert (asked["TUNER_VLLM"], float(asked["TUNER_TUNE"])) == ("configs", 7)
@@ -127,10 +130,11 @@ def test_a_failed_engine_is_explained(site, model, failing):
 def test_ctrl_c_leaves_no_process(site, model, failing):
     words = ("-m", "tuner", "bench", "--model", model, "--engine-arg", "fate=slow")
     command = site.spawn(*words, **failing)
-    assert "tuner: tuning\n" in iter(command.stderr.readline, "")
+    for _ in ("stock", "tuner"):  # which start together
+        assert "tuner: tuning\n" in iter(command.stderr.readline, "")
     started = psutil.Process(command.pid).children(recursive=True)
     try:
-        assert len(started) == 3
+        assert len(started) == 4
         command.send_signal(signal.SIGINT)
         assert "interrupted" in finish(command, 1).stderr
         until(lambda: not any(map(is_alive, started)))
@@ -178,12 +182,57 @@ def test_which_weights_a_model_gets(tmp_path):
         arguments(4)
 
 
+def test_limits_are_cut_to_what_the_workloads_need(model):
+    limits = {"max_num_seqs": 128, "max_num_batched_tokens": 8192}
+    assert default_arguments(str(model), {}) == limits
+    assert default_arguments(str(model), {"max_num_batched_tokens": 16})["max_num_seqs"] == 16
+    model.write_text(json.dumps(CONFIG | {"max_position_embeddings": 2**18}))
+    assert default_arguments(str(model), {}) == limits | {"max_model_len": 32768}
+
+
+def test_a_start_without_room_is_tried_again_and_each_workload_is_saved(tmp_path, monkeypatch):
+    class Engine:
+        def __init__(self, name, *_):
+            self.name = name
+            alive.append(self)
+
+        def close(self):
+            alive.remove(self)
+
+        def call(self, method, doing, grace=0, options=None, requests=None):
+            if method == "start" and "kv_cache_memory_bytes" in options:
+                raise engine.NoRoom
+            if method == "start":
+                assert len(alive) == 2
+                return {"seconds": 1, "limits": (64, 2, 64, 100)}
+            if "batch" in doing:
+                raise TunerError("crashed")
+            return {"seconds": 1, "first_token_ms": 1, "per_token_ms": 1}
+
+    def save():
+        saved.append(result.to_json())
+
+    alive, saved = [], []
+    monkeypatch.setattr(compare, "Engine", Engine)
+    result = Comparison("tiny", None, True, {}, "kernels", 0, "H200", "sm_90:132", {})
+    card = Device(0, Target.parse(result.target), "H200", "none")
+    attempts = [{"kv_cache_memory_bytes": 1}, {}]
+    with pytest.raises(TunerError, match="crashed"):
+        compare.compare(result, attempts, card, Home(tmp_path), tmp_path, print, save)
+    assert [len(each["workloads"]) for each in saved] == [1, 2]
+    assert "the run did not reach its end" in saved[-1]["problems"]
+    assert not alive
+
+
 def test_two_engines_share_the_memory_that_is_free(monkeypatch):
     cards = [Device(0, Target.parse("sm_90:132"), "H200", "none")]
     monkeypatch.setattr(compare.Monitor, "read", lambda _: Activity(0, 40, 100))
-    assert 0.15 < compare.placement(cards, {})["gpu_memory_utilization"] < 0.2
+    fixed, measured = compare.placements(cards, {})
+    assert fixed["kv_cache_memory_bytes"] == 6
+    assert measured == {"gpu_memory_utilization": pytest.approx(0.18)}
+    assert compare.placements(cards, {"gpu_memory_utilization": 0.3}) == [measured]
     with pytest.raises(BadInput, match="--tp 2 needs as many GPUs"):
-        compare.placement(cards, {"tensor_parallel_size": 2})
+        compare.placements(cards, {"tensor_parallel_size": 2})
 
 
 @pytest.mark.parametrize("limits", [(8, 1, 1, 16), (512, 3, 64, 999), (40960, 1024, 8192, 10**5)])

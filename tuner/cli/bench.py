@@ -105,9 +105,10 @@ def bench(
 
         _refuse_with_model({"a shape": kernel, "--only": only, "--peer": peers, "--budget": budget})
         compared = bench_model.run(
-            model, layers, random_weights, engine_arg, model_options, tune_budget, tune, _versions()
-        )
-        _show_comparison(compared, output, markdown, as_json)
+            model, layers, random_weights, engine_arg, model_options, tune_budget, tune,
+            _versions(), output,
+        )  # fmt: skip
+        _show_comparison(compared, markdown, as_json)
         return
     own = {"layers": layers, "random_weights": random_weights, "engine_arg": engine_arg or None}
     refuse_model_options(model_options | own)
@@ -148,13 +149,11 @@ def _refuse_with_model(given: Mapping[str, Any]) -> None:
         raise BadInput(f"{stray} does not go with --model")
 
 
-def _show_comparison(found: Comparison, output: Path | None, markdown: bool, as_json: bool) -> None:
+def _show_comparison(found: Comparison, markdown: bool, as_json: bool) -> None:
     if as_json:
         print_json(found.to_json())
     else:
         _print([tables.Table(HEADERS, found.rows())], found.notes(), markdown)
-    if output is not None:
-        write_output(output, [json.dumps(found.to_json(), indent=2), "\n"])
     if found.problems:
         raise TunerError("; ".join(found.problems))
 

@@ -66,6 +66,10 @@ class Measured:
     def speedup(self) -> float:
         return self.tuner.tokens_per_s / self.stock.tokens_per_s
 
+    def __str__(self) -> str:
+        rates = f"stock {self.stock.tokens_per_s:.0f}, tuner {self.tuner.tokens_per_s:.0f}"
+        return f"{self.name}: {rates} tokens/s"
+
     def rows(self) -> Iterator[tuple[str, ...]]:
         name = f"{self.name} ({self.requests} × {self.prompt_tokens / self.requests:.0f}"
         name += f" + {self.new_tokens / self.requests:.0f})"

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.benchmark.serving.engine import Engine
+from tuner.benchmark.serving.engine import Engine, NoRoom
 from tuner.benchmark.serving.traffic import WORKLOADS, Limits, Workload, probes
 from tuner.client.hold import Hold
 from tuner.core.errors import BadInput
@@ -19,27 +20,37 @@ from tuner.core.server_records import servers_in
 from tuner.core.target import CPU, Device
 from tuner.devices import blind_environment
 from tuner.devices.activity import Monitor
-from tuner.integrations.engines.engine import TUNE
+from tuner.integrations.engines.engine import CONFIGS, TUNE
 from tuner.integrations.vllm import ENGINE
 from tuner.report.comparison import Agreement, Comparison, Measured, Round, Timing
 
 _ROUNDS, _INTERPRETER_ROUNDS = 4, 2
-_SHARE_OF_FREE_MEMORY = 0.45  # for each engine. The rest is for their contexts and graphs
+# For each engine: all that it takes but for its context and graphs, or else its cache alone.
+_SHARE_OF_FREE_MEMORY, _CACHE_SHARE = 0.45, 0.15
 _INTERPRETER_CACHE_BYTES = 2**24
+_CACHE_BYTES, _UTILIZATION = "kv_cache_memory_bytes", "gpu_memory_utilization"
+_UNFINISHED = "the run did not reach its end"
 
 
-def placement(devices: Sequence[Device], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that let two engines share these devices."""
+def placements(devices: Sequence[Device], arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Arguments that let two engines share these devices, to be tried in this order.
+
+    With a cache of a given size vLLM skips measuring its memory, which needs the GPU to itself.
+    """
     if devices[0].target == CPU:
-        return {"kv_cache_memory_bytes": _INTERPRETER_CACHE_BYTES}
+        return [{_CACHE_BYTES: _INTERPRETER_CACHE_BYTES}]
     ranks = _ranks(arguments)
     if ranks > len(devices):
         raise BadInput(f"--tp {ranks} needs as many GPUs, and `tuner devices` lists {len(devices)}")
     cards = (Monitor(device).read() for device in devices[:ranks])
-    free = [
-        each.free_bytes / each.total_bytes for each in cards if each.free_bytes and each.total_bytes
-    ]
-    return {"gpu_memory_utilization": _SHARE_OF_FREE_MEMORY * min(free, default=1.0)}
+    sizes = [(c.free_bytes, c.total_bytes) for c in cards if c.free_bytes and c.total_bytes]
+    share = min((free / total for free, total in sizes), default=1.0)
+    measured = {_UTILIZATION: _SHARE_OF_FREE_MEMORY * share}
+    if not sizes or arguments.keys() & {_CACHE_BYTES, _UTILIZATION}:
+        return [measured]
+    # Given a cache, the utilization only says how much must be free when an engine starts.
+    cache = int(_CACHE_SHARE * min(free for free, _ in sizes))
+    return [{_CACHE_BYTES: cache, _UTILIZATION: _CACHE_SHARE * share}, measured]
 
 
 def _ranks(arguments: Mapping[str, Any]) -> int:
@@ -49,40 +60,50 @@ def _ranks(arguments: Mapping[str, Any]) -> int:
 
 def compare(
     result: Comparison,
-    arguments: Mapping[str, Any],
+    attempts: Sequence[Mapping[str, Any]],
     device: Device,
     home: Home,
     folder: Path,
     say: Callable[[str], None],
+    save: Callable[[], None],
 ) -> None:
-    """Fills in `result`. Tuner's engine goes first, so stock warms no compile cache for it."""
+    """Fills in `result`, and calls `save` after each part.
+
+    `attempts` are the engines' arguments. The next is tried if they lack room to start.
+    """
     name = f"{result.model} (bench)"
-    options = {
-        **arguments,
-        "served_model_name": name,
-        "worker_extension_cls": "tuner.benchmark.serving.rank.Rank",
-    }
+    own = {"served_model_name": name, "worker_extension_cls": "tuner.benchmark.serving.rank.Rank"}
     with ExitStack() as stack:
-        ours, stock = engines = [
-            stack.enter_context(closing(Engine(each, folder, environment, say)))
-            for each, environment in _environments(result, device, _ranks(arguments)).items()
-        ]
-        limits = _start(ours, options, result, say)
+        for arguments in attempts:
+            try:
+                engines = [
+                    stack.enter_context(closing(Engine(each, folder, variables, say)))
+                    for each, variables in _environments(result, device, _ranks(arguments)).items()
+                ]
+                stack.callback((hold := Hold(home)).release)
+                limits = _start_both(engines, {**arguments, **own}, result, hold, say)
+                break
+            except NoRoom:
+                if arguments is attempts[-1]:
+                    raise
+                stack.close()
+                say("that cache does not suit this model, so vLLM will size its own")
         running = {each.name: each for each in servers_in(home) if each.running}
         if server := running.get(name):
             result.verdicts = server.verdicts
         else:
             result.problems.append("tuner's plugin did not take effect in vLLM")
-        hold = Hold(home)  # only now, as it would have kept the start from tuning
-        stack.callback(hold.release)
-        hold.acquire()
-        _start(stock, options, result, say)
         result.limits = limits._asdict()
+        result.problems.append(_UNFINISHED)
         rounds = _INTERPRETER_ROUNDS if device.target == CPU else _ROUNDS
         for count, workload in enumerate(WORKLOADS, 1):
-            say(f"[{count}/{len(WORKLOADS)}] {workload.name}")
-            result.workloads.append(_measure(engines, workload, limits, rounds))
-        _compare_logits(ours, stock, limits, result)
+            result.workloads.append(found := _measure(engines, workload, limits, rounds))
+            save()
+            say(f"[{count}/{len(WORKLOADS)}] {found}")
+        say("comparing the logits")
+        _compare_logits(engines[0], engines[1], limits, result)
+        result.problems.remove(_UNFINISHED)
+        save()
 
 
 def _environments(result: Comparison, device: Device, ranks: int) -> dict[str, dict[str, str]]:
@@ -97,13 +118,32 @@ def _environments(result: Comparison, device: Device, ranks: int) -> dict[str, d
     return {"tuner": shared | ours, "stock": shared | {ENGINE.variable: "off", "TUNER_MODE": "off"}}
 
 
-def _start(
-    engine: Engine, options: Mapping[str, Any], result: Comparison, say: Callable[[str], None]
+def _start_both(
+    engines: Sequence[Engine],
+    options: Mapping[str, Any],
+    result: Comparison,
+    hold: Hold,
+    say: Callable[[str], None],
 ) -> Limits:
-    say(f"starting the {engine.name} engine")
-    reply = engine.call("start", "as it started", result.tuning_seconds, options=options)
-    result.start_seconds[engine.name] = reply["seconds"]
-    return Limits(*reply["limits"])
+    """Together where they can, since torch.compile keeps each on one core for minutes."""
+
+    def start(engine: Engine) -> Limits:
+        say(f"starting the {engine.name} engine")
+        reply = engine.call("start", "as it started", result.tuning_seconds, options=options)
+        result.start_seconds[engine.name] = reply["seconds"]
+        say(f"the {engine.name} engine is ready after {reply['seconds']:.0f} s")
+        return Limits(*reply["limits"])
+
+    # Tuning needs the GPU to itself too. On vLLM's kernels, both write one compile cache.
+    if not options.get(_CACHE_BYTES) or result.tuning_seconds or result.setting == CONFIGS:
+        start(engines[0])
+        hold.acquire()  # only now, as it would have kept the start from tuning
+        return start(engines[1])
+    hold.acquire()
+    starters = ThreadPoolExecutor(len(engines))
+    starts = [starters.submit(start, engine) for engine in engines]
+    starters.shutdown(wait=False)  # after a failure, closing the other engine ends its thread
+    return min(each.result() for each in as_completed(starts))
 
 
 def _measure(engines: Sequence[Engine], workload: Workload, limits: Limits, count: int) -> Measured:

@@ -22,11 +22,14 @@ _SIZES = {
     "block_size": Size("block_size", least=1),
 }
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+# `LLM` would capture graphs, and tuner compile, for far larger batches than any workload's. The
+# length is the top of tuner's buckets, so a longer one would only need a larger cache.
+_MAX_SEQS, _MAX_STEP_TOKENS, _MAX_MODEL_LEN = 128, 8192, 32768
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 
 
 def serving_arguments(given: Mapping[str, Any], extra: Sequence[str]) -> dict[str, Any]:
-    """`given` are the model options, and `extra` are NAME=VALUE. vLLM's defaults fill the rest."""
+    """`given` are the model options, and `extra` are NAME=VALUE."""
     found: dict[str, Any] = {
         "tensor_parallel_size" if name == "tp" else name: size.parse(given[name])
         for name, size in _SIZES.items()
@@ -55,6 +58,22 @@ def _argument(text: str) -> tuple[str, Any]:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     except ValueError:
         return name, value
+
+
+def default_arguments(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Where they are not vLLM's own. Those that are `given` go over them."""
+    text, step = Section(load_config(model)).text_model(), given.get("max_num_batched_tokens")
+    found: dict[str, Any] = {
+        "max_num_seqs": min(step, _MAX_SEQS) if isinstance(step, int) else _MAX_SEQS,
+        "max_num_batched_tokens": _MAX_STEP_TOKENS,
+    }
+    if given.get("enable_chunked_prefill") is False:  # then a step must hold a whole context
+        del found["max_num_batched_tokens"]
+    if text.size("max_position_embeddings", 1) > _MAX_MODEL_LEN:
+        found["max_model_len"] = _MAX_MODEL_LEN
+    if text.get("linear_key_head_dim"):  # FlashInfer's kernel needs nvcc, for minutes
+        found["gdn_prefill_backend"] = "triton"
+    return found
 
 
 def model_arguments(model: str, layers: int | None, random: bool, home: Home) -> dict[str, Any]:

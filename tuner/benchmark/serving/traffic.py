@@ -23,7 +23,7 @@ class Workload(NamedTuple):
     seqs: int
     prompt_tokens: int
     new_tokens: int
-    is_ragged: bool = False  # lengths go from an eighth of these up, and half of the requests queue
+    is_ragged: bool = False  # lengths go from an eighth of these up, and there are twice as many
 
     def requests(self, limits: Limits, round_: int) -> list[Request]:
         """Each round has the same lengths and other tokens, so that no prefix is cached."""
