@@ -56,7 +56,7 @@ def play(server, command, *scenarios):
 
 @pytest.mark.slow
 def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
-    names = ("experts", "windowed", "encoder", "tower", "compiled_linear")
+    names = ("shared_expert", "windowed", "encoder", "tower", "compiled_linear")
     found, log = play(
         server, "run --kernels --", *names[:3], "calls", *names[3:], "left_to_vllm", "holds"
     )
@@ -64,6 +64,7 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
     assert {name: found[name]["error"] < 1e-4 for name in names} == dict.fromkeys(names, True), (
         found
     )
+    assert found["shared_expert"]["answers"] == [[3, 8]]
     assert log.count("attention: 2 layers on tuner's kernel, 0 on vLLM's") == 3
     assert "moe: 2 layers on tuner's kernel, 0 on vLLM's" in log
     assert "linear: 7 layers on tuner's kernel, 0 on vLLM's" in log

@@ -97,6 +97,28 @@ def experts(prompts=PROMPTS, **options):
     return generate("qwen3_moe", sizes, prompts, **options)
 
 
+def shared_expert():
+    """`experts`, and then what a layer foretells and races once its last expert is a shared one."""
+
+    def ask(worker):
+        from tuner.integrations.vllm import experts as ours
+        from tuner.integrations.vllm import layers
+
+        layer = next(each.module for each in layers.layers_of(worker) if each.kind == "moe")
+        with (
+            patch.object(layer, "global_num_experts", 3),
+            patch.object(layer.expert_map_manager, "num_fused_shared_experts", 1),
+            patch.object(layers.experts_of(layer), "_routing", []),
+            patch.object(ours, "fused_moe") as launch,
+        ):
+            served = layers.experts_of(layer).served(layer)
+            served.contest.rivals_at(8).ours()
+            (call,) = served.calls_at(1)
+        return call.operands["topk_ids"].shape[1], (launch.call_args.args[4] == 3).sum().item()
+
+    return experts(ask=ask)
+
+
 def small_server():
     """Its limits leave few shapes to tune."""
     limits = {"max_num_seqs": 1, "max_num_batched_tokens": 2}

@@ -22,7 +22,7 @@ from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.tensors import dtype_name, is_interpreting, operand_of
 
-__all__ = ["ContestedExperts", "TritonExperts", "TunerExperts", "problem"]
+__all__ = ["ContestedExperts", "TritonExperts", "TunerExperts", "problem", "top_k_of"]
 
 _NOTHING = (0,)
 
@@ -40,6 +40,11 @@ def problem(config: Any, quantized: bool) -> str | None:
     if quantized and config.moe_parallel_config.use_all2all_kernels:
         return "tuner's kernel takes no tokens that were quantized for sending"
     return None
+
+
+def top_k_of(layer: Any) -> int:
+    """The router adds the shared experts that vLLM has fused into the layer."""
+    return int(layer.top_k + layer.expert_map_manager.num_fused_shared_experts)
 
 
 class TunerExperts(TritonExperts):  # type: ignore[misc]
@@ -114,8 +119,8 @@ class TunerExperts(TritonExperts):  # type: ignore[misc]
         def calls_at(rows: int) -> list[Call]:
             x, weights, ids = self._routing or (
                 Operand.dense(dtype_name(self.moe_config.in_dtype), 1, layer.w2_weight.shape[1]),
-                Operand.dense("fp32", 1, layer.top_k),
-                Operand.dense("i32", 1, layer.top_k),
+                Operand.dense("fp32", 1, top_k_of(layer)),
+                Operand.dense("i32", 1, top_k_of(layer)),
             )
             call = call_of(
                 TUNABLE, x=with_rows(x, rows), w1=layer.w13_weight, w2=layer.w2_weight,
@@ -169,14 +174,15 @@ class ContestedExperts(TunerExperts):
         x = torch.randn(rows, w2.shape[1], dtype=self.moe_config.in_dtype, device=w2.device)
         popularity = torch.randn(experts, device=x.device) / 2  # real routers are skewed
         scores = (popularity + torch.randn(rows, experts, device=x.device)).softmax(-1)
-        weights, ids = scores.topk(layer.top_k)
+        shared = scores.new_ones(rows, (top_k := top_k_of(layer)) - layer.top_k)
+        weights, ids = torch.cat([scores, shared], -1).topk(top_k)
         given = (
             torch.empty_like(x), x, w1, w2, weights, ids.int(), layer.activation, experts,
             layer.expert_map,
         )  # fmt: skip
 
         def theirs() -> None:
-            sizes = rows, *w1.shape[1:], layer.top_k, experts, len(w1)
+            sizes = rows, *w1.shape[1:], top_k, experts, len(w1)
             self.workspace_shapes(*sizes, None, layer.activation)
             apply = TritonExperts.apply
             if not (self.contest and self.contest.is_settled):  # a race reports no miss

@@ -143,7 +143,8 @@ class TunerPackedMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         def calls_at(rows: int) -> list[Call]:
             w1, w2 = self.weights(layer)
             x = Operand.dense(dtype_name(layer.params_dtype), rows, self.moe.hidden_dim)
-            weights, ids = (Operand.dense(each, rows, layer.top_k) for each in ("fp32", "i32"))
+            top_k = experts.top_k_of(layer)
+            weights, ids = (Operand.dense(each, rows, top_k) for each in ("fp32", "i32"))
             routed = {"x": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids}
             return [call_of(TUNABLE, **routed, **self.keywords(layer))]
 
