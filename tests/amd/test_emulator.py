@@ -236,6 +236,8 @@ def test_rdna3_wants_a_matrix_operand_in_both_halves_of_the_wave():
         ("v_max_f32_e64 v2, v9, -|2.0|", 0xC0000000),
         ("v_pk_add_f16 v2, 0x3c004000, 0x42003c00 op_sel:[1,0] neg_hi:[0,1]", 0xC0004000),
         ("v_fma_mix_f32 v2, 0x40000000, 4.0, 1.0 op_sel:[1,0,0] op_sel_hi:[1,0,0]", 0x41100000),
+        ("v_cvt_scalef32_pk_bf16_fp4 v2, 0x00f10000, 0x40400000 op_sel:[0,1,0]", 0xC1403F80),
+        ("v_cvt_scalef32_pk_f16_fp4 v2, 0x00008500, 0.5 op_sel:[1,0,0]", 0x80003E00),
         ("v_add_u16_e32 v2, 0xffff, 2", 1),
         ("v_mov_b32_sdwa v2, sext(v9) dst_sel:WORD_1 dst_unused:UNUSED_PRESERVE src0_sel:BYTE_0",
          0xFFFF7FFF),

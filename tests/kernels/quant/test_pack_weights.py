@@ -18,7 +18,7 @@ def test_the_tests_know_every_scheme():
     assert {quant for quant, _ in FORMATS} == set(PACKED)
 
 
-@pytest.mark.parametrize("arch", ["sm_90:1", "gfx942:1"])
+@pytest.mark.parametrize("arch", ["sm_90:1", "gfx950:1"])
 @pytest.mark.parametrize(("quant", "has_zeros"), FORMATS)
 def test_packing_loses_nothing(quant, has_zeros, arch, monkeypatch):
     monkeypatch.setattr(api, "target_of", lambda _: Target.parse(arch))
@@ -55,7 +55,8 @@ def test_weights_stay_as_small_as_they_came(quant, has_zeros):
     size = sum(t.nbytes for t in given.values() if isinstance(t, torch.Tensor))
     with _Largest() as seen:
         packed = kernels.pack_weights(**given)
-    assert packed.nbytes <= size + 256
+    to_whole_words = 5 * 2 * 256 * (quant == "int4_channel")  # of a row's one scale and zero
+    assert packed.nbytes <= size + to_whole_words + 256
     held = {t.data_ptr() for t in (*given.values(), packed.data) if isinstance(t, torch.Tensor)}
     assert max(n for (at, _), n in seen.sizes.items() if at not in held) <= size / 8
 

@@ -15,6 +15,7 @@ from tuner.kernels.moe.tunable import TUNABLE as MOE
 from tuner.kernels.quant import api
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+TARGETS = ["sm_90:132", "sm_80:108", "gfx942:304", "gfx950:256", "gfx1100:96"]
 TILE = {"block_m": 64, "block_n": 64, "block_k": 128}
 each_format = pytest.mark.parametrize(("quant", "has_zeros"), FORMATS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
@@ -24,7 +25,7 @@ def some_target(draw, monkeypatch):
     """The interpreter takes any chip's configs and layout."""
     if DEVICE != "cpu":
         return local_target()
-    target = Target.parse(draw.choice(["sm_90:132", "sm_80:108", "gfx942:304", "gfx1100:96"]))
+    target = Target.parse(draw.choice(TARGETS))
     monkeypatch.setattr(api, "target_of", lambda _: target)
     return target
 
@@ -53,6 +54,28 @@ def test_each_weight_arrives_in_its_place(quant, has_zeros, dtype):
     for extra in [{}, {"swap": True}] + [{"swap": True, "late_scales": True}] * is_int4:
         actual = kernels.linear(x, kernels.pack_weights(**given), config=TILE | extra)
         assert torch.allclose(actual.T.double(), meant, is_int4 * torch.finfo(dtype).eps / 2, 0)
+
+
+@each_dtype
+@pytest.mark.parametrize("packed_on", ["sm_90:132", "gfx950:256"])
+def test_any_chip_runs_what_another_has_packed(packed_on, dtype, monkeypatch):
+    monkeypatch.setattr(api, "target_of", lambda _: Target.parse(packed_on))
+    w, meant = weights("mxfp4", False, 40, 96)
+    x = torch.eye(96, dtype=DTYPES[dtype], device=DEVICE)
+    for swap in (False, True):
+        assert torch.equal(kernels.linear(x, w, config=TILE | {"swap": swap}).T.double(), meant)
+
+
+def test_overlap_is_offered_where_wgmma_reads_the_weights_from_registers():
+    sizes = {"m": 4096, "n": 4096, "k": 4096, "dtype": "bf16", "quant": "int4_g128"}
+    hopper, ampere = Target.parse("sm_90:132"), Target.parse("sm_80:108")
+    for tunable, shape in ((LINEAR, sizes), (MOE, sizes | {"experts": 8, "top_k": 2})):
+        shape = tunable.shape(shape)
+        assert tunable.space(shape, ampere).axes["overlap"] == (False,)
+        assert not tunable.default(shape, hopper)["overlap"]
+        config = next(each for each in tunable.space(shape, hopper).starts if each["overlap"])
+        for change in ({"swap": False}, {"late_scales": True}):
+            assert "overlap needs" in tunable.problem(config.but(**change), shape, hopper)
 
 
 @pytest.mark.slow
@@ -163,6 +186,20 @@ def test_graphs_repeat_bit_for_bit(quant, has_zeros, m):
         out.fill_(torch.nan)
         graph.replay()
         assert torch.equal(out, first)
+
+
+@pytest.mark.gpu
+@each_format
+def test_overlap_changes_no_bit(quant, has_zeros):
+    w, meant = weights(quant, has_zeros, 4096, 4096)
+    x = moe.rand(2000, 4096, dtype=torch.bfloat16)
+    for block_n in (128, 256):
+        tile = {"block_m": 128, "block_n": block_n, "block_k": 64, "swap": True, "num_warps": 8}
+        tile["num_stages"] = 2 if torch.version.hip else 4
+        plain = kernels.linear(x, w, config=tile)
+        assert relative_error(plain, x.double() @ meant.T) < TOLERANCE[x.dtype]
+        for _ in range(20):
+            assert torch.equal(kernels.linear(x, w, config=tile | {"overlap": True}), plain)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ TYPES = {
     "u16": U16, "u32": U32, "u64": U64, "i16": I16, "i32": I32, "i64": I64, "f16": F16, "f32": F32,
 }  # fmt: skip
 UNSIGNED = {1: U8, 2: U16, 4: U32, 8: U64}  # by size
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(F32).ravel()  # by code
 
 
 def bits_of(values):

@@ -9,6 +9,7 @@ from support.amdgcn.arithmetic import ACCUMULATING, RELATIONS, SEMANTICS, fma, i
 from support.amdgcn.decode import VCC, Operand
 from support.amdgcn.faults import UnknownInstruction
 from support.amdgcn.formats import (
+    E2M1,
     F16,
     F32,
     I32,
@@ -258,6 +259,21 @@ def _from_fp8(narrow, instruction, kernel):
     return lambda waves: write(waves, pack_halves(narrow(low(waves)), narrow(high(waves))))
 
 
+def _from_fp4(narrow, instruction, kernel):
+    """Two e2m1 values, the low nibble first, from the byte that the bits of op_sel number."""
+    instruction.allow("op_sel")
+    destination, source, *scale = instruction.operands
+    low, high, *_ = instruction.modifiers.get("op_sel", [0, 0])
+    read, read_scale = reader(source, U32, f"BYTE_{low + 2 * high}"), _scale_reader(scale)
+    write = writer(destination)
+
+    def step(waves):
+        byte, scale = read(waves), read_scale(waves)
+        write(waves, pack_halves(*(narrow(E2M1[code] * scale) for code in (byte & 15, byte >> 4))))
+
+    return step
+
+
 def _one_from_fp8(instruction, kernel):
     instruction.allow("src0_sel", "byte_sel")
     (destination, source), modifiers = instruction.operands, instruction.modifiers
@@ -306,4 +322,6 @@ BINDERS = {
     "v_cvt_scalef32_pk_f32_fp8": partial(_from_fp8, None),
     "v_cvt_scalef32_pk_bf16_fp8": partial(_from_fp8, to_bf16),
     "v_cvt_scalef32_pk_f16_fp8": partial(_from_fp8, lambda values: values.astype(F16)),
+    "v_cvt_scalef32_pk_bf16_fp4": partial(_from_fp4, to_bf16),
+    "v_cvt_scalef32_pk_f16_fp4": partial(_from_fp4, lambda values: values.astype(F16)),
 }

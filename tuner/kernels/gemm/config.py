@@ -7,7 +7,8 @@ from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
-from tuner.kernels.quant.scheme import BLOCK, check_late_scales, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.options import TritonConfig
 
 TMA_SCHEDULES = ("descriptors", "persistent", "stream_descriptors")
@@ -45,6 +46,7 @@ class Tiles(TritonConfig):
     split_k: int = 1
     swap: bool = False
     late_scales: bool = False
+    overlap: bool = False
     schedule: str = "pointers"
     num_warps: int = 4
     num_stages: int = 2
@@ -72,6 +74,10 @@ class Tiles(TritonConfig):
     @property
     def tail_n(self) -> int:
         return self.block_n - self.head_n
+
+    @property
+    def packed(self) -> PackedTile:
+        return PackedTile(*(getattr(self, name) for name in PackedTile._fields))
 
     def promotes(self, shape: Shape, target: Target) -> bool:
         """Whether each step's product needs an accumulator of its own, beside the sum."""
@@ -112,7 +118,7 @@ class Tiles(TritonConfig):
         if self.stage_bytes(shape, target) > target.chip.shared_bytes:
             raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")
         scheme.check_tile(self.head_n, self.block_k)
-        check_late_scales(scheme, self.late_scales, self.swap)
+        self.packed.check(scheme)
         if self.tail_n and (scheme.is_packed or self.swap or self.split_k > 1 or self.quantizes):
             raise BadInput(
                 "block_n must be a power of two with swap, split_k, 4-bit weights "

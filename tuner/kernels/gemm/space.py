@@ -10,7 +10,7 @@ from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, WIDTHS, Tiles
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, tile_bytes, weight_bytes
-from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
+from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 BLAS = Config(backend="blas")
@@ -88,7 +88,7 @@ def space(shape: Shape, target: Target) -> Space:
         "num_warps": (2, 4, 8) if nvidia or target.chip.wave == 32 else (1, 2, 4, 8),
         "num_stages": (2, 3, 4, 5, 6, 8) if nvidia else (1, 2, 3),
         **vendor_axes(target),
-        **packed_axes(scheme_of(shape)),
+        **packed_axes(scheme_of(shape), target),
     }
 
     def keep(config: Config) -> bool:
@@ -149,10 +149,8 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         return False
     if tiles.streams and not _stream_pays(tiles, shape, target):
         return False
-    if scheme.is_packed:
-        tile = PackedTile(*(getattr(tiles, name) for name in PackedTile._fields))
-        if not is_promising(tile, scheme, target):
-            return False
+    if scheme.is_packed and not is_promising(tiles.packed, scheme, target):
+        return False
     narrowest = tiles.tail_n or tiles.block_n
     buffers = tiles.num_stages - (target.chip.matrix not in ("wgmma", "tcgen05"))
     return (

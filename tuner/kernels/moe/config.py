@@ -12,7 +12,8 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.quant.scheme import BLOCK, check_late_scales, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.options import TritonConfig
 
 MAX_UNSORTED_PAIRS = 512
@@ -62,6 +63,7 @@ class Tiles(TritonConfig):
     block_m: int = 16
     swap: bool = False
     late_scales: bool = False
+    overlap: bool = False
     short_tiles: bool = False
     up_n: int
     up_k: int
@@ -84,6 +86,9 @@ class Tiles(TritonConfig):
     def down(self) -> Gemm:
         return Gemm(*(getattr(self, f"down_{name}") for name in _STORED_GEMM))
 
+    def packed(self, gemm: Gemm) -> PackedTile:
+        return PackedTile(self.block_m, *gemm[:4], self.swap, self.late_scales, self.overlap)
+
     def check(self, shape: Shape, target: Target) -> None:
         self.require_warps("up_warps", "down_warps", target=target)
         self.require("block_m", least=32 if self.short_tiles else 16, most=256, power_of_two=True)
@@ -93,7 +98,7 @@ class Tiles(TritonConfig):
         self.require("up_k", "down_k", least=least, most=most, power_of_two=True)
         self.require("up_stages", "down_stages", least=1, most=16)
         self.require("up_resident", "down_resident", least=0, most=16)
-        check_late_scales(scheme_of(shape), self.late_scales, self.swap)
+        self.packed(self.up).check(scheme_of(shape))
         for gemm in (self.up, self.down):
             if gemm.stage_bytes(self.block_m, shape, target) > target.chip.shared_bytes:
                 raise BadInput(f"one stage of these tiles overflows shared memory on {target.arch}")

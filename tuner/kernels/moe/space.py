@@ -22,7 +22,7 @@ from tuner.kernels.moe.config import (
     streamed_problem,
 )
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, weight_bytes
-from tuner.kernels.quant.tiles import PackedTile, is_promising, packed_axes, packed_tiles
+from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32
@@ -149,10 +149,9 @@ def _packed_starts(shape: Shape, target: Target, paths: tuple[str, ...]) -> Iter
             Gemm(*tile[1:5])._replace(block_k=min(tile.block_k, max(next_power_of_two(k), 128)))
             for k in (shape["k"], shape["n"])
         )
+        flags = {"swap": tile.swap, "late_scales": tile.late_scales, "overlap": tile.overlap}
         for path in paths if index == 0 else paths[:1]:
-            yield _tiles(
-                target, path, tile.block_m, up, down, swap=tile.swap, late_scales=tile.late_scales
-            )
+            yield _tiles(target, path, tile.block_m, up, down, **flags)
 
 
 def _tiled_starts(shape: Shape, target: Target) -> Iterator[Config]:
@@ -223,7 +222,7 @@ def _tiled_axes(shape: Shape, target: Target) -> dict[str, tuple[Any, ...]]:
         **stored_fields(each, each),
         "up_resident": (0,),
         **vendor_axes(target),
-        **packed_axes(scheme_of(shape)),
+        **packed_axes(scheme_of(shape), target),
     }
 
 
@@ -235,8 +234,7 @@ def _promising_tiles(config: Config, shape: Shape, target: Target) -> bool:
         buffers = gemm.num_stages - (not asynchronous)
         staged = buffers * gemm.stage_bytes(tiles.block_m, shape, target)
         accumulators = tiles.block_m * gemm.block_n * (1 + promotes)
-        tile = PackedTile(tiles.block_m, *gemm[:4], tiles.swap, tiles.late_scales)
-        if scheme.is_packed and not is_promising(tile, scheme, target):
+        if scheme.is_packed and not is_promising(tiles.packed(gemm), scheme, target):
             return False
         if (
             staged * max(gemm.programs_per_unit, 1) > target.chip.shared_bytes

@@ -89,32 +89,51 @@ def pack_weights(
         header.copy_(factor * _power_of_two(-shift))
         for first in range(0, rows, step := cdiv(rows, _PIECES)):
             piece = slice(first, first + step)
-            _interleave(codes[..., piece, :], word_bytes[..., piece, :, :, :], packing.is_strided)
-            own_scales[..., piece, :] = _shifted(scales[..., piece, :], shift[..., None, None])
-        if zeros is not None:
-            own_zeros.copy_(zeros)
+            _interleave(codes[..., piece, :], word_bytes[..., piece, :, :, :], packing.order)
+            shifted = _shifted(scales[..., piece, :], shift[..., None, None])
+            _fill_words(shifted, own_scales[..., piece, :, :])
+            if zeros is not None:
+                _fill_words(zeros[..., piece, :], own_zeros[..., piece, :, :])
     return PackedWeights(data, str(packing))
 
 
 def sections(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the factor, the words' bytes [..., n, slabs, 4, 4], the scales and the zeros."""
+    """Views of the factor and the weights' bytes [..., n, slabs, 4, 4].
+
+    Then of the scales and the zeros, [..., n, words, groups in a word].
+    """
     raw, leading = data.view(torch.uint8), data.shape[:-1]
     header, words, scales, zeros = raw[..., : sum(packing.sizes)].split(list(packing.sizes), -1)
-    by_group = (*leading, packing.groups, packing.rows)
+
+    def by_rows(section: Tensor, dtype: str) -> Tensor:
+        count = section.shape[-1] // max(4 * packing.rows, 1)
+        return (
+            section.view(*leading, count, packing.rows, 4).view(torch_dtype(dtype)).movedim(-3, -2)
+        )
+
     return (
         header.view(torch.float32)[..., 0],
         words.view(*leading, packing.slabs, packing.rows, 4, 4).transpose(-3, -4),
-        scales.view(torch_dtype(packing.scales)).view(by_group).mT,
-        zeros.view(by_group).mT if packing.has_zeros else zeros,
+        by_rows(scales, packing.scales),
+        by_rows(zeros, "u8"),
     )
 
 
-def _interleave(codes: Tensor, word_bytes: Tensor, is_strided: bool) -> None:
+def _fill_words(values: Tensor, words: Tensor) -> None:
+    for place in range(per_word := words.shape[-1]):
+        column = values[..., place::per_word]
+        words[..., : column.shape[-1], place] = column
+
+
+def _interleave(codes: Tensor, word_bytes: Tensor, order: str) -> None:
     """A byte of `codes` is a pair of weights. Its nibbles go to the two halves of a word."""
     if spare := -codes.shape[-1] % (SLAB // 2):
         codes = functional.pad(codes, (0, spare))
     pairs = codes.unflatten(-1, (-1, 4, 4))
-    pairs = pairs.mT if is_strided else pairs
+    if order == "bytes":
+        word_bytes.copy_(pairs)
+        return
+    pairs = pairs.mT if order == "strided" else pairs
     first, second = pairs[..., 0::2], pairs[..., 1::2]
     word_bytes[..., :2] = first & 0x0F | second << 4
     word_bytes[..., 2:] = first >> 4 | second & 0xF0

@@ -55,14 +55,18 @@ def unpack(data: Tensor, text: str) -> Tensor:
     for first in range(0, packing.rows if packing.k else 0, step):
         rows = slice(first, first + step)
         nibbles = torch.stack([word_bytes[rows] & 15, word_bytes[rows] >> 4], -1)
-        pairs = nibbles.flatten(-2).unflatten(-1, (2, 4)).mT  # [rows, slabs, word, pair, 2]
-        codes = (pairs.transpose(2, 3) if packing.is_strided else pairs).flatten(1)
+        pairs = nibbles  # [rows, slabs, word, pair, 2]
+        if packing.order != "bytes":
+            pairs = nibbles.flatten(-2).unflatten(-1, (2, 4)).mT
+        codes = (pairs.transpose(2, 3) if packing.order == "strided" else pairs).flatten(1)
         codes = codes[:, : packing.k].unflatten(1, (packing.groups, -1)).int()
         if packing.scheme.codes == "e2m1":
             values = magnitudes[codes & 7] * (1 - codes // 8 * 2)
         else:
-            values = codes - (zeros[rows, :, None] if packing.has_zeros else 8)
-        scale = scales[rows, :, None].float()
+            values = codes - (
+                zeros[rows].flatten(1)[:, : packing.groups, None] if packing.has_zeros else 8
+            )
+        scale = scales[rows].float().flatten(1)[:, : packing.groups, None]
         scale = torch.exp2(scale - 127) if packing.scales == "u8" else scale
         weights[rows] = (values * scale * factor).flatten(1)
     return weights

@@ -173,12 +173,17 @@ class PackedScheme(QuantScheme):
         *rows, k = weight_shape
         return (*rows, k // self.group if self.group else 1)
 
+    def order(self, target: Target) -> str:
+        """Of the weights in a slab: see `Packing`."""
+        if self.scales == "u8" and target.arch.startswith("gfx95"):
+            return "bytes"
+        return "strided" if target.chip.matrix == "wgmma" else "consecutive"
+
     def packing(
         self, rows: int, k: int, scales: str, target: Target, has_zeros: bool = False
     ) -> "Packing":
         scheme = _SINGLE_GROUPS.get(k, self) if self.group is None else self
-        is_strided = target.chip.matrix == "wgmma"
-        return Packing(scheme, rows, k, self.scales or scales, has_zeros, is_strided)
+        return Packing(scheme, rows, k, self.scales or scales, has_zeros, self.order(target))
 
     def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
         *leading, rows, k = shape
@@ -195,12 +200,14 @@ class Packing(NamedTuple):
 
     header  HEADER words. The first is a float32 factor for all weights
     words   [slabs, rows, 4], so that any tile of any config reads long runs
-    scales  [groups, rows], times a power of two that the factor takes back: see TOP_EXPONENT
-    zeros   [groups, rows] in bytes, if it has them
+    scales  [words, rows], each with as many groups' scales as fit: no pipeline copies less. They
+            are multiplied by a power of two that the factor takes back: see TOP_EXPONENT
+    zeros   likewise in bytes, if it has them
 
     A word holds four pairs of neighbouring weights: pair i in bits 4i and 16 + 4i on, so that one
-    shift and one mask isolate both. They are the pairs that one thread multiplies: consecutive
-    ones, or for wgmma every fourth of the slab (`is_strided`).
+    shift and one mask isolate both. They are the pairs that one thread multiplies. By `order`,
+    those are "consecutive", or for wgmma every fourth of the slab: "strided". Where the chip itself
+    converts mxfp4, the "bytes" stay as a checkpoint has them.
     """
 
     scheme: PackedScheme
@@ -208,10 +215,10 @@ class Packing(NamedTuple):
     k: int
     scales: str
     has_zeros: bool
-    is_strided: bool
+    order: str
 
     def __str__(self) -> str:
-        flags = " zeros" * self.has_zeros + " strided" * self.is_strided
+        flags = " zeros" * self.has_zeros + f" {self.order}" * (self.order != "consecutive")
         return f"{self.scheme.name} {self.rows} {self.k} {self.scales}{flags}"
 
     @staticmethod
@@ -221,7 +228,10 @@ class Packing(NamedTuple):
             name, rows, k, scales, *flags = text.split()
             scheme, sizes = SCHEMES[name], (int(rows), int(k))
             if isinstance(scheme, PackedScheme) and scales in DTYPES and min(sizes) >= 0:
-                return Packing(scheme, *sizes, scales, "zeros" in flags, "strided" in flags)
+                order = next(
+                    (each for each in ("strided", "bytes") if each in flags), "consecutive"
+                )
+                return Packing(scheme, *sizes, scales, "zeros" in flags, order)
         except (KeyError, ValueError):
             pass
         raise BadInput(f"{quoted(text)} does not describe weights from pack_weights")
@@ -235,10 +245,11 @@ class Packing(NamedTuple):
         return self.scheme.scale_shape(self.rows, self.k)[-1]
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
+    def sizes(self) -> tuple[int, ...]:
         """Of the sections, in bytes."""
-        count, words = self.groups * self.rows, self.slabs * self.rows * SLAB // 2
-        return 4 * HEADER, words, nbytes(self.scales, count), count * self.has_zeros
+        scales, zeros = nbytes(self.scales, self.groups), self.groups * self.has_zeros
+        per_row = self.slabs * SLAB // 2, 4 * cdiv(scales, 4), 4 * cdiv(zeros, 4)
+        return 4 * HEADER, *(self.rows * size for size in per_row)
 
     @property
     def words(self) -> int:
@@ -327,11 +338,6 @@ def weight_shape(call: Call, name: str) -> tuple[int, ...]:
     """[..., n, k], however it is stored."""
     shape, packing = call.operands[name].shape, packing_of(call, name)
     return (*shape[:-1], packing.rows, packing.k) if packing else shape
-
-
-def check_late_scales(scheme: QuantScheme, late_scales: bool, swap: bool) -> None:
-    if late_scales and not (swap and scheme in INT4_SCHEMES):
-        raise BadInput("late_scales needs swap, and int4 weights")
 
 
 class Scales(NamedTuple):

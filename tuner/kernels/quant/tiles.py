@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tuner.core.errors import BadInput
 from tuner.core.target import Target
 from tuner.kernels.quant.scheme import INT4_SCHEMES, PackedScheme, QuantScheme
 from tuner.kernels.runtime.options import is_rdna
@@ -18,6 +19,25 @@ class PackedTile(NamedTuple):
     num_stages: int
     swap: bool = True
     late_scales: bool = False
+    overlap: bool = False
+
+    def check(self, scheme: QuantScheme) -> None:
+        if self.late_scales and not (self.swap and scheme in INT4_SCHEMES):
+            raise BadInput("late_scales needs swap, and int4 weights")
+        if self.overlap and (self.late_scales or not (self.swap and scheme.is_packed)):
+            raise BadInput("overlap needs swap and 4-bit weights, without late_scales")
+
+
+def uses_wgmma(tile: PackedTile, target: Target) -> bool:
+    """With the weights in registers."""
+    is_tall = tile.swap and tile.block_n >= 64 and tile.num_warps >= 4
+    return is_tall and target.chip.matrix == "wgmma"
+
+
+def packed_options(tile: PackedTile, target: Target) -> dict[str, int]:
+    """Seven skinny programs fit an SM's shared memory, but ptxas would take registers for six."""
+    is_skinny = tile[:4] == (16, 64, 128, 4) and not tile.late_scales
+    return {"maxnreg": 72} if is_skinny and uses_wgmma(tile, target) else {}
 
 
 def packed_tiles(rows: int, scheme: QuantScheme, target: Target) -> list[PackedTile]:
@@ -47,14 +67,22 @@ def packed_tiles(rows: int, scheme: QuantScheme, target: Target) -> list[PackedT
     stages = 4 if target.chip.matrix == "wgmma" else 3
     sizes = [(128, 64, 8), (128, 64, 4), (64, 128, 4), (128, 128, 8), (256, 64, 8)]
     tiles = [PackedTile(min(rows, 128), n, k, warps, stages) for n, k, warps in sizes]
-    return tiles + [PackedTile(256, n, 64, n // 16, stages) for n in (128, 64) if rows >= 256]
+    tiles += [PackedTile(256, n, 64, n // 16, stages) for n in (128, 64) if rows >= 256]
+    if target.chip.matrix != "wgmma":
+        return tiles
+    # The widest tile reads least from L2, but has an SM to itself: nothing else hides its waits.
+    return [tiles[0], *(tile._replace(overlap=True) for tile in (tiles[4], *tiles[:4], *tiles[5:]))]
 
 
-def packed_axes(scheme: QuantScheme) -> dict[str, tuple[bool, ...]]:
+def packed_axes(scheme: QuantScheme, target: Target) -> dict[str, tuple[bool, ...]]:
     """What a space gains, or has in place of its own."""
     if not scheme.is_packed:
         return {}
-    return {"swap": (False, True), "late_scales": (False, True)[: 1 + (scheme in INT4_SCHEMES)]}
+    return {
+        "swap": (False, True),
+        "late_scales": (False, True)[: 1 + (scheme in INT4_SCHEMES)],
+        "overlap": (False, True)[: 1 + (target.chip.matrix == "wgmma")],
+    }
 
 
 def is_promising(tile: PackedTile, scheme: QuantScheme, target: Target) -> bool:
@@ -65,6 +93,7 @@ def is_promising(tile: PackedTile, scheme: QuantScheme, target: Target) -> bool:
     return (
         8 <= weights // threads <= _MAX_WEIGHTS_PER_THREAD
         and staged + 2 * weights * (not tile.swap) <= target.chip.shared_bytes
+        and (not tile.overlap or uses_wgmma(tile, target))
         and (tile.swap or (target.vendor == "amd" and tile.block_m >= 32))
     )
 
@@ -77,6 +106,10 @@ def unpack_instructions(
         return 4 * scheme.is_widened
     if late_scales:
         return 1
+    if scheme.order(target) == "bytes":
+        return 0.75
+    if target.vendor == "nvidia" and dtype == "bf16" and scheme.codes == "int4":
+        return 1.25
     is_paired = target.vendor == "nvidia" or (dtype == "fp16" and not is_rdna(target))
     return (2 if is_paired else 4) + (scheme.codes == "e2m1") / 2
 

@@ -11,6 +11,7 @@ from tuner.compat import triton as compat
 from tuner.core.errors import TunerError
 from tuner.core.target import Target
 from tuner.core.tunable import Binary
+from tuner.kernels.runtime import sass
 from tuner.kernels.runtime.amdgcn import has_lds_race, release_problem
 from tuner.kernels.runtime.binaries import Specialization, ready_marker, specializations
 from tuner.kernels.runtime.plan import COUNTERS, Call, Plan, Pointer
@@ -24,6 +25,8 @@ def compile_plan(plan: Plan, call: Call, target: Target) -> list[Binary]:
     compiled = []
     for signature, each in {s.signature: s for s in specializations(plan, call, target)}.items():
         kernel = compile_checked(each)
+        if _races_with_wgmma(kernel):
+            raise TunerError(f"{kernel.name} can overwrite registers that a wgmma still reads")
         compat.build_launcher(kernel, target)
         marker = ready_marker(signature)
         marker.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +52,12 @@ def compile_checked(specialization: Specialization) -> Any:
     if has_lds_race(assembly, arch):
         raise TunerError(f"{kernel.name} can pass a barrier with a store to LDS in flight")
     return kernel
+
+
+def _races_with_wgmma(kernel: Any) -> bool:
+    """Not checked again at load, since disassembling takes longer than loading."""
+    is_exposed = sass.leaves_operands_in_flight(kernel.asm.get("ptx", ""))
+    return is_exposed and sass.has_wgmma_race(sass.disassemble(kernel))
 
 
 def binary_of(kernel: Any) -> Binary:

@@ -12,6 +12,7 @@ from tuner.kernels.gemm.kernel.tile import Constants
 from tuner.kernels.quant.kernel.fp8 import quantize
 from tuner.kernels.quant.kernel.packed import packed_constants
 from tuner.kernels.quant.scheme import FP8_MAX, UNQUANTIZED, Scales, packing_of
+from tuner.kernels.quant.tiles import packed_options
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import (
     COUNTERS,
@@ -68,7 +69,7 @@ def _tiled(
     partials = Operand.dense("fp32", slots, tiles.block_m, tiles.block_n)
     if split and partials.span > _MAX_PARTIALS:
         raise Unfit("split_k would need more than 256 MiB of scratch memory")
-    packing, tile = packing_of(call, "w"), (tiles.block_n, tiles.block_k, tiles.num_warps)
+    packing = packing_of(call, "w")
     quantizes = tiles.quantizes and not of_x.scheme.is_quantized
     arguments = {
         **_common_arguments(call, x_name, of_x, of_w, tiles, target),
@@ -93,11 +94,12 @@ def _tiled(
             EVEN_K=x.shape[1] % tiles.block_k == 0,
             FP8_MAX=FP8_MAX[w.dtype] if quantizes else 0.0,
             XCDS=xcd_count(target),
-            PACKED=packed_constants(packing, *tile, tiles.late_scales, target) if packing else "",
+            PACKED=packed_constants(packing, tiles.packed, target) if packing else "",
         ),
     }
     k_bytes = nbytes(w.dtype if tiles.quantizes else x.dtype, tiles.block_k)
     options = tiles.options(target, tiles.num_warps, tiles.num_stages, k_bytes)
+    options |= packed_options(tiles.packed, target) if packing else {}
     launch = Launch(tiled_gemm, (programs,), arguments, options)
     return Plan([launch], {"partials": partials}, count) if split else Plan([launch])
 

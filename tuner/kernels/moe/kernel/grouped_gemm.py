@@ -23,6 +23,7 @@ from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8, widen_fp8
 from tuner.kernels.quant.kernel.packed import PackedConstants, packed_constants, packed_mainloop
 from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme, packing_of, weight_shape
+from tuner.kernels.quant.tiles import packed_options
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
@@ -350,7 +351,7 @@ def _launch(
     gemm, gated = (tiles.up, layer.activation.gated) if name == "w1" else (tiles.down, False)
     k, strides = weight_shape(chunk.call, name)[2], w.strides
     if packing := packing_of(chunk.call, name):
-        extra = extra | {"PACKED": packed_constants(packing, *gemm[:3], tiles.late_scales, target)}
+        extra = extra | {"PACKED": packed_constants(packing, tiles.packed(gemm), target)}
         strides = (strides[0], 0, 0)
     constants = Constants(
         target.has_dependent_launch, tiles.block_m, gemm.block_n, gemm.block_k, SWAP=tiles.swap,
@@ -373,6 +374,7 @@ def _launch(
     )  # fmt: skip
     k_bytes = nbytes(x.matrix.dtype, gemm.block_k)
     options = tiles.options(target, gemm.num_warps, gemm.num_stages, k_bytes)
+    options |= packed_options(tiles.packed(gemm), target) if packing else {}
     chunk.launch(grouped_gemm, programs, options, **arguments)
 
 

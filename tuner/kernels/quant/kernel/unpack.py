@@ -1,0 +1,246 @@
+"""From packed words to 16-bit floats, in registers. `scheme.Packing` describes the words.
+
+Pairs of weights are [slabs, rows, 4, 4], in the order of k. Triton carries a dot operand's layout
+back through all of this, so that each thread unpacks just the weights that it multiplies. But it
+gives up at a range or a splat between the dot and the join in `_by_rows`, so that join comes last.
+"""
+# mypy: disable-error-code="assignment"
+
+import triton
+import triton.language as tl
+
+from tuner.kernels.quant import scheme as schemes
+from tuner.kernels.quant.kernel.fp8 import truncate, widen_fp8
+
+SLAB = tl.constexpr(schemes.SLAB)
+# Codes are placed in a bf16 without its exponent bias, and the scale makes up for most of that.
+_BOOST = tl.constexpr(126 - schemes.TOP_EXPONENT)
+_E2M1_REST = tl.constexpr(2.0**schemes.TOP_EXPONENT)
+_INT4_REST = tl.constexpr(2.0 ** (schemes.TOP_EXPONENT + 7))
+
+
+@triton.jit
+def _opaque(bits):
+    """No instruction, but LLVM cannot see through it. For AMD."""
+    return tl.inline_asm_elementwise("", "=v,0", [bits], tl.uint32, True, 1)
+
+
+@triton.jit
+def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
+    """bits & MASK | ONES in one instruction, which compilers split if both are literals."""
+    if C.PACKED.VENDOR == "nvidia":
+        mask, ones = tl.full(bits.shape, MASK, tl.uint32), tl.full(bits.shape, ONES, tl.uint32)
+        ASSEMBLY: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        return tl.inline_asm_elementwise(
+            ASSEMBLY, "=r,r,r,r", [bits, mask, ones], tl.uint32, True, 1
+        )
+    elif C.PACKED.VENDOR == "amd" and ONES != 0:
+        return bits & MASK | _opaque(tl.full(bits.shape, ONES, tl.uint32))
+    elif C.PACKED.VENDOR == "amd":  # or later shifts are folded into a slow multiplication
+        return _opaque(bits) & MASK
+    else:
+        return bits & MASK | ONES
+
+
+@triton.jit
+def _pair_index(C: tl.constexpr):
+    """Of each pair, within its word."""
+    index = tl.arange(0, 4).to(tl.uint32)
+    if C.PACKED.ORDER == "strided":
+        return index[None, None, :, None]
+    else:
+        return index[None, None, None, :]
+
+
+@triton.jit
+def _moved(words, pair, BIT: tl.constexpr, ODD_BIT: tl.constexpr):
+    """Shifted so that this pair lies at BIT, or if it is odd at ODD_BIT."""
+    start, end = 4 * pair, BIT + pair % 2 * (ODD_BIT - BIT)
+    middle = tl.maximum(start, end)
+    return words << (middle - start) >> (middle - end)
+
+
+@triton.jit
+def _spread(words, BIT: tl.constexpr, ODD_BIT: tl.constexpr, C: tl.constexpr):
+    """Words [slabs, rows, 4] to a copy for each pair, which lies at BIT or ODD_BIT of each half."""
+    if C.PACKED.ORDER == "bytes":  # off the chip that they were packed for
+        byte = words[:, :, :, None] >> 8 * _pair_index(C)
+        pairs = byte & 0x0F | (byte & 0xF0) << 12
+        return pairs << (BIT + _pair_index(C) % 2 * (ODD_BIT - BIT))
+    elif C.SWAP:  # a broadcast takes any layout
+        words = tl.expand_dims(words, 2 if C.PACKED.ORDER == "strided" else 3)
+        return _moved(words, _pair_index(C), BIT, ODD_BIT)
+    else:  # a join keeps that of the load
+        evens = tl.join(words << BIT, words >> (8 - BIT))
+        odds = tl.join(words >> (4 - ODD_BIT), words >> (12 - ODD_BIT))
+        pairs = tl.join(evens, odds).reshape(words.shape[0], words.shape[1], 4, 4)
+        return pairs.permute(0, 1, 3, 2) if C.PACKED.ORDER == "strided" else pairs
+
+
+@triton.jit
+def _nibbles(words, C: tl.constexpr):
+    """The codes alone, and how far up they lie: odd pairs stay at bit 4, which saves shifts."""
+    bit = _pair_index(C) % 2 * 4
+    return _spread(words, 0, 4, C) & (0x000F000F << bit), bit
+
+
+@triton.jit
+def _e2m1_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
+    """A code goes into the sign, the lowest exponent bits and the first mantissa bit."""
+    codes, bit = _nibbles(words, C)
+    if dtype == tl.bfloat16:
+        return _masked(codes << (12 - bit) | codes << (6 - bit), 0x81C081C0, 0, C)
+    else:
+        return _masked(codes << (12 - bit) | codes << (9 - bit), 0x8E008E00, 0, C)
+
+
+@triton.jit
+def _offset_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
+    """An int4 code goes into the mantissa of 128 (in fp16, 64), and so is added to it."""
+    if dtype == tl.bfloat16:
+        return _masked(_spread(words, 0, 0, C), 0x000F000F, 0x43004300, C)
+    else:
+        return _masked(_spread(words, 4, 4, C), 0x00F000F0, 0x54005400, C)
+
+
+@triton.jit
+def _from_bits(bits, dtype: tl.constexpr):
+    return bits.to(tl.uint16).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _halves(pairs, dtype: tl.constexpr, C: tl.constexpr):
+    """The even and the odd weights. In float32, `pairs` are taken for bf16."""
+    if dtype == tl.float32:
+        return (pairs << 16).to(dtype, bitcast=True), (pairs & 0xFFFF0000).to(dtype, bitcast=True)
+    elif C.PACKED.VENDOR == "nvidia":  # which ptxas drops, unlike a shift
+        SPLIT: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+        evens, odds = tl.inline_asm_elementwise(
+            SPLIT, "=h,=h,r", [pairs], (tl.uint16, tl.uint16), True, 1
+        )
+        return _from_bits(evens, dtype), _from_bits(odds, dtype)
+    else:
+        return _from_bits(pairs, dtype), _from_bits(pairs >> 16, dtype)
+
+
+@triton.jit
+def _by_rows(evens, odds):
+    """To a tile [rows, k]."""
+    slabs = tl.join(evens, odds).reshape(evens.shape[0], evens.shape[1], SLAB)
+    return slabs.permute(1, 0, 2).reshape(slabs.shape[1], slabs.shape[0] * SLAB)
+
+
+@triton.jit
+def _for_pairs(values, SLABS: tl.constexpr):
+    """Values [groups, rows] in a shape that broadcasts to the pairs'."""
+    GROUPS: tl.constexpr = values.shape[0]
+    ROWS: tl.constexpr = values.shape[1]
+    if GROUPS > SLABS:
+        values = values.reshape(SLABS, 2, ROWS).permute(0, 2, 1)[:, :, :, None]
+        return values.broadcast_to(SLABS, ROWS, 2, 2).reshape(SLABS, ROWS, 4, 1)
+    else:
+        values = values[:, None, :].broadcast_to(GROUPS, SLABS // GROUPS, ROWS)
+        return values.reshape(SLABS, ROWS, 1, 1)
+
+
+@triton.jit
+def scale_values(bits, dtype: tl.constexpr, POWER: tl.constexpr, C: tl.constexpr):
+    """Stored scales in `dtype`, times 2^POWER."""
+    if C.PACKED.SCALES == "u8" and dtype == tl.bfloat16:
+        return _from_bits((bits + POWER) << 7, dtype)
+    elif C.PACKED.SCALES == "u8":
+        return ((bits + POWER) << 23).to(tl.float32, bitcast=True).to(dtype)
+    elif C.PACKED.SCALES == "fp8":
+        return widen_fp8(bits.to(tl.uint8), dtype) * 2.0**POWER
+    elif C.PACKED.SCALES == "fp32":
+        return bits.to(tl.float32, bitcast=True).to(dtype) * 2.0**POWER
+    else:
+        STORED: tl.constexpr = tl.bfloat16 if C.PACKED.SCALES == "bf16" else tl.float16
+        return _from_bits(bits, STORED).to(dtype) * 2.0**POWER
+
+
+@triton.jit
+def offsets(zeros, dtype: tl.constexpr):
+    """What `offset_codes` would make of zero points."""
+    if zeros is None:
+        return 136.0 if dtype == tl.bfloat16 else 72.0
+    elif dtype == tl.bfloat16:
+        return _from_bits(zeros + 0x4300, dtype)
+    else:
+        return _from_bits((zeros << 4) + 0x5400, dtype)
+
+
+@triton.jit
+def offset_codes(words, dtype: tl.constexpr, C: tl.constexpr):
+    """int4 codes [rows, k], each plus 128 (in fp16, 64)."""
+    evens, odds = _halves(_offset_pairs(words, dtype, C), dtype, C)
+    return _by_rows(evens, odds)
+
+
+@triton.jit
+def _fp16_weights(words, scales, zeros, C: tl.constexpr):
+    scales = scale_values(scales, tl.float16, 0, C)
+    if C.PACKED.CODES == "e2m1":
+        evens, odds = _halves(_e2m1_pairs(words, tl.float16, C), tl.float16, C)
+        return evens * 16384.0 * scales, odds * 16384.0 * scales
+    else:
+        evens, odds = _halves(_offset_pairs(words, tl.float16, C), tl.float16, C)
+        offset = tl.cast(offsets(zeros, tl.float16), tl.float16)
+        return (evens - offset) * scales, (odds - offset) * scales
+
+
+@triton.jit
+def _to_bf16(values, C: tl.constexpr):
+    if values.dtype == tl.bfloat16:
+        return values
+    elif C.PACKED.CODES == "e2m1":  # whose products are exact in bf16
+        return truncate(values)
+    elif C.PACKED.ROUNDS_TO_BF16:
+        return values.to(tl.bfloat16)
+    else:  # half up: to even would take five instructions
+        return truncate(values.to(tl.uint32, bitcast=True) + 0x8000)
+
+
+@triton.jit
+def _bf16_weights(words, scales, zeros, C: tl.constexpr):
+    """A bare int4 code is a subnormal bf16, so one multiply-add makes a weight, rounded once."""
+    MATH: tl.constexpr = tl.bfloat16 if C.PACKED.BF16_MATH else tl.float32
+    steps = scale_values(scales, MATH, _BOOST, C)
+    if C.PACKED.CODES == "e2m1":
+        evens, odds = _halves(_e2m1_pairs(words, tl.bfloat16, C), MATH, C)
+        evens, odds = evens * steps, odds * steps
+    else:
+        codes, bit = _nibbles(words, C)
+        evens, odds = _halves(codes, MATH, C)
+        steps = tl.where(bit == 0, steps, scale_values(scales, MATH, _BOOST - 4, C))
+        if zeros is not None and C.PACKED.BF16_MATH:  # zero * scale is not exact in bf16
+            points = _from_bits(zeros << bit, MATH)
+            evens, odds = (evens - points) * steps, (odds - points) * steps
+        else:
+            # Triton would cut a bf16 literal to six decimal places.
+            unit = tl.full((1, 1, 1, 1), -8 / _INT4_REST, tl.float32).to(MATH)
+            lowest = scale_values(scales, MATH, 0, C) * unit
+            if zeros is not None:
+                lowest *= zeros.to(MATH) * 0.125
+            steps, lowest = steps.broadcast_to(codes.shape), lowest.broadcast_to(codes.shape)
+            evens, odds = tl.fma(evens, steps, lowest), tl.fma(odds, steps, lowest)
+    return _to_bf16(evens, C), _to_bf16(odds, C)
+
+
+@triton.jit
+def scaled_weights(words, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
+    """The weights [rows, k] over `shortfall`, for the bits of scales and zeros [groups, rows]."""
+    scales = _for_pairs(scales, words.shape[0])
+    if zeros is not None:
+        zeros = _for_pairs(zeros, words.shape[0])
+    if dtype == tl.bfloat16:
+        evens, odds = _bf16_weights(words, scales, zeros, C)
+    else:
+        evens, odds = _fp16_weights(words, scales, zeros, C)
+    return _by_rows(evens, odds)
+
+
+@triton.constexpr_function
+def shortfall(dtype, codes):
+    """The power of two that `scaled_weights` leaves to the sum."""
+    return 1.0 if dtype == tl.float16 else (_E2M1_REST if codes == "e2m1" else _INT4_REST).value
