@@ -14,7 +14,6 @@ from tuner.kernels.quant.scheme import SCHEMES
 from tuner.worker.verify import Gate, Poison
 
 HOPPER, MI300 = Target.parse("sm_90:132"), Target.parse("gfx942:304")
-UNPACKED = [name for name, scheme in SCHEMES.items() if not scheme.is_packed]
 TILE = Config(block_m=16, block_n=32, block_k=64)
 
 
@@ -65,16 +64,19 @@ def test_stream_k_gives_each_step_to_one_program_and_each_partial_sum_a_slot():
 def test_stream_k_at_any_size(quant):
     """One tile is left over, then all but a quarter of a wave, and then any number."""
     draw, units = random.Random(quant), local_target().units
-    for tiles in (units + 1, units - units // 4, draw.randint(1, 2 * units)):
+    anywhere = draw.randint(1, 2 * units)
+    for tiles, block_m in ((units + 1, 16), (units - units // 4, 128), (anywhere, 64)):
         step = getattr(SCHEMES[quant], "group", None) or 16
         k = step * draw.randint(512 // step, 700 // step)
-        shape = shape_of(draw.randint(1, 16), 32 * tiles - draw.randint(0, 31), k, quant)
-        config = TILE.but(split_k=draw.choice([2, 3, 4, 8]), swap=draw.random() < 0.5)
+        m = draw.randint(1, 128 if block_m > 16 else 16)
+        shape = shape_of(m, 32 * tiles - draw.randint(0, 31), k, quant)
+        split_k, swap = draw.choice([2, 3, 4, 8]), draw.random() < 0.5
+        config = TILE.but(block_m=block_m, split_k=split_k, swap=swap)
         offered = [config.but(schedule=f"stream_{loads}") for loads in ("pointers", "descriptors")]
         assert_right(shape, draw.choice([each for each in offered if runs_here(each, shape)]))
 
 
-@pytest.mark.parametrize("quant", UNPACKED)
+@pytest.mark.parametrize("quant", ["none", "fp8_channel", "fp8_block"])
 @pytest.mark.parametrize("schedule", ["pointers", "descriptors", "persistent"])
 def test_a_tail_at_any_size(quant, schedule):
     draw = random.Random(f"{quant} {schedule}")

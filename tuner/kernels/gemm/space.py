@@ -143,8 +143,10 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     threads = tiles.num_warps * target.chip.wave
     scheme = scheme_of(shape)
     accumulators = tiles.block_m * tiles.block_n * (1 + tiles.promotes(shape, target))
-    # wgmma holds no operands in registers, which leaves room for a tail.
-    most = 192 if tiles.tail_n and target.chip.matrix == "wgmma" else 128
+    if target.chip.matrix == "wgmma":  # which holds no operands in registers
+        most = 192 if tiles.tail_n else 128
+    else:
+        most = 64 if tiles.streams else 128  # its loop over tiles would spill
     if tiles.tail_n and not _tail_pays(tiles, shape, target):
         return False
     if tiles.streams and not _stream_pays(tiles, shape, target):

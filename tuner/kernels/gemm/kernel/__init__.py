@@ -3,6 +3,7 @@
 from typing import Any
 
 from tuner.core.dtypes import nbytes
+from tuner.core.fields import next_power_of_two
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
@@ -26,6 +27,7 @@ from tuner.kernels.runtime.plan import (
 )
 
 _MAX_PARTIALS = 2**26  # of float32, so 256 MiB
+_FEW_SUMS = 2048  # of each partial sum: so few fit any program's registers
 _UNSCALED = Scales(UNQUANTIZED)
 
 
@@ -90,6 +92,7 @@ def _tiled(
             target,
             SPLIT_K=tiles.split_k,
             STREAM_K=tiles.streams,
+            SUM_ROWS=_sum_rows(tiles),
             SWAP=tiles.swap,
             EVEN_K=x.shape[1] % tiles.block_k == 0,
             FP8_MAX=FP8_MAX[w.dtype] if quantizes else 0.0,
@@ -102,6 +105,16 @@ def _tiled(
     options |= packed_options(tiles.packed, target) if packing else {}
     launch = Launch(tiled_gemm, (programs,), arguments, options)
     return Plan([launch], {"partials": partials}, count) if split else Plan([launch])
+
+
+def _sum_rows(tiles: Tiles) -> int:
+    """Under stream-K, about a tile's worth is loaded at once. More would cost occupancy, or spill,
+    in the programs of whole waves too.
+    """
+    if not tiles.streams:
+        return tiles.block_m
+    fewest = min(_FEW_SUMS // tiles.block_n, tiles.block_m)
+    return max(tiles.block_m // next_power_of_two(tiles.split_k), fewest)
 
 
 def _persistent(

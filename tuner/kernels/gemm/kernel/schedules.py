@@ -6,7 +6,14 @@
 import triton
 import triton.language as tl
 
-from tuner.kernels.gemm.kernel.tile import accumulate, finished, mainloop, spans_of, tile_count
+from tuner.kernels.gemm.kernel.tile import (
+    accumulate,
+    finished,
+    mainloop,
+    span,
+    spans_of,
+    tile_count,
+)
 from tuner.kernels.quant.kernel.packed import packed_mainloop
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, narrow, remap_xcd
 
@@ -46,6 +53,16 @@ def _store(acc, epilogue, rows, columns, C: tl.constexpr):
 
 
 @triton.jit
+def _total(slices, rows, count, C: tl.constexpr):
+    _, offs_m, m = rows
+    total = tl.zeros(slices.shape, tl.float32)
+    for each in tl.static_range(C.SPLIT_K + C.STREAM_K):  # shares need not align with tiles
+        exists = (offs_m[:, None] < m) & (each < count)
+        total += tl.load(slices + each * C.BLOCK_M * C.BLOCK_N, exists, 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
 def _reduce(acc, scratch, tile, slot, own, count, epilogue, spans, C: tl.constexpr):
     """`acc` is number `own` of a tile's `count` partial sums, which lie from `slot` on.
 
@@ -53,17 +70,20 @@ def _reduce(acc, scratch, tile, slot, own, count, epilogue, spans, C: tl.constex
     no program waits for another.
     """
     partials, counters = scratch
-    _, offs_m, m = spans[0]
+    m0, offs_m, m = spans[0]
     SIZE: tl.constexpr = C.BLOCK_M * C.BLOCK_N
     offs_tile = tl.arange(0, C.BLOCK_M)[:, None] * C.BLOCK_N + tl.arange(0, C.BLOCK_N)[None, :]
     slices = partials + slot * SIZE + offs_tile
     tl.store(slices + own * SIZE, acc, offs_m[:, None] < m)
     if arrives_last(counters + tile, count):
-        total = tl.zeros((C.BLOCK_M, C.BLOCK_N), tl.float32)
-        for each in tl.static_range(C.SPLIT_K + C.STREAM_K):  # shares need not align with tiles
-            exists = (offs_m[:, None] < m) & (each < count)
-            total += tl.load(slices + each * SIZE, exists, 0.0, cache_modifier=".cg")
-        _store(total, epilogue, spans[0], spans[1], C)
+        if C.SUM_ROWS == C.BLOCK_M:
+            _store(_total(slices, spans[0], count, C), epilogue, spans[0], spans[1], C)
+        else:
+            offs_run = tl.arange(0, C.SUM_ROWS)[:, None] * C.BLOCK_N + tl.arange(0, C.BLOCK_N)
+            for row in tl.range(0, tl.minimum(m - m0, C.BLOCK_M), C.SUM_ROWS, num_stages=1):
+                rows = span(m0 + row, C.SUM_ROWS, m, C)
+                run = partials + slot * SIZE + row * C.BLOCK_N + offs_run
+                _store(_total(run, rows, count, C), epilogue, rows, spans[1], C)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "whole_tiles", "share", "pitch"])

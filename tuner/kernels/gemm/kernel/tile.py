@@ -25,6 +25,7 @@ class Constants(NamedTuple):
     TAIL_N: int = 0  # further columns, in an accumulator of their own
     SPLIT_K: int = 1
     STREAM_K: bool = False
+    SUM_ROWS: int = 0  # of a split tile, that are added up at a time
     SWAP: bool = False
     TMA: bool = True
     EVEN_K: bool = False
@@ -41,7 +42,7 @@ def tile_count(m, n, C: tl.constexpr):
 
 
 @triton.jit
-def _span(first, SIZE: tl.constexpr, count, C: tl.constexpr):
+def span(first, SIZE: tl.constexpr, count, C: tl.constexpr):
     return first, (first + tl.arange(0, SIZE)).to(tl.int64 if C.INT64_OFFSETS else tl.int32), count
 
 
@@ -59,8 +60,8 @@ def spans_of(tile, m, n, C: tl.constexpr):
         # In every other tile the tail goes first, so that neither part straddles two blocks.
         lead = n0 % C.BLOCK_N
         n0, tail_n0 = n0 + lead, tl.where(lead > 0, n0, tail_n0)
-    rows, columns = _span(m0, C.BLOCK_M, m, C), _span(n0, C.BLOCK_N, n, C)
-    return rows, columns, _span(tail_n0, max(C.TAIL_N, 1), n, C)
+    rows, columns = span(m0, C.BLOCK_M, m, C), span(n0, C.BLOCK_N, n, C)
+    return rows, columns, span(tail_n0, max(C.TAIL_N, 1), n, C)
 
 
 @triton.jit
