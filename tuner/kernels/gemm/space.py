@@ -234,7 +234,7 @@ def _fp8_starts(shape: Shape, target: Target, others: list[Config]) -> Iterator[
     schedules = _schedules(shape, target)
     if "quantizing" in schedules:
         yield from dict.fromkeys(config.but(schedule="quantizing") for config in others[:2])
-    if "persistent" in schedules:
+    if "persistent" in schedules and _waves(shape, target, 128, 128) > 1:
         for schedule, block_n in (("descriptors", 192), ("persistent", 192), ("persistent", 128)):
             yield _config(target, 128, block_n, BLOCK, schedule=schedule, num_warps=8, num_stages=5)
 

@@ -3,6 +3,7 @@
 A span is a run of rows of x or of w: the first one's index, all their indices, and how many the
 matrix has.
 """
+# mypy: disable-error-code="assignment"
 
 from typing import NamedTuple
 
