@@ -146,7 +146,7 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     if target.chip.matrix == "wgmma":  # which holds no operands in registers
         most = 192 if tiles.tail_n else 128
     else:
-        most = 64 if tiles.streams else 128  # its loop over tiles would spill
+        most = 64 if tiles.streams else 128  # with more, stream-K spills
     if tiles.tail_n and not _tail_pays(tiles, shape, target):
         return False
     if tiles.streams and not _stream_pays(tiles, shape, target):
