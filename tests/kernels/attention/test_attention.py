@@ -11,6 +11,7 @@ from support.attention import FP8, LAYOUTS, Batch, assert_close, indices
 from support.kernels import DEVICE, local_target, sample_configs
 
 from tuner import Target
+from tuner.kernels.attention.config import Tiles
 from tuner.kernels.attention.tunable import TUNABLE
 
 ON_CPU = DEVICE == "cpu"
@@ -44,6 +45,7 @@ def test_any_batch_option_and_tile(seed):
         config=st.none() | st.fixed_dictionaries({
             "block_m": st.sampled_from([16, 32, 64]), "block_n": st.sampled_from([16, 32, 64]),
             "split": st.sampled_from([0, 2]), "decode_split": st.sampled_from([0, 2]),
+            "swap": st.booleans(), "peel": st.booleans(),
         }),
     )  # fmt: skip
     def check(lengths, heads, dims, options, with_lse, config):
@@ -63,11 +65,12 @@ def test_split_keys_with_any_option(seed):
             min_size=1, max_size=3,
         ),
         heads=heads, dims=dims, options=options, left=st.sampled_from([-1, -1, 600]),
-        split=st.sampled_from([1, 3]),
+        split=st.sampled_from([1, 3]), swap=st.booleans(), peel=st.booleans(),
     )  # fmt: skip
-    def check(lengths, heads, dims, options, left, split):
+    def check(lengths, heads, dims, options, left, split, swap, peel):
         options = {**options, "window": (left, options["window"][1])}
         config = {"block_m": 16, "block_n": 128, "split": split, "num_stages": 1}
+        config |= {"swap": swap, "peel": peel, "merge_launch": bool(seed)}
         Batch([(1, 900), *lengths], *heads, *dims, **options).check(config, with_lse=True)
 
     check()
@@ -94,6 +97,37 @@ def test_across_the_space(lengths):
 @pytest.mark.parametrize(("dim", "v_dim"), [(1, 1), (128, 128), (160, 160), (256, 256), (192, 128)])
 def test_head_sizes(dim, v_dim):
     Batch([(1, 70), (20, 33)], dim=dim, v_dim=v_dim).check()
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (70, 0), (3, 0)])
+def test_the_unmasked_loop_keeps_to_keys_that_every_row_sees(window):
+    batch = Batch([(20, 150), (16, 32), (9, 5)], heads=1, kv_heads=1, window=window)
+    if window[0] >= 0:
+        batch.call["v"][batch.call["block_table"][0, 3], :12] = math.nan  # before any window
+    batch.check({"block_m": 16, "block_n": 16, "peel": True}, with_lse=True)
+
+
+def test_values_in_two_halves(monkeypatch):
+    """As a peeled tile has them on chips with mma.sync."""
+    ampere, v_slices = Target("sm_80", 108), Tiles.v_slices
+    monkeypatch.setattr(Tiles, "v_slices", lambda tiles, shape, _: v_slices(tiles, shape, ampere))
+    config = {"block_m": 16, "block_n": 64, "peel": True, "split": 1}
+    assert Tiles(**config).v_slices({"v_dim": 30}, None) == (16, 16)
+    Batch([(3, 600)], heads=3, kv_heads=1, dim=30).check(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ([(1, 900), (0, 0), (2, 260), (1, 9)], {"heads": 5, "fp8": True, "sinks": True}),
+        ([(20, 520), (1, 600)], {"heads": 2}),
+    ],
+    ids=["decode", "mixed"],
+)
+def test_a_second_launch_merges_more_rows_than_splits_or_fewer(lengths, options):
+    config = {"block_m": 32, "block_n": 64, "split": 8, "decode_split": 2, "merge_launch": True}
+    Batch(lengths, kv_heads=1, dim=16, v_dim=272, **options).check(config, with_lse=True)
 
 
 @pytest.mark.parametrize("config", [SPLIT, TALL, {**TALL, "decode_split": 4}])

@@ -13,6 +13,11 @@ SPECIALIZED = {"schedule": "specialized", "block_m": 128, "block_n": 128}
 THREE_CONSUMERS = {**SPECIALIZED, "block_m": 192, "block_n": 64, "num_stages": 3}
 STREAM_K = {**SPECIALIZED, "block_m": 64, "block_n": 64, "num_stages": 3, "split": 1}
 SPLIT = {"block_m": 16, "block_n": 64, "split": 4}
+TALL_STREAM_K = {**SPECIALIZED, "split": 1}
+MERGE_LAUNCH = {**SPLIT, "merge_launch": True}
+PEELED = {"block_m": 64, "block_n": 32, "peel": True, "split": 2}
+GROUPED = {"heads": 32, "kv_heads": 8, "dim": 128}
+LATENT = {"heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}
 DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
 DRAFTS = [(16, 4000), (0, 7), (5, 0), (16, 9), *[(3, 40 * n) for n in range(140)]]
 PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
@@ -41,6 +46,8 @@ def need_hopper():
         (MIXED, STREAM_K, {"dim": 80, "heads": 3, "kv_heads": 3, "page": 1, "window": (900, 0)}),
         (DRAFTS, {**STREAM_K, "split": 2}, {"dim": 64, "heads": 14, "page": 48, "alibi": True}),
         (DRAFTS, {"split": 1}, {"dim": 128, "heads": 12, "page": 0, "causal": False}),
+        ([(70, 9000), *MIXED], {"split": 1}, {"dim": 128, "heads": 16}),
+        ([(70, 9000), *MIXED], {"split": 1, "block_n": 64}, {"dim": 256, "page": 544}),
         (DECODE, {**STREAM_K, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
     ],
 )
@@ -95,13 +102,14 @@ def test_offsets_past_2_to_the_31(config, page):
     assert_close(out[skipped:], batch.answer()[0])
 
 
-def test_a_graph_follows_the_lengths_that_it_is_replayed_on():
+@pytest.mark.parametrize("config", [None, MERGE_LAUNCH, PEELED])
+def test_a_graph_follows_the_lengths_that_it_is_replayed_on(config):
     batch = Batch([(1, 9000)] * 6, heads=8, dim=128)
     keys, values = batch.keys, batch.values
-    batch.run(max_seqlen_k=131072)
+    batch.run(config, max_seqlen_k=131072)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = batch.run(max_seqlen_k=131072)
+        out = batch.run(config, max_seqlen_k=131072)
     for counts in ([9000] * 6, [1, 2, 3, 0, 17, 40], [5, 9000, 300, 0, 2000, 1]):
         batch.call["seqused_k"].copy_(indices(counts))
         batch.lengths = [(1, n) for n in counts]
@@ -112,7 +120,9 @@ def test_a_graph_follows_the_lengths_that_it_is_replayed_on():
         assert_close(out, batch.answer()[0])
 
 
-@pytest.mark.parametrize(("lengths", "config"), [(DECODE, SPLIT), (DECODE, None), (MIXED, None)])
+@pytest.mark.parametrize(
+    ("lengths", "config"), [(DECODE, SPLIT), (DECODE, MERGE_LAUNCH), (DECODE, None), (MIXED, None)]
+)
 def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
     batch = Batch(lengths, dim=64)
 
@@ -132,20 +142,26 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
 
 
 @pytest.mark.parametrize(
-    "config",
-    [None, {**STREAM_K, "block_n": 32, "num_stages": 2, "split": 2}],
-    ids=["default", "two"],
+    ("lengths", "config", "options"),
+    [
+        ([(1, 8192)], None, GROUPED),
+        ([(1, 8192)], {**STREAM_K, "block_n": 32, "num_stages": 2, "split": 2}, GROUPED),
+        ([(40, 8192), (1, 900)], TALL_STREAM_K, GROUPED),
+        ([(40, 8192), (1, 900)], PEELED, GROUPED),
+        ([(1, 8192)], {**MERGE_LAUNCH, "split": 1, "swap": True}, LATENT),
+    ],
+    ids=["default", "two", "mixed", "peeled", "mla"],
 )
-def test_every_call_of_many_replays_gives_the_same_bits(config):
+def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options):
     """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""
     need_hopper()
-    batches = [Batch([(1, 8192)], heads=32, kv_heads=8, dim=128) for _ in range(6)]
+    batches = [Batch(lengths, **options) for _ in range(6)]
     expected = torch.cat([batch.check(config) for batch in batches])
     outs, graph = torch.empty_like(expected), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for batch, out in zip(batches, outs.split(1), strict=True):
+        for batch, out in zip(batches, outs.chunk(6), strict=True):
             batch.run(config, out=out)
-    wrong, unwritten = (torch.zeros(6, 32, dtype=torch.int32, device="cuda") for _ in range(2))
+    wrong, unwritten = (torch.zeros_like(outs[..., 0], dtype=torch.int32) for _ in range(2))
     for replay in range(2000):
         outs.fill_(math.nan)
         graph.replay()
@@ -153,15 +169,17 @@ def test_every_call_of_many_replays_gives_the_same_bits(config):
         unwritten += outs.isnan().all(2)
         if replay % 2:
             torch.cuda.synchronize()  # every other replay starts on an idle card
-    assert not wrong.any(), f"by call and head: {wrong.tolist()}; unwritten: {unwritten.tolist()}"
+    assert not wrong.any(), f"by token and head: {wrong.tolist()}; unwritten: {unwritten.tolist()}"
 
 
 @pytest.mark.parametrize(
-    "config", [SPLIT, STREAM_K, SPECIALIZED], ids=["split", "stream_k", "whole_tiles"]
+    "config",
+    [SPLIT, {**MERGE_LAUNCH, "swap": True}, PEELED, STREAM_K, TALL_STREAM_K, SPECIALIZED],
+    ids=["split", "merge_launch", "peeled", "stream_k", "tall_stream_k", "whole_tiles"],
 )
 def test_memory_safety_of_attention(config):
     """Short, for compute-sanitizer."""
-    if config is not SPLIT:
+    if "schedule" in config:
         need_hopper()
     lengths = [(1, 1100), (0, 0), (150, 170), (2, 1)]
     Batch(lengths, heads=6, dim=72, window=(600, 0), sinks=True).check(config, with_lse=True)

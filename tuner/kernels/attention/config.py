@@ -60,6 +60,9 @@ class Tiles(TritonConfig):
 
     In a mixed batch, `decode_split` sends the decodes to a second launch with short tiles, and is
     that launch's `split`. With 0 they share the launch of the tall tiles.
+
+    `swap` transposes both dots, `peel` gives the blocks that need no mask a loop of their own, and
+    `merge_launch` leaves the reduction of splits to a second launch.
     """
 
     block_m: int
@@ -67,6 +70,9 @@ class Tiles(TritonConfig):
     split: int = 0
     decode_split: int = 0
     schedule: str = PORTABLE
+    swap: bool = False
+    peel: bool = False
+    merge_launch: bool = False
     num_warps: int = 4
     num_stages: int = 2
 
@@ -101,6 +107,8 @@ class Tiles(TritonConfig):
                 f"the {SPECIALIZED} schedule needs block_m 64, 128 or 192, block_n from 32 "
                 "and two stages or more"
             )
+        if self.swap or self.peel or self.merge_launch:
+            raise BadInput(f"swap, peel and merge_launch are for the {PORTABLE} schedule")
         if self.shared_bytes(shape, target) > target.chip.shared_bytes:
             raise BadInput(f"these tiles overflow shared memory on {target.arch}")
 
@@ -119,9 +127,27 @@ class Tiles(TritonConfig):
             return max(values, stages * (self.block_m + self.block_n) * block_d) * size
         if target.vendor == "amd":
             return max(queries, max(self.num_stages - 1, 1) * block)
-        in_place = target.chip.matrix in ("wgmma", "tcgen05") and self.block_m >= 64
-        probs = 0 if in_place else self.block_m * self.block_n * size
+        height = self.block_n if self.swap else self.block_m
+        in_place = target.chip.matrix in ("wgmma", "tcgen05") and height >= 64
+        in_registers = (in_place and not self.swap) or self.chains_mma(shape, target)
+        probs = 0 if in_registers else self.block_m * self.block_n * size
         return queries + probs + max(self.num_stages - (not in_place), 1) * block
+
+    def v_slices(self, shape: Shape, target: Target) -> tuple[int, int]:
+        """Halves, where that is what `chains_mma` takes."""
+        whole = slices(shape["v_dim"])
+        halves = self.peel and target.chip.matrix == "mma" and whole == (2 * self.block_m, 0)
+        return (self.block_m, self.block_m) if halves else whole
+
+    def chains_mma(self, shape: Shape, target: Target) -> bool:
+        """Whether each warp has its own rows in both dots, so that P stays in its registers.
+
+        With mma.sync, that takes no branch between the dots, and no result wider than tall.
+        """
+        widest = max(self.block_n, self.v_slices(shape, target)[0], MIN_TILE * self.num_warps)
+        return (
+            target.chip.matrix == "mma" and self.peel and not self.swap and widest <= self.block_m
+        )
 
     def block_d(self, shape: Shape, target: Target) -> int:
         """The columns of the head in each step of Q·K, or 0 if the queries stay in registers.

@@ -21,8 +21,9 @@ from tuner.kernels.attention.config import (
 )
 from tuner.kernels.runtime.cost import Loop, LoopModel, copy_cost, dot
 
-_MIN_KEYS_PER_SPLIT, _ROUND_UP = 256, 0.4  # as the kernel's scheduler splits
-_SOFTMAX_INSTRUCTIONS = 8  # for each score
+# As the kernel's scheduler splits.
+_MIN_KEYS_PER_SPLIT, _MIN_KEYS_WITH_MERGE_LAUNCH, _ROUND_UP = 256, 128, 0.4
+_SOFTMAX_INSTRUCTIONS = 8  # for each score; one of them masks it
 _SHUFFLES = 4  # in a row's maximum and sum; each waits about as long as a barrier
 _STATE_REGISTERS = 20  # lengths, pages, and the rows' maxima and sums
 
@@ -70,8 +71,11 @@ class _Batch:
         has_both = is_short.any() and not is_short.all()
         return short.block_m, self._loop(short, -short.block_m) if has_both else None
 
-    def _share_out(self, block_m: int, block_n: int, split: int, takes: int) -> _Work:
-        """`takes` picks the sequences: those of more rows or, if negative, of up to that many."""
+    def _share_out(self, block_m: int, block_n: int, split: int, apart: bool, takes: int) -> _Work:
+        """`takes` picks the sequences: those of more rows or, if negative, of up to that many.
+
+        `apart` is the config's `merge_launch`.
+        """
         rows = self._queries * self._group
         taken = rows > takes if takes >= 0 else rows <= -takes
         rows, queries, keys = rows[taken], self._queries[taken], self._keys[taken]
@@ -82,6 +86,8 @@ class _Batch:
         mean = np.minimum(keys - hidden, most)
         share = most * split * self._target.units / self._shape["kv_heads"] / (tiles * most).sum()
         useful = np.minimum(np.sqrt(most / height), most / _MIN_KEYS_PER_SPLIT)
+        if apart:
+            useful = most / np.maximum(2 * height, _MIN_KEYS_WITH_MERGE_LAUNCH)
         splits = np.maximum(np.minimum(share + _ROUND_UP, useful), 1).astype(int)
         programs = float((tiles * splits).sum())
         blocks = np.where(tiles > 1, np.maximum(mean / block_n, 1), np.ceil(mean / block_n))
@@ -101,24 +107,32 @@ class _Batch:
         is_specialized = tiles.schedule == SPECIALIZED
         warps = m // 16 if is_specialized else tiles.num_warps
         threads, block_bytes = warps * target.chip.wave, n * self._key_bytes
-        work = self._work(m, n, tiles.split, takes)
+        work = self._work(m, n, tiles.split, tiles.merge_launch, takes)
 
         # Triton gives a warp whole rows of scores, but for a short, wide tile on NVIDIA.
         in_groups = target.chip.matrix in ("wgmma", "tcgen05") and m >= 64 and warps % 4 == 0
         by_rows = target.vendor != "nvidia" or in_groups or m >= n
         tall = in_groups or m >= (v_dim if target.vendor == "nvidia" else 16 * warps)
+        if target.chip.matrix == "mma":
+            by_rows = tall = tiles.chains_mma(shape, target)
         qk = dot(target, m, n, k_dim, size, warps, tiles.matrix_instr_nonkdim, by_rows)
         pv = dot(target, m, v_dim, n, size, warps, tiles.matrix_instr_nonkdim, tall)
+        if tiles.swap:
+            qk = dot(target, n, m, k_dim, size, warps, tiles.matrix_instr_nonkdim)
+            pv = dot(target, v_dim, m, n, size, warps, tiles.matrix_instr_nonkdim)
         # Else the probabilities and the rows' maxima pass through shared memory.
-        is_chained = by_rows and tall
+        is_chained = by_rows and tall and not tiles.swap
         scores = max(qk.accumulators * threads, m * n)
         issue, addresses = copy_cost(target, block_bytes, threads, is_specialized)
         widened = n * (k_dim + v_dim) * (shape["kv_dtype"] != shape["dtype"])
-        q_registers = 0 if qk.is_async else qk.a_bytes / (4 * threads)
+        q_registers = (
+            0 if qk.is_async else (qk.b_bytes if tiles.swap else qk.a_bytes) / (4 * threads)
+        )
         operands = q_registers + min(max(qk.fragments, pv.fragments), 32) + addresses
 
         row_bytes = work.rows * (k_dim + v_dim) * size
-        merge_bytes = 4 * work.rows * v_dim * (work.max_splits + 1) * (work.max_splits > 1)
+        merged = (1 if tiles.merge_launch else work.max_splits) + 1  # partial results, by a program
+        merge_bytes = 4 * work.rows * v_dim * merged * (work.max_splits > 1)
         programs = work.programs * shape["kv_heads"]
         loop = Loop(
             "attention_kernel",
@@ -139,11 +153,12 @@ class _Batch:
             + (qk.a_bytes if qk.is_async else block_bytes)
             + (0 if is_chained else pv.a_bytes + m * n * size)
             + 2 * widened * size,
-            instructions=_SOFTMAX_INSTRUCTIONS * scores
+            instructions=(_SOFTMAX_INSTRUCTIONS - tiles.peel) * scores
             + (pv.accumulators + 64) * threads
             + 2 * (issue + widened),  # each address comes from the page table
             barriers=_SHUFFLES + (2 if is_chained else 8),
-            round_trips=4 + 3 * (work.max_splits > 1),  # lengths, pages, queries; the merge
+            # Lengths, pages and queries; the merge; a second launch; a second loop's prologue.
+            round_trips=4 + 3 * (work.max_splits > 1) + 3 * tiles.merge_launch + tiles.peel,
             edge_bytes=row_bytes + merge_bytes,
             waves_per_eu=tiles.waves_per_eu,
         )

@@ -18,6 +18,7 @@ from tuner.kernels.attention.config import (
     decode_tiles,
     fitted_config,
     group_of,
+    is_latent,
     key_bytes,
     make_config,
     slices,
@@ -26,6 +27,7 @@ from tuner.kernels.runtime.options import is_rdna, vendor_axes, vendor_defaults
 
 Axes = dict[str, tuple[Any, ...]]
 
+_LARGE_RESULT = 2**13  # of a tile, in elements: one program is slow to merge many of these
 _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 
 
@@ -53,7 +55,7 @@ def space(shape: Shape, target: Target) -> Space:
             yield from dict.fromkeys(_specialized_starts(shape, target))
         else:
             yield from filter(keep, _portable_starts(shape, target))
-            yield from filter(keep, _specialized_decodes(shape, target))
+        yield from filter(keep, _stream_k_starts(shape, target))
 
     if not is_specialized:
         return Space(_portable_axes(shape, target), keep, starts())
@@ -66,7 +68,7 @@ def space(shape: Shape, target: Target) -> Space:
         )
         return config["schedule"] == SPECIALIZED and usual and keep(config)
 
-    return Space(_specialized_axes(shape), keep_few, starts())
+    return Space(_specialized_axes(shape, target), keep_few, starts())
 
 
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
@@ -76,7 +78,11 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         # A graph may be replayed on one long sequence among short ones, whatever it was tuned on.
         if not tiles.split:
             return False
-    elif tiles.split and _tile_count(shape, tiles.block_m) >= 2 * target.units:
+    elif tiles.split and not _may_split(shape, target, tiles.block_m):
+        return False
+    if (tiles.merge_launch and not tiles.split) or (tiles.peel and tiles.block_m <= SHORT_ROWS):
+        return False
+    if tiles.swap and (tiles.block_m > SHORT_ROWS or (target.has_tma and tiles.block_n < 64)):
         return False
     if tiles.schedule == SPECIALIZED:
         return tiles.live_registers(shape) + 36 <= tiles.registers(shape, target)[0]
@@ -95,13 +101,59 @@ def _tile_count(shape: Shape, block_m: int) -> int:
     return int(count * shape["kv_heads"])
 
 
+def _prompt_tiles(shape: Shape, block_m: int) -> int:
+    """The decodes of a mixed batch do not count: they end long before a prompt's tile does."""
+    if shape["batch"] != "mixed":
+        return _tile_count(shape, block_m)
+    prompt = {**shape, "seqs": 1, "q_tokens": shape["q_tokens"] - shape["seqs"] + 1}
+    return _tile_count(prompt, block_m)
+
+
+def _may_split(shape: Shape, target: Target, block_m: int) -> bool:
+    """Over a context, the low end of a bucket has as many keys for a quarter of the tiles."""
+    return _prompt_tiles(shape, block_m) < (8 if _has_context(shape) else 2) * target.units
+
+
+def _has_context(shape: Shape) -> bool:
+    return bool(shape["kv_len"] > max(shape["q_len"], 512))
+
+
 # The portable kernel, on every chip
+
+
+def _options(shape: Shape, target: Target) -> list[str]:
+    """The boolean fields that can pay for this shape. Its configs have no others."""
+    rows, is_prompt = _rows(shape), shape["batch"] != "decode"
+    pays = {
+        "swap": is_latent(shape) and target.chip.matrix in ("wgmma", "mfma"),
+        "peel": is_prompt and rows > SHORT_ROWS and shape["dtype"] != "fp32",
+        "merge_launch": rows * shape["v_dim"] >= _LARGE_RESULT,
+    }
+    return [name for name, can_pay in pays.items() if can_pay]
+
+
+def _peeled(config: Config, shape: Shape, target: Target) -> Config:
+    """Where the compiled loop is then shorter, and has no more barriers or spills."""
+    peeled = config.but(peel=True)
+    if target.chip.matrix == "mma":
+        tall = peeled.but(block_m=min(_rows(shape), 128))
+        for each in (tall, tall.but(block_n=MIN_TILE, num_stages=3)):
+            tiles = Tiles.read(each)
+            fits = tiles.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
+            if fits and tiles.chains_mma(shape, target) and shape["head_dim"] <= 256:
+                return each
+    has_registers = target.chip.matrix == "mfma" or target.arch.startswith("gfx12")
+    return peeled if has_registers and config["block_m"] == 128 else config
 
 
 def _portable_default(shape: Shape, target: Target) -> Config:
     config = fitted_config(shape, target, _rows(shape))
+    config = config.but(**dict.fromkeys(_options(shape, target), False))
+    if "peel" in config:
+        config = _peeled(config, shape, target)
     # A decode batch may be replayed on any lengths, so it is always ready to split.
-    needs_split = shape["batch"] == "decode" or _tile_count(shape, config["block_m"]) < target.units
+    is_decode = shape["batch"] == "decode"
+    needs_split = is_decode or _prompt_tiles(shape, config["block_m"]) < target.units
     split, decode_split = 3 if config["block_m"] <= SHORT_ROWS else 2, 2
     if target.chip.wave == 64:
         split = _CDNA_WAVES // config["num_warps"]
@@ -113,24 +165,12 @@ def _portable_default(shape: Shape, target: Target) -> Config:
 
 def _portable_starts(shape: Shape, target: Target) -> list[Config]:
     usual = _portable_default(shape, target)
+    flipped = [usual.but(**{name: not usual[name]}) for name in _options(shape, target)]
     if target.vendor == "amd":
-        return _amd_starts(usual, target)
-    block_n, stages = usual["block_n"], usual["num_stages"]
-    if usual["block_m"] <= SHORT_ROWS:
-        wide = usual.but(block_n=min(2 * block_n, 256))
-        return [
-            wide.but(split=1, num_warps=8),
-            wide.but(split=2, num_stages=max(stages - 1, 1)),
-            *(usual.but(split=split) for split in (1, 2, 3, 4)),
-            usual.but(block_n=max(block_n // 2, MIN_TILE), split=4, num_warps=2),
-        ]
-    return [
-        usual.but(block_m=min(usual["block_m"], 64), num_warps=4),
-        usual.but(block_n=min(2 * block_n, 128), split=min(usual["split"], 1)),
-        usual.but(num_warps=12 - usual["num_warps"]),
-        usual.but(num_stages=max(stages - 1, 1)),
-        usual.but(decode_split=0),
-    ]
+        return [*_amd_starts(usual, target), *flipped]
+    if "swap" in usual:
+        return [*_hopper_latent_starts(usual, shape), *flipped]
+    return [*_nvidia_starts(usual), *flipped]
 
 
 def _portable_axes(shape: Shape, target: Target) -> Axes:
@@ -143,6 +183,7 @@ def _portable_axes(shape: Shape, target: Target) -> Axes:
         "split": (0, 1, 2, 3, 4, 6, 8),
         "decode_split": decode_splits if shape["batch"] == "mixed" else (0,),
         "schedule": (PORTABLE,),
+        **dict.fromkeys(_options(shape, target), (False, True)),
         **_VENDOR_AXES[target.vendor](target),
     }
 
@@ -192,6 +233,35 @@ def _amd_axes(target: Target) -> Axes:
 # NVIDIA, and Hopper's specialized kernel
 
 
+def _nvidia_starts(usual: Config) -> list[Config]:
+    block_n, stages = usual["block_n"], usual["num_stages"]
+    if usual["block_m"] <= SHORT_ROWS:
+        wide = usual.but(block_n=min(2 * block_n, 256))
+        return [
+            wide.but(split=1, num_warps=8),
+            wide.but(split=2, num_stages=max(stages - 1, 1)),
+            *(usual.but(split=split) for split in (1, 2, 3, 4)),
+            usual.but(block_n=max(block_n // 2, MIN_TILE), split=4, num_warps=2),
+        ]
+    return [
+        usual.but(block_m=min(usual["block_m"], 64), num_warps=4),
+        usual.but(block_n=min(2 * block_n, 128), split=min(usual["split"], 1)),
+        usual.but(num_warps=12 - usual["num_warps"]),
+        usual.but(num_stages=max(stages - 1, 1)),
+        usual.but(decode_split=0),
+    ]
+
+
+def _hopper_latent_starts(usual: Config, shape: Shape) -> list[Config]:
+    """wgmma reads the keys from shared memory once, but takes 64 rows: the keys, or many heads."""
+    rows, whole = min(_rows(shape), CONSUMER_ROWS), usual.but(block_n=64, num_stages=2, split=1)
+    if rows <= SHORT_ROWS:
+        tiles = [whole.but(block_m=rows, swap=True, num_warps=warps) for warps in (8, 4)]
+    else:
+        tiles = [whole.but(block_m=rows), whole.but(block_m=rows, block_n=32, num_stages=4)]
+    return [each.but(merge_launch=apart) for each in tiles for apart in (True, False)]
+
+
 def _nvidia_axes(target: Target) -> Axes:
     return {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4, 5)}
 
@@ -216,30 +286,27 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
             yield config
 
 
-def _specialized_decodes(shape: Shape, target: Target) -> list[Config]:
-    """Rivals to the portable kernel, which is quicker to compile and so stays the default."""
-    if (
-        shape["batch"] != "decode"
-        or not can_specialize(shape, target)
-        or _rows(shape) > CONSUMER_ROWS
-    ):
+def _stream_k_starts(shape: Shape, target: Target) -> list[Config]:
+    """Rivals to the default, for decodes and for few tiles over many keys."""
+    if not can_specialize(shape, target) or not (shape["batch"] == "decode" or _has_context(shape)):
         return []
-    tiles = [(128, 3) if key_bytes(shape) <= 256 else (64, 4), (64, 3)]
+    if _rows(shape) <= CONSUMER_ROWS:
+        tiles = [(64, 128, 3) if key_bytes(shape) <= 256 else (64, 64, 4), (64, 64, 3)]
+    else:
+        tiles = [(128, 128, 2) if key_bytes(shape) <= 640 else (128, 64, 2)]
     return [
-        make_config(
-            target, CONSUMER_ROWS, block_n, schedule=SPECIALIZED, num_stages=stages, split=1
-        )
-        for block_n, stages in tiles
+        make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages, split=1)
+        for block_m, block_n, stages in tiles
     ]
 
 
-def _specialized_axes(shape: Shape) -> Axes:
+def _specialized_axes(shape: Shape, target: Target) -> Axes:
     rows = _rows(shape)
     return {
         "backend": (TRITON,),
         "block_m": (64,) if rows <= 64 else (64, 128) if rows <= 256 else (128, 192),
         "block_n": (64, 128),
-        "split": (0,),
+        "split": (0, 1) if _stream_k_starts(shape, target) else (0,),
         "decode_split": (0,),
         "schedule": (SPECIALIZED,),
         "num_warps": (4,),

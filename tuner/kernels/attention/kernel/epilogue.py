@@ -38,16 +38,17 @@ def store_rows(
 @triton.jit
 def merge_splits(
     outputs, sinks, partials, partial_lse, splits, first_row, row_count, q_start, kv_head, v_scale,
-    merge_rows, columns, ROWS: tl.constexpr, C: tl.constexpr,
+    merge_rows, columns, ROWS: tl.constexpr, C: tl.constexpr, part=0, parts=1,
 ):  # fmt: skip
     """`partials` is [splits, ROWS, V_SPAN], normalized, and `partial_lse` [splits, ROWS].
 
     `merge_rows` and `columns` are the ranges 0..MERGE_ROWS and 0..V_SPAN, in the caller's layout.
+    Of `parts` programs that share the rows, this is number `part`.
 
     Nothing else is left to hide latency, so MERGE_SPLITS are loaded at once and each thread sums
     its own elements. The order is fixed: it does not matter which program arrived last.
     """
-    for row in tl.range(0, row_count, C.MERGE_ROWS, num_stages=1):
+    for row in tl.range(part * C.MERGE_ROWS, row_count, parts * C.MERGE_ROWS, num_stages=1):
         offs_m = row + merge_rows
         valid = offs_m < row_count
         elements = offs_m[:, None] * C.V_SPAN + columns[None, :]

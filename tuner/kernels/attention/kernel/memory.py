@@ -31,13 +31,23 @@ def in_bounds(keys, low, end, left):
 
 
 @triton.jit
-def load_pages(table, table_stride, first, offs_n, end, PAGE: tl.constexpr):
-    """The page of each key in a block. `first` is a multiple of gcd(PAGE, the block's size)."""
-    if offs_n.shape[0] % PAGE == 0:
-        entries = table + first // PAGE * table_stride + offs_n // PAGE * table_stride
+def load_pages(table, table_stride, first, offs_n, end, C: tl.constexpr):
+    """The page of each key in a block. `first` is a multiple of KEY_ALIGNMENT."""
+    PAGE: tl.constexpr = C.PAGE
+    if C.SCALAR_PAGES:
+        # The compiler folds these selects, and then shares a page's address among its keys.
+        pages = offs_n * 0
+        for i in tl.static_range(C.SCALAR_PAGES):
+            entry = table + (first // PAGE + i) * table_stride
+            page = tl.load(entry, first + i * PAGE < end, 0).to(tl.int32)
+            pages = tl.where(offs_n // PAGE == i, page, pages)
+        return pages
     else:
-        entries = table + ((first + offs_n).to(tl.uint32) // PAGE).to(tl.int32) * table_stride
-    return tl.load(entries, offs_n < end - first, 0).to(tl.int32)
+        if C.BLOCK_N % PAGE == 0:
+            entries = table + first // PAGE * table_stride + offs_n // PAGE * table_stride
+        else:
+            entries = table + ((first + offs_n).to(tl.uint32) // PAGE).to(tl.int32) * table_stride
+        return tl.load(entries, offs_n < end - first, 0).to(tl.int32)
 
 
 @triton.jit

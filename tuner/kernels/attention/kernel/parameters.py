@@ -58,7 +58,11 @@ class Constants(NamedTuple):
     DEPENDENT: bool = False
     V_IN_K: bool = False  # the values are the keys' main slice, as in MLA
     DEFER_ROW_SUM: bool = False  # reduce across threads after the loop, to save its barriers
-    ALWAYS_MASK: bool = False  # on CDNA, a branch between the dots sends the weights through LDS
+    ALWAYS_MASK: bool = False  # a branch between the dots sends P through shared memory
+    SCALAR_PAGES: int = 0  # a block's pages, if they are loaded one by one and not for each key
+    PEEL: bool = False
+    SWAP: bool = False
+    MERGE_LAUNCH: bool = False
     BLOCK_D: int = 0  # see `Tiles.block_d`
 
     # The Hopper kernel only.

@@ -8,58 +8,35 @@ import triton.language as tl
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
-from tuner.kernels.attention.config import Tiles
+from tuner.kernels.attention.config import Tiles, is_latent
 from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits, store_rows
+from tuner.kernels.attention.kernel.mainloop import attend
 from tuner.kernels.attention.kernel.memory import (
     descale,
-    in_bounds,
-    key_offsets,
-    load_columns,
     load_pages,
     load_slice,
     row_offsets,
     store_slice,
 )
+from tuner.kernels.attention.kernel.merge import RECORD_SIZE, merge_launch, write_record
 from tuner.kernels.attention.kernel.parameters import (
     UNSPECIALIZED,
+    Constants,
     common_arguments,
     constants,
     max_tiles,
 )
 from tuner.kernels.attention.kernel.schedule import key_range, lengths, locate
-from tuner.kernels.attention.kernel.softmax import (
-    INITIAL_MAX,
-    LOG2_E,
-    adjust_scores,
-    apply_mask,
-    normalizer,
-    softmax_step,
-)
-from tuner.kernels.runtime.device import arrives_last, await_previous_kernel, dot, narrow
+from tuner.kernels.attention.kernel.softmax import LOG2_E, normalizer
+from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.options import is_rdna
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer
-
-
-@triton.jit
-def _blocked_scores(queries, keys, head_dim, dtype: tl.constexpr, C: tl.constexpr):
-    """Q·K as a GEMM's main loop over the head, which loads the queries again from the cache.
-
-    `head_dim` is no constant, or LLVM would unroll the loop and hold all its addresses at once.
-    """
-    END: tl.constexpr = (C.K_DIM + C.BLOCK_D - 1) // C.BLOCK_D * C.BLOCK_D
-    scores = tl.zeros((C.BLOCK_M, C.BLOCK_N), tl.float32)
-    for first in range(0, head_dim, C.BLOCK_D):
-        columns = tl.multiple_of(first, C.BLOCK_D) + tl.arange(0, C.BLOCK_D)
-        q_block = load_columns(*queries, dtype, columns, END, C.K_DIM)
-        k_block = load_columns(*keys, dtype, columns, END, C.K_DIM)
-        scores = dot(q_block, k_block.T, scores)
-    return scores
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def attention_kernel(
     q, k, v, out, lse, cu_q, cu_k, used_k, table, sinks, slopes, q_descale, k_descale, v_descale,
-    partials, partial_lse, counters,
+    partials, partial_lse, counters, records,
     seqs, kv_heads, programs, max_splits, slots, window, left, right, scale, softcap,
     q_token_units, q_head_units, q_dim_stride, out_token_units, out_head_units, out_dim_stride,
     k_head_units, k_dim_stride, v_head_units, v_dim_stride,
@@ -78,6 +55,8 @@ def attention_kernel(
         batch, item, tl.arange(0, C.BLOCK_SEQS), programs, max_splits, window, C.ROW_FILTER,
         SPLIT_KV, False, C,
     )  # fmt: skip
+    if C.MERGE_LAUNCH:
+        write_record(records, (splits,))
     if splits == 0:
         return
     q_start, q_len, k_start, k_len = lengths(batch, seq)
@@ -99,7 +78,7 @@ def attention_kernel(
     v += kv_head.to(tl.int64) * v_head_units * C.STRIDE_UNIT
     if C.PAGE:
         table += seq.to(tl.int64) * table_seq_stride
-        pages = load_pages(table, table_page_stride, start, offs_n, end, C.PAGE)
+        pages = load_pages(table, table_page_stride, start, offs_n, end, C)
     else:
         k += k_start.to(tl.int64) * C.K_SLOT_STRIDE
         v += k_start.to(tl.int64) * C.V_SLOT_STRIDE
@@ -110,10 +89,11 @@ def attention_kernel(
     q_offsets = row_offsets(rows, q_start, kv_head, q_token_units, q_head_units, C.GROUP)
     q_offsets *= C.STRIDE_UNIT
     queries = (q, q_offsets, valid, q_dim_stride)
+    q_slices = ()
     if not C.BLOCK_D:
-        q_main = load_slice(*queries, dtype, 0, C.K_MAIN, C.K_DIM)
+        q_slices += (load_slice(*queries, dtype, 0, C.K_MAIN, C.K_DIM),)
         if C.K_REST:
-            q_rest = load_slice(*queries, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
+            q_slices += (load_slice(*queries, dtype, C.K_MAIN, C.K_REST, C.K_DIM),)
     scale *= LOG2_E * descale(q_descale, seq, kv_head, q_descale_seq_stride, q_descale_head_stride)
     scale *= descale(k_descale, seq, kv_head, k_descale_seq_stride, k_descale_head_stride)
     v_scale = descale(v_descale, seq, kv_head, v_descale_seq_stride, v_descale_head_stride)
@@ -122,52 +102,11 @@ def attention_kernel(
         slope_offsets += (kv_head * C.GROUP + rows % C.GROUP) * slopes_head_stride
         slopes = tl.load(slopes + slope_offsets).to(tl.float32) * LOG2_E
 
-    row_max = tl.full((C.BLOCK_M,), INITIAL_MAX, tl.float32)
-    row_sum = tl.zeros((C.BLOCK_M, C.BLOCK_N) if C.DEFER_ROW_SUM else (C.BLOCK_M,), tl.float32)
-    acc = tl.zeros((C.BLOCK_M, C.V_MAIN), tl.float32)
-    if C.V_REST:
-        acc_rest = tl.zeros((C.BLOCK_M, C.V_REST), tl.float32)
-    for first in range(start, end, C.BLOCK_N):
-        mask_n = in_bounds(offs_n, low - first, end - first, left)
-        k_offsets = key_offsets(pages, first, offs_n, C.K_PAGE_STRIDE, C.K_SLOT_STRIDE, C.PAGE)
-        v_offsets = key_offsets(pages, first, offs_n, C.V_PAGE_STRIDE, C.V_SLOT_STRIDE, C.PAGE)
-        if C.PAGE:
-            # Prefetched: a load that others depend on would take half the pipeline's stages.
-            pages = load_pages(table, table_page_stride, first + C.BLOCK_N, offs_n, end, C.PAGE)
-        keys = (k, k_offsets, mask_n, k_dim_stride)
-        if C.BLOCK_D:
-            scores = _blocked_scores(queries, keys, head_dim, dtype, C)
-        else:
-            k_main = load_slice(*keys, dtype, 0, C.K_MAIN, C.K_DIM)
-            scores = dot(q_main, k_main.T, None)
-            if C.K_REST:
-                k_rest = load_slice(*keys, dtype, C.K_MAIN, C.K_REST, C.K_DIM)
-                scores = dot(q_rest, k_rest.T, scores)
-        if not C.PLAIN_SCORES:
-            scores = adjust_scores(scores, scale, softcap, slopes, positions, first + offs_n)
-        if C.ALWAYS_MASK or (first < common_low) | (first + C.BLOCK_N > common_high):
-            scores = apply_mask(scores, positions, first, offs_n, k_len, left, right)
-        probs, row_max, alpha = softmax_step(scores, scale if C.PLAIN_SCORES else 1.0, row_max)
-        if C.DEFER_ROW_SUM:
-            row_sum = row_sum * alpha[:, None] + probs
-        else:
-            row_sum = row_sum * alpha + tl.sum(probs, 1)
-        probs = narrow(probs, dtype)
-        acc *= alpha[:, None]
-        if C.V_REST:
-            acc_rest *= alpha[:, None]
-        if C.V_IN_K:
-            v_main = k_main
-        else:
-            v_main = load_slice(v, v_offsets, mask_n, v_dim_stride, dtype, 0, C.V_MAIN, C.V_DIM)
-        acc = dot(probs, v_main, acc)
-        if C.V_REST:
-            v_rest = load_slice(
-                v, v_offsets, mask_n, v_dim_stride, dtype, C.V_MAIN, C.V_REST, C.V_DIM
-            )
-            acc_rest = dot(probs, v_rest, acc_rest)
-    if C.DEFER_ROW_SUM:
-        row_sum = tl.sum(row_sum, 1)
+    acc, row_max, row_sum = attend(
+        q_slices, queries, (k, v, k_dim_stride, v_dim_stride, table, table_page_stride),
+        (scale, softcap, slopes, positions, k_len, left, right),
+        (start, low, end, common_low, common_high), pages, head_dim, dtype, C,
+    )  # fmt: skip
 
     token_stride = out_token_units.to(tl.int64) * C.STRIDE_UNIT
     head_stride = out_head_units.to(tl.int64) * C.STRIDE_UNIT
@@ -178,15 +117,14 @@ def attention_kernel(
             slot_rows = slot * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
             inverse, row_lse = normalizer(row_max, row_sum, None, None, None)
             tl.store(partial_lse + slot_rows, row_lse, valid)
-            store_slice(
-                partials, slot_rows * C.V_SPAN, valid, 1, acc * inverse[:, None], 0, C.V_DIM
-            )
-            if C.V_REST:
-                tail = acc_rest * inverse[:, None]
-                store_slice(partials, slot_rows * C.V_SPAN, valid, 1, tail, C.V_MAIN, C.V_DIM)
+            for i in tl.static_range(len(acc)):
+                part = acc[i] * inverse[:, None]
+                store_slice(partials, slot_rows * C.V_SPAN, valid, 1, part, i * C.V_MAIN, C.V_DIM)
             slot -= split
+            if C.MERGE_LAUNCH:
+                write_record(records + 1, (split, slot, seq, q_start, first_row, row_count))
             # A split tile has two slots or more, so half as many counters are enough.
-            if arrives_last(counters + slot // 2, splits):
+            elif arrives_last(counters + slot // 2, splits):
                 merge_splits(
                     outputs, sinks, partials + slot * (C.BLOCK_M * C.V_SPAN),
                     partial_lse + slot * C.BLOCK_M, splits, first_row, row_count, q_start, kv_head,
@@ -195,9 +133,8 @@ def attention_kernel(
             return
     factor = finish_rows(outputs, sinks, rows, valid, q_start, kv_head, row_max, row_sum, C)
     factor = (factor * v_scale)[:, None]
-    store_rows(outputs, rows, valid, q_start, kv_head, acc * factor, 0, C)
-    if C.V_REST:
-        store_rows(outputs, rows, valid, q_start, kv_head, acc_rest * factor, C.V_MAIN, C)
+    for i in tl.static_range(len(acc)):
+        store_rows(outputs, rows, valid, q_start, kv_head, acc[i] * factor, i * C.V_MAIN, C)
 
 
 def plan(
@@ -209,32 +146,23 @@ def plan(
     programs = tiles.split * target.units / kv_heads
     slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in schedule.py
     prefix, split_kv = "decode_" if decodes else "", programs > 1
-    c, block_d = constants(call, shape, tiles, row_filter), tiles.block_d(shape, target)
-    c = c._replace(
-        BLOCK_SEQS=32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
-        DEPENDENT=target.has_dependent_launch,
-        V_IN_K=call.options["v_in_k"] and c.K_MAIN == c.V_DIM and not block_d,
-        DEFER_ROW_SUM=tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
-        ALWAYS_MASK=target.chip.matrix == "mfma",
-        BLOCK_D=block_d,
-    )
-    if split_kv:
+    c = _constants(call, shape, tiles, target, row_filter)
+    if split_kv and tiles.merge_launch:
+        c = c._replace(MERGE_LAUNCH=True)
+    elif split_kv:
         registers = 32 if is_rdna(target) else 64
         c = c.with_merge(1 if decodes else shape["q_len"], tiles.block_m, threads, registers)
-    scratch = {
-        f"{prefix}partials": Operand.dense("fp32", kv_heads, slots, tiles.block_m, c.V_SPAN),
-        f"{prefix}partial_lse": Operand.dense("fp32", kv_heads, slots, tiles.block_m),
-    }
     arguments = {
         **common_arguments(call, shape),
         **{f"{n}_dim_stride": call.operands[n].strides[-1] for n in ("q", "k", "v", "out")},
         "partials": Pointer(f"{prefix}partials") if split_kv else None,
         "partial_lse": Pointer(f"{prefix}partial_lse") if split_kv else None,
-        "counters": Pointer(COUNTERS, first_counter) if split_kv else None,
+        "counters": Pointer(COUNTERS, first_counter) if split_kv and not c.MERGE_LAUNCH else None,
+        "records": Pointer(f"{prefix}records") if c.MERGE_LAUNCH else None,
         "programs": programs,
         "max_splits": min(call.options["num_splits"] or slots, slots),
         "slots": slots,
-        "head_dim": shape["head_dim"] if block_d else None,
+        "head_dim": shape["head_dim"] if c.BLOCK_D else None,
         "C": c,
     }
     items = seqs if decodes else max_tiles(call, shape, tiles)
@@ -242,4 +170,43 @@ def plan(
     k_bytes = nbytes(shape["dtype"], min(tiles.block_n, c.K_REST or c.K_MAIN))
     options = tiles.options(target, tiles.num_warps, tiles.num_stages, k_bytes)
     launch = Launch(attention_kernel, grid, arguments, options)
-    return Plan([launch], scratch, 4 * cdiv(kv_heads * slots, 8)) if split_kv else Plan([launch])
+    if not split_kv:
+        return Plan([launch])
+    scratch = {
+        f"{prefix}partials": Operand.dense("fp32", kv_heads, slots, tiles.block_m, c.V_SPAN),
+        f"{prefix}partial_lse": Operand.dense("fp32", kv_heads, slots, tiles.block_m),
+    }
+    if not c.MERGE_LAUNCH:
+        return Plan([launch], scratch, 4 * cdiv(kv_heads * slots, 8))
+    scratch[f"{prefix}records"] = Operand.dense("i32", *grid, RECORD_SIZE.value)
+    return Plan([launch, merge_launch(launch, target)], scratch)
+
+
+def _constants(
+    call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
+) -> Constants:
+    c, seqs = constants(call, shape, tiles, row_filter), shape["seqs"]
+    block_d, threads = tiles.block_d(shape, target), tiles.num_warps * target.chip.wave
+    v_main, v_rest = tiles.v_slices(shape, target)
+    return c._replace(
+        V_MAIN=v_main,
+        V_REST=v_rest,
+        BLOCK_SEQS=32 if seqs <= 64 else 256 if seqs <= 512 else 1024,
+        DEPENDENT=target.has_dependent_launch,
+        V_IN_K=call.options["v_in_k"] and c.K_MAIN == c.V_DIM == v_main and not block_d,
+        DEFER_ROW_SUM=tiles.block_m < 64 and tiles.block_m * tiles.block_n <= 32 * threads,
+        ALWAYS_MASK=target.chip.matrix == "mfma" or tiles.peel,
+        BLOCK_D=block_d,
+        SCALAR_PAGES=_scalar_pages(shape, tiles.block_n),
+        PEEL=tiles.peel,
+        SWAP=tiles.swap,
+    )
+
+
+def _scalar_pages(shape: Shape, block_n: int) -> int:
+    """Several pay only for wide heads, where a thread loads parts of many keys."""
+    page: int = shape["page"]
+    if page and page % block_n == 0:
+        return 1
+    is_few = page and block_n % page == 0 and block_n <= 4 * page
+    return block_n // page if is_few and is_latent(shape) else 0

@@ -12,6 +12,7 @@ import triton.language as tl
 
 # Reading fewer keys than this takes less time than merging a split.
 MIN_KEYS_PER_SPLIT = tl.constexpr(256)
+MIN_KEYS_WITH_MERGE_LAUNCH = tl.constexpr(128)
 # A share of 1.6 programs or more becomes 2. So no tile gets over 5/4 of its share.
 ROUND_UP = tl.constexpr(0.4)
 
@@ -69,8 +70,10 @@ def locate(
     while (seq == first) & (first < seqs):
         tiles, rows, keys = _workload(batch, first + offs_seq, window, row_filter, C)
         if SPLIT_KV:
-            # One program merges all splits. Past this root, that takes longer than reading one.
-            useful = tl.minimum(tl.sqrt(keys / tl.maximum(rows, 1)), keys / MIN_KEYS_PER_SPLIT)
+            if C.MERGE_LAUNCH:  # a split's partial result must stay smaller than its keys
+                useful = keys / tl.maximum(2 * rows, MIN_KEYS_WITH_MERGE_LAUNCH)
+            else:  # one program merges all splits: past this root, that outlasts reading one
+                useful = tl.minimum(tl.sqrt(keys / tl.maximum(rows, 1)), keys / MIN_KEYS_PER_SPLIT)
             per_tile = tl.maximum(tl.minimum(keys * programs_per_key + ROUND_UP, useful), 1.0)
             per_tile = tl.minimum(per_tile.to(tl.int32), max_splits)
         else:
