@@ -133,7 +133,7 @@ def _options(shape: Shape, target: Target) -> list[str]:
 
 
 def _peeled(config: Config, shape: Shape, target: Target) -> Config:
-    """Where the compiled loop is then shorter, and has no more barriers or spills."""
+    """Where the compiled loop is then shorter, and fits."""
     peeled = config.but(peel=True)
     if target.chip.matrix == "mma":
         tall = peeled.but(block_m=min(_rows(shape), 128))
@@ -142,8 +142,9 @@ def _peeled(config: Config, shape: Shape, target: Target) -> Config:
             fits = tiles.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
             if fits and tiles.chains_mma(shape, target) and shape["head_dim"] <= 256:
                 return each
-    has_registers = target.chip.matrix == "mfma" or target.arch.startswith("gfx12")
-    return peeled if has_registers and config["block_m"] == 128 else config
+    gains = target.chip.matrix == "mfma" or target.arch.startswith("gfx12")
+    spills = shape["window"] or config["block_m"] < 128  # a window's edge is a third loop
+    return peeled if gains and not spills else config
 
 
 def _portable_default(shape: Shape, target: Target) -> Config:
