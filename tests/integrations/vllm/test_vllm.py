@@ -85,17 +85,22 @@ def test_our_kernels_serve_every_layer_and_agree_with_transformers(server):
 
 
 @pytest.mark.slow
-def test_two_ranks_tune_their_model_together_and_keep_what_vllm_wins(server):
+def test_two_ranks_tune_their_model_together_and_keep_what_vllm_wins(server, tmp_path):
+    from support.vllm_server import HttpServer
+
     server.configure(trials=1)
-    found, log = play(server, "run --kernels --tune 20m --", "small_server")
-    assert found["small_server"]["error"] < 1e-4
+    ranks = "--tensor-parallel-size", "2", "--worker-cls", "skinny_gemm.SkinnyWorker"
+    with (http := HttpServer(server, tmp_path, *ranks)).serving():
+        assert http.error_on([5, 9, 2]) < 1e-4
+        assert http.post("collective_rpc", method="rows_left_to_vllm") == {"results": [[2], [2]]}
+    lines = http.log.read_text().splitlines()
+    log = [line.partition("tuner: ")[2] for line in lines if "tuner: " in line]
     winners = server.json("list")
     ours = [row for row in winners if row["kernel"] != "vllm-moe"]
     assert {row["kernel"] for row in ours} == {"attention", "moe", "linear"}
     assert f"{len(ours)} of {len(ours)} shapes are tuned" in log, log
     assert [row["shape"]["m"] for row in winners if row not in ours] == [2]  # which vLLM has kept
     assert not list(server.home.glob("spool/*.json"))
-    assert found["small_server"]["answers"] == [[2], [2]]
     races = [line for line in log if "was raced in 2 buckets" in line]
     assert any(line.startswith("moe: ") for line in races), log
     assert any(line.endswith("of 128 x 64, and keeps those of 2 rows") for line in races), log

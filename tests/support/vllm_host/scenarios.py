@@ -119,13 +119,6 @@ def shared_expert():
     return experts(ask=ask)
 
 
-def small_server():
-    """Its limits leave few shapes to tune."""
-    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 2}
-    workers = {"tensor_parallel_size": 2, "worker_cls": "skinny_gemm.SkinnyWorker"}
-    return experts([[5, 9, 2]], ask="rows_left_to_vllm", **workers, **limits)
-
-
 def short_experts():
     """Also tells which tiles vLLM's MoE kernel was launched with."""
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
