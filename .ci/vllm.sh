@@ -12,7 +12,7 @@ export TUNER_TEST_VLLM
 
 pip_install aiohttp anthropic blake3 cachetools cbor2 cloudpickle depyf diskcache \
     'fastapi>=0.133,<0.137' ijson jsonschema lark loguru model-hosting-container-standards msgspec \
-    openai openai-harmony partial-json-parser pillow prometheus-fastapi-instrumentator protobuf \
-    py-cpuinfo pybase64 pydantic 'pydantic-extra-types[pycountry]' python-json-logger \
+    openai openai-harmony orjson partial-json-parser pillow prometheus-fastapi-instrumentator \
+    protobuf py-cpuinfo pybase64 pydantic 'pydantic-extra-types[pycountry]' python-json-logger \
     python-multipart pyzmq requests sentencepiece setproctitle tiktoken uvicorn uvloop watchfiles
 pip_install --no-deps apache-tvm-ffi compressed-tensors==0.17.0 llguidance mistral_common xgrammar

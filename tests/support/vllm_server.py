@@ -47,7 +47,10 @@ class HttpServer:
         )
         address = "--host", "127.0.0.1", "--port", str(self._port)
         self._command = [sys.executable, "-m", *words, *OPTIONS.split(), *address, *options]
-        self._environment = site.environment | {"VLLM_SERVER_DEV_MODE": "1"}  # for collective_rpc
+        self._environment = site.environment | {
+            "VLLM_SERVER_DEV_MODE": "1",  # for collective_rpc
+            "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # so that vLLM is imported once
+        }
         del self._environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
         self.log = folder / "server.log"
 

@@ -130,6 +130,10 @@ def assert_binaries_were_forecast(server, calls):
         assert {name for name, _ in calls["made"]} == {"attention", "moe", "linear"}
         for call in calls["made"]:
             assert binaries(*call) <= known, call
+        for name, call in calls["forecast"]:  # and `--tune` would time those very binaries
+            tunable, target = registry.find(name), tuner.Target.parse("sm_90:132")
+            tuned = tunable.call_like(call, tunable.shape_of(Call.from_json(call)), target)
+            assert binaries(name, tuned) == binaries(name, call), (call, tuned)
     """
     (file := server.home / "calls.json").write_text(json.dumps(calls))
     finish(server.spawn("-c", textwrap.dedent(code), file, TRITON_INTERPRET="0"))

@@ -15,7 +15,7 @@ from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.planned import PlannedTunable
 
 # Strides may leave gaps, as between the pages of one layer in a cache that holds all layers.
-_MAX_GROWTH, _SMALL_BYTES = 4, 2**28
+_MAX_GROWTH, _SMALL_BYTES = 4, 2**25
 
 
 def example_like(tunable: PlannedTunable, served: Call, shape: Shape, target: Target) -> Call:
