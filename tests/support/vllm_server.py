@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import torch
-from support.installation import ROOT, is_alive, until
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.installation import ROOT, is_alive, until
 
 MODEL = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,

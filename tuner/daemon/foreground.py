@@ -228,5 +228,6 @@ def watch(
         waiting, running = [job.key for job in jobs if is_pending(job)], progress()
         done = len(keys) - len(waiting) + sum(running.values())
         ended = [job for job in jobs if not is_pending(job)]
-        show(Progress(done, list(running), ended, estimate.seconds_left(waiting, now)))
+        left = estimate.seconds_left(waiting, now)
+        show(Progress(done, list(running), ended, left and min(left, began + seconds - now)))
         time.sleep(tick_seconds if waiting else 0)

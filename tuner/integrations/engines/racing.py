@@ -45,14 +45,17 @@ class Reserve(NamedTuple):
 
     races: float
     incumbents: float  # after the races, to tune the engine's Triton kernel where it stays
-    spare: float  # for both, where measurements favour tuner's kernel: a first winner comes first
+    spare: float  # for both, where measurements favour tuner's kernel: first winners may use it up
 
 
 def reserve(workload: Workload, seconds: float) -> Reserve:
     contests, share = [first for _, (first, *_) in workload.contests()], _SHARE * seconds
-    if theirs := [each for each in contests if not each.unraced]:
-        return Reserve(share, share * any(each.is_triton for each in theirs), 0)
-    return Reserve(0, 0, share * bool(contests))
+    theirs = [each for each in contests if not each.unraced]
+    needed, wanted = (
+        (share * bool(some), share * any(each.is_triton for each in some))
+        for some in (theirs, contests)
+    )
+    return Reserve(*needed, sum(wanted) - sum(needed))
 
 
 def pending(workload: Workload, budget: float) -> list[tuple[Family, Call]]:
