@@ -83,9 +83,10 @@ def tune(
     untuned = sum(session.snapshot().winner(each.key) is None for each in shapes)
     if not untuned and not (budget.unfinished and budget.seconds_left(0) > 0):
         log(f"all {len(shapes)} shapes were tuned before")
-    elif began >= limit.deadline:
-        budget.spend(len(shapes))
-        log(f"no time is left for {len(shapes)} shapes; a longer time goes on with them")
+    elif began >= limit.deadline or budget.seconds_left(untuned) <= 0:
+        budget.spend(max(untuned, budget.unfinished))
+        tuned = len(shapes) - untuned
+        log(f"{tuned} of {len(shapes)} shapes are tuned; a longer time goes on with the rest")
     else:
         _Child(
             "tune", limit.deadline - began + _GRACE_SECONDS, shapes=shapes,
