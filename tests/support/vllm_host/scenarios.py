@@ -47,7 +47,8 @@ def start(kind, sizes, auto=AutoModelForCausalLM, **options):
             "block_size": 16, "compilation_config": {"mode": 0, "custom_ops": ["none"]},
         }  # fmt: skip
         engine = LLM(folder, served_model_name=kind, **usual | options)
-    engine.collective_rpc(note_forecast)
+    if "tensor_parallel_size" not in options:
+        engine.collective_rpc(note_forecast)
     return engine, reference
 
 
@@ -72,7 +73,7 @@ def calls():
     return {"forecast": FORECAST, "made": made}
 
 
-def generate(kind, sizes, prompts=PROMPTS, **options):
+def generate(kind, sizes, prompts=PROMPTS, ask=None, **options):
     """The largest difference from transformers in the log-probability of a generated token."""
     from vllm import SamplingParams
 
@@ -87,7 +88,7 @@ def generate(kind, sizes, prompts=PROMPTS, **options):
         for step, token in enumerate(answer.token_ids):
             found = answer.logprobs[step][token].logprob
             worst = max(worst, abs(found - expected[len(given) - 1 + step, token].item()))
-    return {"error": worst}
+    return {"error": worst, "answers": ask and engine.collective_rpc(ask)}
 
 
 def experts(prompts=PROMPTS, **options):
