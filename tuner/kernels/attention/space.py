@@ -152,6 +152,10 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     config = config.but(**dict.fromkeys(_options(shape, target), False))
     if "peel" in config:
         config = _peeled(config, shape, target)
+    is_lean = config["block_m"] == MIN_TILE and shape["kv_dtype"] in ("bf16", "fp16")
+    if target.chip.matrix == "mfma" and is_latent(shape) and is_lean:
+        # Unswapped, gfx942 transposes the block for P·V, and Q·K reads it two bytes at a time.
+        config = config.but(waves_per_eu=2, swap=target.arch == "gfx942")
     # A decode batch may be replayed on any lengths, so it is always ready to split.
     is_decode = shape["batch"] == "decode"
     needs_split = is_decode or _prompt_tiles(shape, config["block_m"]) < target.units
