@@ -8,10 +8,10 @@ from support.installation import Installation
 pytestmark = pytest.mark.slow
 
 
-def served(site, *sizes):
+def served(site, *sizes, kernel="splittable"):
     code = f"""
         import json, tuner
-        print(json.dumps([tuner.lookup("splittable", m=m) for m in {sizes}]))
+        print(json.dumps([tuner.lookup("{kernel}", m=m) for m in {sizes}]))
     """
     return [(c["tile"], source) for c, source in json.loads(site.python(code).stdout)]
 
@@ -29,6 +29,12 @@ def test_a_config_that_is_wrong_once_within_the_bucket_is_banned(site):
     shown = site.json("show slipping m=64")
     assert [ban["config"] for ban in shown["banned"]] == [{"tile": "top"}]
     assert site.sql("SELECT round FROM jobs") == [(1,)]
+
+
+def test_a_reported_size_gets_a_config_that_is_slow_at_the_top(site):
+    assert served(site, 40, kernel="modelled") == [("even", "default")]
+    site.run("tune --queued")
+    assert served(site, 40, 64, kernel="modelled") == [("low", "tuned"), ("top", "tuned")]
 
 
 def test_a_bucket_is_split_at_a_reported_size_and_stays_so_in_an_export(site, tmp_path):

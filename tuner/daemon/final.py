@@ -13,7 +13,7 @@ from tuner.core.target import CPU
 from tuner.core.trial import Outcome, Phase, Trial, Winner
 from tuner.daemon.trials import Trials
 from tuner.search import bucket, finalists, judge
-from tuner.search.promotion import contenders
+from tuner.search.promotion import contenders, specialist
 
 _NOISE, _INTERPRETER_NOISE = 1.02, 1.5  # ratios within which two short timings count as equal
 _HOPELESS = 2.0  # a library that is this far behind at the top is raced no further
@@ -31,12 +31,30 @@ class Final:
         self._trials, self._default, self._sizes, self._served = trials, default, sizes, served
         self._tunable, self._target, self._shape = trials.tunable, trials.target, trials.shape
         self._stock = self._tunable.stock_library(self._shape, self._target)
+        self._specialists: list[Config] = []
+
+    def invite_specialists(self, may_compile: bool) -> None:
+        """For reported sizes, add what the cost model favours there. It may be slow at the top."""
+        trials, tunable, field = self._trials, self._tunable, self._tunable.split_field
+        for size in self._sizes if field else ():
+            shape = {**self._shape, str(field): size}
+            if shape == self._shape or not (
+                model := tunable.search_cost_model(shape, self._target)
+            ):
+                continue
+            starts = tunable.space(shape, self._target).starts if may_compile else ()
+            candidates = [*trials.times, *filter(trials.is_allowed, map(Config, starts))]
+            racers = [*contenders(trials.times), *self._specialists]
+            if config := specialist(model, candidates, racers):
+                self._specialists.append(config)
+        untried = {c: trials.compile(c) for c in self._specialists if c not in trials.times}
+        for config, compiling in untried.items():
+            trials.run(config, Phase.SEARCH, compiling)
 
     def run(self, incumbent: Config) -> Winner | None:
         """None if a finalist has failed. The race is then run again without it."""
-        racers = finalists(
-            self._trials.times, [incumbent, self._default, *(each.config for each in self._served)]
-        )
+        in_use = [incumbent, self._default, *(each.config for each in self._served)]
+        racers = finalists(self._trials.times, [*in_use, *self._specialists])
         rounds = self._race(racers)
         if not self._trials.times.keys() >= set(racers):  # a new worker has found a disagreement
             return None
@@ -89,7 +107,8 @@ class Final:
             return bucket.Judge(baselines, _INTERPRETER_NOISE if self._target == CPU else _NOISE)
 
         baselines = [*judge_at(None).baselines, *(each.config for each in served)]
-        racers = list(dict.fromkeys([favourite, *contenders(top), *baselines]))
+        rivals = [*contenders(top), *filter(top.__contains__, self._specialists)]
+        racers = list(dict.fromkeys([favourite, *rivals, *baselines]))
         shapes = self._samples(steps=8 if self._stock in racers else 4) if racers[1:] else []
         # One binary may not serve all sizes.
         wait([self._trials.compile(config, shape) for shape in shapes for config in racers])

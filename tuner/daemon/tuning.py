@@ -63,7 +63,9 @@ class Tuning:
             for config in required:  # even if the search has had no trial left for it
                 if config not in trials.times and trials.is_allowed(config):
                     trials.run(config, Phase.SEARCH, trials.compile(config))
-            winner = self._decide(Final(trials, self._default, history.sizes, overrides), incumbent)
+            final = Final(trials, self._default, history.sizes, overrides)
+            final.invite_specialists(may_compile=not is_hurried)
+            winner = self._decide(final, incumbent)
         return replace(winner, reason=HURRIED + winner.reason) if is_hurried else winner
 
     def _decide(self, final: Final, incumbent: Config) -> Winner:

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from tuner.core.space import Config
+import numpy as np
+
+from tuner.core.space import TRITON, Config
+from tuner.core.tunable import CostModel
 
 _FINALISTS = 4
 _CONTENDING = 1.08  # one short timing can be this far off
@@ -33,6 +36,19 @@ def finalists(times: Mapping[Config, float], required: Sequence[Config]) -> list
         *(config for config in required if config in times),
     ]
     return list(dict.fromkeys(chosen))
+
+
+def specialist(
+    model: CostModel, candidates: Sequence[Config], racers: Sequence[Config]
+) -> Config | None:
+    """The candidate that the model of one size puts well ahead of all Triton `racers` there."""
+    ours = [config for config in racers if config.backend == TRITON]
+    pool = [config for config in dict.fromkeys([*ours, *candidates]) if config.backend == TRITON]
+    if not ours:
+        return None
+    times = np.exp(np.log(model.estimate(pool)).mean(axis=1))
+    best = int(times.argmin())
+    return pool[best] if _CONTENDING * times[best] < times[: len(ours)].min() else None
 
 
 def judge(rounds: Mapping[Config, Sequence[float]], incumbent: Config) -> Verdict:

@@ -3,7 +3,9 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 from toy_tunable import Toy
 
 from tuner import Config, Count, Space
@@ -44,4 +46,26 @@ class Slipping(Stepped):
         return super().run(inputs, config)
 
 
-STEPPED, SPLITTABLE, SLIPPING = Stepped(), Splittable(), Slipping()
+class Modelled(Splittable):
+    """`low` is fastest up to 48 rows, and only the spaces of those sizes know it."""
+
+    name = "modelled"
+
+    def space(self, shape, target):
+        return Space({"tile": ("even", "top")}, starts=[Config(tile="low")] * (shape["m"] <= 48))
+
+    def seconds(self, m, config):
+        return {"even": 0.016, "top" if m > 48 else "low": 0.002}.get(config["tile"], 0.064)
+
+    def search_cost_model(self, shape, target):
+        def estimate(configs):
+            return np.array([[self.seconds(shape["m"], config)] for config in configs])
+
+        return SimpleNamespace(estimate=estimate)
+
+    def run(self, inputs, config):
+        time.sleep(self.seconds(len(inputs[0]), config))
+        return inputs[0] + inputs[0]
+
+
+STEPPED, SPLITTABLE, SLIPPING, MODELLED = Stepped(), Splittable(), Slipping(), Modelled()

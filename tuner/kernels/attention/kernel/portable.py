@@ -1,5 +1,8 @@
 """The kernel that runs on every target and on the interpreter, and its launch."""
 
+# Tuples grow while the kernel compiles.
+# mypy: disable-error-code=assignment
+
 import math
 
 import triton
