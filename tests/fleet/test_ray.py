@@ -123,6 +123,18 @@ def test_an_interrupted_run_gives_everything_back(mixed, tmp_path):
     mixed.gate.unlink()
 
 
+def test_a_model_is_planned_for_the_clusters_targets(mixed, tmp_path):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"quantization_config": awq}))
+    site = mixed.driver(tmp_path / "home")
+    limits = "--max-num-seqs 1 --max-num-batched-tokens 1 --kv-cache-dtype fp8 --budget 0.01"
+    said = finish(tune(mixed, site, "--model", tmp_path, *limits.split()), 1).stderr
+    assert "warning: gfx1100 has no fp8 for the KV cache" in said and said.count("warning") == 1
+    assert "skipped" not in said
+    queued = site.sql("SELECT target, count(*) FROM jobs WHERE shape LIKE '%int4%' GROUP BY 1")
+    assert sorted(queued) == [("gfx1100:70", 3), ("gfx942:304", 3)]
+
+
 def test_a_node_that_lacks_the_kernel_says_so(mixed, tmp_path):
     (info := tmp_path / "local-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: local\nVersion: 1\n")

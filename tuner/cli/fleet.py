@@ -2,7 +2,7 @@
 
 import signal
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,20 +14,22 @@ import tuner
 from tuner.cli.arguments import read_plan, read_shapes
 from tuner.cli.output import json_option, print_json, print_table, say
 from tuner.cli.progress import conclude, print_layers, shown_progress
-from tuner.cli.tune import launches_to_tune, tunable_keys, tuning_options
+from tuner.cli.tune import launches_to_tune, tunable_keys, tuning_options, warn_of
 from tuner.cli.winners import print_winners
 from tuner.core.durations import read_seconds
 from tuner.core.errors import BadInput, TunerError
 from tuner.core.fields import Shape
 from tuner.core.home import Home
 from tuner.core.key import Key
-from tuner.core.target import CPU
+from tuner.core.target import CPU, Target
+from tuner.core.tunable import Tunable
 from tuner.daemon import control, foreground
 from tuner.db import Store
 from tuner.db.engine import database_url
 from tuner.db.merge import merge
 from tuner.db.queue import State
 from tuner.fleet import cluster
+from tuner.models import ModelPlan
 from tuner.settings import Settings
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ def tune(
 ) -> None:
     """Spread a model's shapes over the GPUs of a Ray cluster, for every target that it has."""
     address, seconds = cluster.read_address(address), read_seconds("--budget", budget)
-    shapes, labels = _shapes(kernel, fields, unserved, **model_options)
+    plan, shapes = _read(kernel, fields, unserved, **model_options)
     home, interrupted = Home.from_environment(), False
     settings = Settings.load(home)
     with Store(home) as store:
@@ -66,11 +68,16 @@ def tune(
             from tuner.fleet.driver import Driver
 
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            spec = ActorSpec(tuner.__version__, settings, shapes, gpus_by_node)
+            named = [(tunable.name, shape) for tunable, shape in shapes]
+            spec = ActorSpec(tuner.__version__, settings, named, gpus_by_node)
             count = cluster.free_gpus(gpus)
             driver = stack.enter_context(Driver(store, spec, count, partial(say, aside=True)))
             infos = driver.start()
-            keys = tunable_keys(_problems(infos))
+            if plan is None:
+                layers = {key: key.kernel for info in infos for key in info.keys}
+            else:
+                layers = _layers(plan, infos, unserved)
+            keys = tunable_keys(_problems(layers, infos))
             needed = keys if force else foreground.unfinished(store, keys)
             _announce(infos, len(needed), len(keys) - len(needed))
             try:
@@ -80,8 +87,7 @@ def tune(
                 interrupted = True
         jobs, winners = store.queue.find(needed), store.results.winners_of(keys)
     if kernel is None and not as_json:
-        labelled = (zip(info.keys, labels, strict=True) for info in infos)
-        print_layers({key: label for pairs in labelled for key, label in pairs}, winners)
+        print_layers(layers, winners)
     elif winners or as_json:
         print_winners([winners[key] for key in keys if key in winners], as_json)
     missed = [job for job in jobs.values() if job.state is not State.DONE]
@@ -113,27 +119,41 @@ def move(file: Path | None, as_json: bool) -> None:
     say(f"{file} is left in place, and is not used while TUNER_DATABASE_URL is set")
 
 
-def _shapes(
+def _read(
     kernel: str | None, fields: Sequence[str], unserved: bool, model: str | None, **options: Any
-) -> tuple[list[tuple[str, Shape]], list[str]]:
-    """Each with its kernel's name; and the layers that they belong to."""
+) -> tuple[ModelPlan | None, list[tuple[Tunable, Shape]]]:
+    """All of a model's shapes, since what is served is known only once the actors have started."""
     if kernel is None and model is not None:
-        launches = launches_to_tune(read_plan(model, **options), unserved)
-        return [(one.tunable.name, one.shape) for one in launches], [one.label for one in launches]
+        plan = read_plan(model, **options)
+        return plan, plan.shapes
     if unserved:
         raise BadInput("--unserved goes with --model")
-    ((tunable, shape),) = read_shapes(kernel, fields, model=model, **options)
-    return [(tunable.name, shape)], [tunable.name]
+    return None, read_shapes(kernel, fields, model=model, **options)
 
 
-def _problems(infos: Sequence["ActorInfo"]) -> dict[Key, str | None]:
+def _layers(plan: ModelPlan, infos: Sequence["ActorInfo"], unserved: bool) -> dict[Key, str]:
+    """The keys that a server on their own target would look up, in order, with their labels."""
+    names = sorted({key.target for info in infos for key in info.keys})
+    targets = {name: Target.parse(name) for name in names}
+    warn_of(plan, list(targets.values()))
+    places = {(each.name, *shape.values()): i for i, (each, shape) in enumerate(plan.shapes)}
+    layers = {}
+    for launch in launches_to_tune(plan.on(targets.values()), unserved):
+        place = places[launch.tunable.name, *launch.shape.values()]
+        for key in (info.keys[place] for info in infos):
+            if unserved or not plan.launches[place].on([targets[key.target]]).problem:
+                layers[key] = launch.label
+    return layers
+
+
+def _problems(keys: Iterable[Key], infos: Sequence["ActorInfo"]) -> dict[Key, str | None]:
     """A key has none if any actor can tune it."""
     problems: dict[Key, str | None] = {}
     for info in infos:
         for key in info.keys:
             if problems.get(key, "") is not None:
                 problems[key] = info.problems.get(key)
-    return problems
+    return {key: problems[key] for key in keys}
 
 
 def _announce(infos: Sequence["ActorInfo"], needed: int, tuned: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tuner.core import registry
@@ -47,6 +47,13 @@ class Launch(NamedTuple):
         names, batch = ", ".join(self.layers), self.shape.get("batch", "")
         return names if batch in names else f"{names} ({batch})"
 
+    def on(self, targets: Collection[Target]) -> "Launch":
+        """Without its problem, if a server on one of these sends it to tuner unasked."""
+        unasked = (name for each in targets for name in _SERVED_UNASKED.get(each.vendor, ()))
+        is_optional = self.problem == UNLESS_FORCED.get(self.tunable.name)
+        is_served = is_optional and self.shape.get("quant") in unasked
+        return self._replace(problem=None) if is_served else self
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -57,6 +64,12 @@ class ModelPlan:
     @property
     def shapes(self) -> list[tuple[Tunable, Shape]]:
         return [(launch.tunable, launch.shape) for launch in self.launches]
+
+    def on(self, targets: Collection[Target]) -> "ModelPlan":
+        """The same shapes, as servers on `targets` would send them."""
+        launches = [launch.on(targets) for launch in self.launches]
+        launches.sort(key=lambda launch: (bool(launch.problem), -launch.weight))
+        return replace(self, launches=launches)
 
     def attention_steps(self) -> list[tuple[Tunable, Shape]]:
         """Every kind of batch for each attention that reads the cache. These are not buckets."""
@@ -79,7 +92,7 @@ class ModelPlan:
         return Counter(launch.problem for launch in self.launches if launch.problem)
 
     def warnings(self, target: Target) -> list[str]:
-        """A sentence for each of the plan's dtypes that the target cannot run."""
+        """A sentence for each of the plan's dtypes that the target cannot run as planned."""
         shapes, arch, found = [launch.shape for launch in self.launches], target.arch, []
         schemes = {SCHEMES[shape["quant"]] for shape in shapes if "quant" in shape}
         is_before_ampere = target.vendor == "nvidia" and target.capability < _MIN_BF16_CAPABILITY
@@ -92,6 +105,11 @@ class ModelPlan:
             )
         if target.chip.fp8 == "none" and any(shape.get("kv_dtype") == "fp8" for shape in shapes):
             found.append(f"{arch} has no fp8 for the KV cache: set --kv-cache-dtype to 16 bits.")
+        is_for_vllm = any(launch.tunable.name == "vllm-moe" for launch in self.launches)
+        if is_for_vllm and target.vendor == "nvidia" and not schemes.isdisjoint(INT4_SCHEMES):
+            found.append(
+                f"On {arch} vLLM runs int4 experts on its Triton kernel only where Marlin cannot."
+            )
         return found
 
 
@@ -148,9 +166,9 @@ def plan_model(
     except BadInput as error:
         raise BadInput(f"{model}: {error}") from None
     uncovered = architecture.uncovered + calls.uncovered()
-    planned = _on_vllms_kernels(calls) if engine else _on_ours(calls, forced, targets)
-    launches = _rank(planned, serving, uncovered)
-    return ModelPlan(launches, list(dict.fromkeys(uncovered)), serving)
+    planned = _on_vllms_kernels(calls) if engine else _on_ours(calls, forced)
+    launches = _launches(planned, serving, uncovered)
+    return ModelPlan(launches, list(dict.fromkeys(uncovered)), serving).on(targets)
 
 
 def _context(text: Section) -> int:
@@ -177,14 +195,10 @@ def _kv_dtype(asked: str, dtype: str, has_fp8_cache: bool) -> str:
     return kv_dtype
 
 
-def _on_ours(
-    calls: Iterable[Call], forced: Collection[str], targets: Collection[Target]
-) -> list[Call]:
-    unasked = {name for target in targets for name in _SERVED_UNASKED.get(target.vendor, ())}
+def _on_ours(calls: Iterable[Call], forced: Collection[str]) -> list[Call]:
     return [
         call._replace(problem=None)
-        if call.problem == UNLESS_FORCED.get(call.kernel)
-        and (call.kernel in forced or call.fields.get("quant") in unasked)
+        if call.problem == UNLESS_FORCED.get(call.kernel) and call.kernel in forced
         else call
         for call in calls
     ]
@@ -194,7 +208,7 @@ def _on_vllms_kernels(calls: Iterable[Call]) -> list[Call]:
     found = []
     for call in calls:
         if call.kernel == "moe":
-            found.append(call._replace(kernel="vllm-moe"))
+            found.append(call._replace(kernel="vllm-moe", problem=None))
         elif call.kernel == "linear" and SCHEMES[call.fields["quant"]] is FP8_BLOCK:
             problem = None if call.problem == UNLESS_FORCED["linear"] else call.problem
             found.append(call._replace(kernel="vllm-linear", problem=problem))
@@ -206,7 +220,7 @@ def _on_vllms_kernels(calls: Iterable[Call]) -> list[Call]:
     return found
 
 
-def _rank(calls: Iterable[Call], serving: Serving, uncovered: list[str]) -> list[Launch]:
+def _launches(calls: Iterable[Call], serving: Serving, uncovered: list[str]) -> list[Launch]:
     launches: dict[tuple[object, ...], Launch] = {}
     refused: dict[str, str] = {}
     for call in calls:
@@ -225,7 +239,7 @@ def _rank(calls: Iterable[Call], serving: Serving, uncovered: list[str]) -> list
                 problem=call.problem and launch.problem,
             )
     uncovered += refused.values()
-    return sorted(launches.values(), key=lambda launch: (bool(launch.problem), -launch.weight))
+    return list(launches.values())
 
 
 def _weight(call: Call, tunable: Tunable, bucket: Shape, serving: Serving) -> float:
