@@ -141,6 +141,52 @@ def test_exports_that_cannot_be_made(site, store, tmp_path):
         spelled_for("vllm", "../x")
 
 
+def int4_key(m, target, **changes):
+    tunable = registry.find("vllm-moe")
+    return Key.of(tunable, tunable.shape(LAYER | {"m": m, "quant": "int4_g64"} | changes), target)
+
+
+def exported_int4(store, engine="vllm"):
+    layers = moe_layers(store.results.winners(), engine)
+    return engine_files(engine, layers, store.results, lambda _: ["AMD_Instinct_MI300X"], "3.6.0")[
+        0
+    ]
+
+
+def test_only_vllms_own_int4_winners_are_exported_and_they_come_back_as_hints(store, write):
+    target = Target.parse("gfx942:304")
+    put(store, key(1024, target, quant="int4_g64"), TILES.but(up_k=64))
+    assert exported_int4(store) == []
+    config = registry.find("vllm-moe").default(int4_key(64, target).bucket, target)
+    put(store, int4_key(64, target), config := config.but(GROUP_SIZE_M=8, waves_per_eu=2))
+    assert exported_int4(store, "sglang") == []
+    (file,) = exported_int4(store)
+    assert file.path.name == "E=8,N=256,device_name=AMD_Instinct_MI300X,dtype=int4_w4a16.json"
+    table, own = json.loads(file.text), {"BLOCK_SIZE_M": 64, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
+    assert (table["64"], table["1024"]) == (config, own)
+    assert "vLLM's own choice" in table["triton_version"]
+
+    (content,) = read_files([write(file.path.name, file.text)])
+    assert not content.skipped
+    store_all(store, [content], [])
+    for quant in ("int4_g32", "int4_g128"):
+        assert warm_starts_for(store.results, int4_key(64, target, k=7168, quant=quant)) == [config]
+    assert warm_starts_for(store.results, key(64, target, quant="int4_g64")) == []
+
+
+def test_no_batch_that_vllm_gives_its_cuda_kernel_finds_tritons_tiles(store):
+    for m in (1, 16, 32):
+        put(store, int4_key(m, H20), Config(entry(128, 16, 32, SPLIT_K=1)))
+    (file,) = exported_int4(store)
+    table = {int(m): config for m, config in json.loads(file.text).items() if m.isdigit()}
+    for m in range(1, 65):
+        config = table[min(table, key=lambda count: abs(count - m))]
+        is_on_cuda_kernel = m * LAYER["top_k"] / LAYER["experts"] <= 6
+        assert ("BLOCK_SIZE_K" in config, config["BLOCK_SIZE_M"] > 16) == (
+            not is_on_cuda_kernel,
+        ) * 2
+
+
 def test_device_names():
     nvl = Device(0, Target.parse("sm_90:132"), "NVIDIA H200 NVL", "a")
     assert device_names("vllm", nvl.target, [nvl]) == ["NVIDIA_H200"]
@@ -227,7 +273,8 @@ def test_a_hint_is_tried_and_verified_when_its_shape_is_tuned(site, write):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        (f"{NAME},dtype=int4_w4a16.json", "int4_w4a16"),
+        (f"{NAME},dtype=int8_w8a16.json", "int8_w8a16"),
+        ("E=8,N=48,device_name=NVIDIA_H20,dtype=int4_w4a16.json", "divides N=48"),
         (f"{NAME},dtype=fp8_w8a8,block_shape=[1,128].json", "blocks of [1, 128]"),
         (f"{NAME},backend=flydsl.json", "flydsl"),
         ("E=8,N=256,device_name=Intel(R)_Arc.json", "no GPU that tuner knows"),
@@ -279,5 +326,5 @@ if SHARED.is_dir():
         rows = site.json("import --target gfx942:304", SHARED)["files"]
         assert len(rows) == sum(path.is_file() for path in SHARED.rglob("*"))
         for row in rows:
-            assert bool(row["hints"] or row["shapes"]) == ("int4" not in row["path"]), row
-            assert bool(row["not_applicable"]) == ("int4" in row["path"])
+            assert bool(row["hints"] or row["shapes"]) == ("flydsl" not in row["path"]), row
+            assert bool(row["not_applicable"]) == ("flydsl" in row["path"])

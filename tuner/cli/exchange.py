@@ -78,8 +78,11 @@ def export(
         _export_json(path, winners, store)
         return
     engine: exporting.Engine = "vllm" if form == "vllm" else "sglang"
-    if not store or not (layers := exporting.moe_layers(winners)):
-        raise TunerError(f"there is no winner of moe, which is all that {form} reads files for")
+    if not store or not (layers := exporting.moe_layers(winners, engine)):
+        raise TunerError(
+            f"there is no winner of moe, which is all that {form} reads files for; "
+            "of 4-bit experts, only int4 from `tuner tune --for vllm` is exported, and only to vLLM"
+        )
 
     def names_of(chip: Target) -> list[str]:
         if device_name is not None:
@@ -93,9 +96,9 @@ def export(
         say(f"{clash}; --model or --target chooses", aside=True)
     for file in files:
         say(f"{path / file.path}: {file.measured} buckets measured, {file.borrowed} borrowed")
-    if any(file.measured < len(BUCKETS) for file in files):
+    for stand_in in sorted({file.layer.stand_in for file in files if file.measured < len(BUCKETS)}):
         cure = "; `tuner tune --model M --for vllm` measures them" * (engine == "vllm")
-        say(f"The configs of the buckets that are not measured are {exporting.BORROWED}{cure}.")
+        say(f"The configs of the buckets that are not measured are {stand_in}{cure}.")
     say("The files take the place of those that the engine ships.")
     say(f"Serve with {_VARIABLES[engine]}={path.absolute()}")
 

@@ -14,6 +14,7 @@ from tuner.kernels.quant.scheme import (
     FP8_BLOCK,
     FP8_CHANNEL,
     FP8_TENSOR,
+    INT4_GROUPS,
     UNQUANTIZED,
     QuantScheme,
     scheme_of,
@@ -23,12 +24,14 @@ Engine = Literal["vllm", "sglang"]
 Table = dict[int, EngineConfig]  # by token count
 
 BUCKETS = tuple(2**power for power in range(15))
-ENGINE_SCHEMES = (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)  # those that file names tell
+# Those that file names tell.
+ENGINE_SCHEMES = (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, *INT4_GROUPS.values())
 MAX_JSON_VALUES = 200_000
 
 _MAX_ENTRIES = 4096
 _NUMBERS = (
     *tiles.BLOCKS,
+    "GROUP_SIZE_M",
     "num_warps",
     "num_stages",
     "waves_per_eu",
@@ -38,7 +41,7 @@ _NUMBERS = (
 _FIELDS = {field.name.lower(): field for field in (*map(Size, _NUMBERS), Flag("USE_TMA"))}
 _NAME_PART = re.compile(r"([a-z_]+)=(\[[^\]]*\]|[^,]*)")
 _SIZES = {"moe": {"e": "experts", "n": "n"}, "linear": {"n": "n", "k": "k"}}
-_FP8 = "fp8_w8a8"
+_FP8, _INT4 = "fp8_w8a8", "int4_w4a16"
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,17 @@ class FileName:
             (ours, Size(theirs.upper(), least=1).parse(parts[theirs]))
             for theirs, ours in _SIZES[kernel].items()
         )
-        return cls(kernel, sizes, parts["device_name"], _schemes(parts), stem.endswith("_down"))
+        if kernel == "moe" and parts.get("dtype") == _INT4:  # its name does not tell the group
+            kernel, schemes = "vllm-moe", _int4_schemes(dict(sizes)["n"])
+        else:
+            schemes = _schemes(parts)
+        return cls(kernel, sizes, parts["device_name"], schemes, stem.endswith("_down"))
+
+
+def _int4_schemes(n: int) -> tuple[QuantScheme, ...]:
+    if schemes := tuple(scheme for scheme in INT4_GROUPS.values() if scheme.divides(n)):
+        return schemes
+    raise NotApplicable(f"no group of {_INT4} that tuner knows divides N={n}")
 
 
 def _schemes(parts: dict[str, str]) -> tuple[QuantScheme, ...]:
@@ -87,8 +100,8 @@ def _schemes(parts: dict[str, str]) -> tuple[QuantScheme, ...]:
 def moe_stems(engine: Engine, shape: Shape, device: str) -> list[str]:
     """The layer's own file name without its suffix, then the others that the engine may open."""
     scheme, tail = scheme_of(shape), f"N={shape['n']},device_name={device}"
-    if scheme.is_quantized:
-        tail += f",dtype={_FP8}"
+    if scheme.is_quantized:  # for int4, N counts weights and not bytes, and no group is named
+        tail += f",dtype={_INT4 if scheme.is_packed else _FP8}"
     elif DTYPES[shape["dtype"]].bits == 32:
         tail += f",dtype={DTYPES[shape['dtype']].torch}"
     if scheme.block:
@@ -112,7 +125,7 @@ def looks_like_table(document: Any) -> bool:
     return isinstance(document, dict) and any(key.strip().isdigit() for key in document)
 
 
-def read_table(document: Any, content: Content) -> Table:
+def read_table(document: Any, name: FileName, content: Content) -> Table:
     if not looks_like_table(document):
         raise BadInput("it must be an object that maps token counts to configs")
     if len(document) > _MAX_ENTRIES:
@@ -122,13 +135,13 @@ def read_table(document: Any, content: Content) -> Table:
         if key.strip().lower() != "triton_version":
             with content.entry(f"entry {quoted(key)}"):
                 tokens = Size("a token count", least=1).parse(key)
-                table[tokens] = _config(entry)
+                table[tokens] = _config(entry, name)
     if not table:
         raise BadInput(content.faults[0]) if content.faults else NotApplicable(*content.skipped)
     return table
 
 
-def _config(entry: Any) -> EngineConfig:
+def _config(entry: Any, file: FileName) -> EngineConfig:
     if not isinstance(entry, dict):
         raise BadInput(f"a config must be an object, not {quoted(entry)}".replace("None", "null"))
     config = {
@@ -138,6 +151,8 @@ def _config(entry: Any) -> EngineConfig:
     }
     if not config.keys() & {*tiles.BLOCKS}:  # a `_down` entry may set only USE_TMA
         raise NotApplicable("no block sizes are given")
+    if file.kernel == "vllm-moe" and config.keys().isdisjoint(tiles.BLOCKS[1:]):
+        return config  # its launcher chooses those two
     if missing := [name for name in tiles.BLOCKS if name not in config]:
         raise BadInput(f"it lacks {missing[0]}")
     return config

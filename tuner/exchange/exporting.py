@@ -1,7 +1,8 @@
 """Writes the MoE config files that vLLM and SGLang load.
 
 A config is the winner on that engine's kernel if there is one. Else it is borrowed from another
-kernel's winner, and the file says so.
+kernel's winner, and the file says so. For int4 nothing is borrowed: tuner's main loop is too unlike
+vLLM's, whose own choice stands in.
 """
 
 import json
@@ -40,6 +41,7 @@ TOKEN_COUNTS = tuple(sorted({*BUCKETS, *(3 * bucket // 4 for bucket in BUCKETS i
 
 _NOTE_SUFFIX = ".borrowed.txt"
 _MAX_OWN_BYTES = 2**20
+_CUDA_KERNEL_ROWS = 6  # for each expert, at most
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,20 @@ class Layer:
     def shape(self) -> Shape:
         return self.winners[0].key.bucket
 
+    @property
+    def stand_in(self) -> str:
+        """What the configs of buckets without a winner on the engine's kernel are."""
+        return (
+            "a neighbour's, or vLLM's own choice" if scheme_of(self.shape).is_packed else BORROWED
+        )
+
+    @property
+    def tokens_on_cuda_kernel(self) -> int:
+        """Up to this many, vLLM may run int4 on a CUDA kernel, which Triton's tiles would break."""
+        if self.target.vendor != "nvidia" or not scheme_of(self.shape).is_packed:
+            return 0
+        return int(_CUDA_KERNEL_ROWS * self.shape["experts"] // self.shape["top_k"])
+
     def __str__(self) -> str:
         return f"{layer_text(registry.find('moe'), self.shape)} on {self.target}"
 
@@ -71,7 +87,7 @@ class EngineFile:
     borrowed: int  # buckets with another winner's tiles; the rest follow a neighbour or a rule
 
 
-def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
+def moe_layers(winners: Iterable[Winner], engine: Engine = "vllm") -> list[Layer]:
     """Those with the most winners first. A current winner goes before an outdated one."""
     layers: dict[tuple[str, str], Layer] = {}
     of_moe = (winner for winner in winners if winner.key.kernel in MOE_KERNELS)
@@ -79,7 +95,9 @@ def moe_layers(winners: Iterable[Winner]) -> list[Layer]:
     for winner in sorted(of_moe, key=lambda winner: is_current(winner.key)):
         tunable, target = registry.find(winner.key.kernel), Target.parse(winner.key.target)
         bucket = winner.key.bucket
-        if tunable.allows(winner.config, bucket, target) and _is_exportable(bucket):
+        if not (tunable.allows(winner.config, bucket, target) and _is_exportable(bucket)):
+            continue
+        if not scheme_of(bucket).is_packed or (engine, tunable.name) == ("vllm", "vllm-moe"):
             layer = layers.setdefault((str(target), layer_text(tunable, bucket)), Layer(target))
             (layer.on_tuner if tunable.name == "moe" else layer.on_vllm)[bucket["m"]] = winner
     ordered = sorted(layers.items(), key=lambda item: (-len(item[1].winners), item[0]))
@@ -140,10 +158,10 @@ def engine_files(
         tiled = {m: found for m, w in layer.on_tuner.items() if (found := _tiled(w, results))}
         measured = sorted(layer.on_vllm) if engine == "vllm" else []
         counts = len(measured), len({*tiled, *layer.on_vllm}) - len(measured)
-        pairs = {tokens: _configs(layer, tiled, tokens) for tokens in TOKEN_COUNTS}
+        pairs = {tokens: _configs(layer, tiled, tokens) for tokens in _token_counts(layer)}
         up, down = ({str(tokens): pair[gemm] for tokens, pair in pairs.items()} for gemm in (0, 1))
         if engine == "vllm":  # its loader drops this one key unread, and raises on any other
-            folder, version = Path(), f"{triton_version} ({_origin(measured)})"
+            folder, version = Path(), f"{triton_version} ({_origin(measured, layer)})"
             texts = {".json": _json({"triton_version": version, **up})}
         else:
             folder = Path("configs", f"triton_{triton_version.replace('.', '_')}")
@@ -160,12 +178,19 @@ def engine_files(
     return [*files.values(), *unclaimed], list(clashes)
 
 
-def _origin(measured: Sequence[int]) -> str:
+def _origin(measured: Sequence[int], layer: Layer) -> str:
     if not measured:
         return BORROWED
     if set(measured) >= set(BUCKETS):
         return MEASURED
-    return f"{MEASURED} at {', '.join(map(str, measured))} tokens; the others are {BORROWED}"
+    return f"{MEASURED} at {', '.join(map(str, measured))} tokens; the others are {layer.stand_in}"
+
+
+def _token_counts(layer: Layer) -> list[int]:
+    """With both sides of the CUDA kernel's limit, so that no count is nearest to the other."""
+    last = layer.tokens_on_cuda_kernel
+    edges = (*range(1, min(last, 16)), last, last + 1) if last else ()
+    return sorted({*TOKEN_COUNTS, *edges})
 
 
 def _tiled(winner: Winner, results: Results) -> Config | None:
@@ -188,8 +213,12 @@ def _configs(
 ) -> tuple[EngineConfig, EngineConfig]:
     bucket = next_power_of_two(tokens)
     near = (bucket, bucket * 2, bucket // 2)
+    if tokens <= layer.tokens_on_cuda_kernel:
+        return (tiles.untuned_int4(tokens, is_on_cuda_kernel=True),) * 2
     if winner := next((layer.on_vllm[m] for m in near if m in layer.on_vllm), None):
         return (tiles.portable(winner.config, layer.shape),) * 2
+    if scheme_of(layer.shape).is_packed:
+        return (tiles.untuned_int4(tokens),) * 2
     config = next((tiled[m] for m in near if m in tiled), None)
     return tiles.engine_configs(config, {**layer.shape, "m": bucket}, layer.target)
 

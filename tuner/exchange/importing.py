@@ -64,7 +64,7 @@ def _read(content: Content) -> tuple[FileName, Table] | None:
         winners_file.read(document, content)
         return None
     if name := FileName.parse(content.path.name):
-        return name, engine_files.read_table(document, content)
+        return name, engine_files.read_table(document, name, content)
     if engine_files.looks_like_table(document):
         raise BadInput("an engine's file tells its layer by its name: E=8,N=7168,device_name=...")
     raise BadInput("it is not from `tuner export`, nor a config file of vLLM's or SGLang's")

@@ -34,6 +34,20 @@ def linear_config(theirs: EngineConfig, quant: str, target: Target) -> Config:
     return Config({**_common(theirs, target), "split_k": 1, "schedule": "pointers", **ours})
 
 
+def int4_config(theirs: EngineConfig, target: Target) -> Config:
+    """For vLLM's int4 kernel itself, without another vendor's options or old files' 0 stages."""
+    known = (*BLOCKS, "GROUP_SIZE_M", "num_warps", "num_stages", *vendor_defaults(target))
+    given = {name: theirs[name] for name in known if theirs.get(name)}
+    return Config({"GROUP_SIZE_M": 1, "SPLIT_K": 1, **vendor_defaults(target), **given})
+
+
+def untuned_int4(tokens: int, is_on_cuda_kernel: bool = False) -> EngineConfig:
+    """What vLLM takes without a file. Its launcher chooses the other two sides of the tile."""
+    rows = 16 if tokens <= 20 else 32 if tokens <= 40 else 64
+    rows = min(next_power_of_two(tokens), 16) if is_on_cuda_kernel else rows
+    return {"BLOCK_SIZE_M": rows, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
+
+
 def _common(theirs: EngineConfig, target: Target) -> dict[str, Any]:
     vendor = {name: theirs.get(name, usual) for name, usual in vendor_defaults(target).items()}
     rows = theirs["BLOCK_SIZE_M"]
@@ -60,7 +74,8 @@ def is_tiled(config: Config) -> bool:
 def portable(vllms: Config, shape: Shape) -> EngineConfig:
     """One of vLLM's kernel, without what only some of its releases take or mend at the launch."""
     config = {name: value for name, value in vllms.items() if name != "USE_TMA"}
-    return config | {"BLOCK_SIZE_K": _block_k(config, scheme_of(shape))}
+    scheme = scheme_of(shape)
+    return config | {"BLOCK_SIZE_K": _block_k(config, scheme)} if scheme.block else config
 
 
 def engine_configs(

@@ -20,10 +20,14 @@ from tuner.exchange.engine_files import BUCKETS, FileName, Table, has_fused_shar
 from tuner.exchange.files import Content, NotApplicable
 from tuner.exchange.gpus import architecture_of
 
-_NAMED_FIELDS = {"moe": ("m", "experts", "n", "quant"), "linear": ("m", "n", "k", "quant")}
+_MOE_KERNELS = ("moe", "vllm-moe")
+_NAMED_FIELDS = {
+    **dict.fromkeys(_MOE_KERNELS, ("m", "experts", "n", "quant")),
+    "linear": ("m", "n", "k", "quant"),
+}
 # Typical values for what a name leaves out. They matter little to whether its tiles are allowed.
 _UNNAMED_FIELDS: dict[str, Shape] = {
-    "moe": {"k": 4096, "top_k": 1, "dtype": "bf16"},
+    **{name: {"k": 4096, "top_k": 1, "dtype": "bf16"} for name in _MOE_KERNELS},
     "linear": {"dtype": "bf16"},
 }
 
@@ -54,12 +58,14 @@ def translate(
             if name.kernel == "moe":
                 pair = up[tokens], down[_nearest(tokens, down)]
                 config = tiles.moe_config(*pair, scheme.name, target)
+            elif name.kernel == "vllm-moe":
+                config = tiles.int4_config(up[tokens], target)
             else:
                 config = tiles.linear_config(up[tokens], scheme.name, target)
             if tunable.allows(config, shape, target):
                 content.hints.append((_partial_key(str(target), name.kernel, shape), config))
             else:
-                content.skipped[f"tuner's kernel cannot run the config on {target.arch}"] += 1
+                content.skipped[f"{name.kernel} cannot run the config on {target.arch}"] += 1
 
 
 def _partial_key(target: str, kernel: str, bucket: Shape) -> Key:

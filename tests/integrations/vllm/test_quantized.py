@@ -1,14 +1,13 @@
 """Checkpoints of each quantized format, in the real vLLM on the interpreter."""
 
 import json
-import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from integrations.vllm.test_vllm import HOST, assert_binaries_were_forecast, server  # noqa: F401
-from support.installation import ROOT, finish
+from support.installation import finish
 
 # What tuner serves on one rank, and on each of two. A row as long as a group is keyed as one.
 INT4, NVFP4 = ["linear int4_g128", "moe int4_g128"], ["linear nvfp4", "moe nvfp4"]
@@ -33,11 +32,10 @@ SPLIT_QUANTS = {
 
 
 def start(installation, *scenarios, **variables):
-    paths = os.pathsep.join([installation.environment["PYTHONPATH"], str(ROOT / "tests")])
     script = HOST / "quantized_scenarios.py"
     return installation.spawn(
         "-m", "tuner", "run", "--", sys.executable, script, *scenarios,
-        TUNER_VLLM="attention,moe,linear", PYTHONPATH=paths, **variables,
+        TUNER_VLLM="attention,moe,linear", **variables,
     )  # fmt: skip
 
 

@@ -37,7 +37,9 @@ def server(request, tmp_path):
     if request.param is None:
         pytest.skip("TUNER_TEST_VLLM names no vLLM")
     variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, PLUGINS, HOST, request.param))),
+        "PYTHONPATH": os.pathsep.join(
+            map(str, (ROOT, PLUGINS, HOST, request.param, ROOT / "tests"))
+        ),
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CACHE_ROOT": str(tmp_path / "vllm"),
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
@@ -150,14 +152,20 @@ def test_the_second_start_runs_vllms_own_kernels_on_stored_configs(server):
     assert all(launch["held"] for tokens, launch in moe["launches"].items() if tokens == "32")
     assert not [line for line in log if "layers on" in line or "keeps" in line]
 
+    int4 = {"m": 1, "experts": 2, "n": 32, "k": 64, "top_k": 2}
+    int4 |= {"dtype": "fp16", "quant": "int4_g32", "activation": "silu"}
+    server.miss("vllm-moe", **int4)
     server.run("daemon start")
     server.run("wait --timeout 400")
-    winners = {(row["kernel"], row["shape"]["m"]): row for row in server.json("list")}
+    rows = server.json("list")
+    winners = {(row["kernel"], row["shape"]["m"]): row for row in rows}
     assert winners.keys() >= {("vllm-moe", 1), ("vllm-linear", 4)}, server.run("daemon status")
     tried = [json.loads(config) for (config,) in server.sql("SELECT config FROM trials")]
     for own in (moe["launches"]["1"]["tiles"], first["block_gemm"]["tiles"]):
         assert own in map(tiles, tried)
-    assert all(row["default_us"] for row in winners.values())
+    assert {"BLOCK_SIZE_M": 16, "GROUP_SIZE_M": 1, "SPLIT_K": 1} in tried  # its own for int4
+    assert all(row["default_us"] for row in rows)
+    assert server.sql("SELECT detail FROM trials WHERE outcome != 'ok'") == []
     (stopped,) = server.json("daemon status")["servers"]
     assert (stopped["name"], stopped["waiting"], stopped["untimed"]) == ("qwen3_moe", 0, 0)
 
@@ -167,15 +175,21 @@ def test_the_second_start_runs_vllms_own_kernels_on_stored_configs(server):
         winner["config"] |= {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 32}
     (edited := server.home / "edited.json").write_text(json.dumps(exported))
     server.run("import --replace", edited)
-    second, _ = play(server, "run --", "short_experts", "block_gemm")
+    second, _ = play(server, "run --", "short_experts", "block_gemm", "int4_experts")
     served = [launch["tiles"] for launch in second["short_experts"]["launches"].values()]
     assert {*map(tuple, served), tuple(second["block_gemm"]["tiles"])} == {(32, 16, 32)}
     assert second["short_experts"]["error"] < 1e-4
     assert second["block_gemm"]["error"] < 1e-2
+    awq = second["int4_experts"]
+    assert awq["error"] < 4e-3
+    assert awq["answers"] == [[int4]]
+    assert [(tiles(each), each["has_zp"]) for each in awq["served"]] == [([32, 16, 32], True)] * 2
+    for served, audited in zip(awq["served"], awq["audited"], strict=True):
+        assert audited == {name: served[name] for name in audited}
 
 
 def tiles(config):
-    return [config[f"BLOCK_SIZE_{axis}"] for axis in "MNK"]
+    return [config.get(f"BLOCK_SIZE_{axis}") for axis in "MNK"]
 
 
 @pytest.mark.slow
@@ -192,18 +206,26 @@ def test_vllms_kernels_compile_without_a_gpu_and_vllm_reads_the_export(server, t
         moe, gemm = registry.find("vllm-moe"), registry.find("vllm-linear")
         layer = moe.shape(dict(m=64, experts=8, n=128, k=256, top_k=2, dtype="bf16"))
         projection = gemm.shape(dict(m=64, n=256, k=256, dtype="bf16"))
+        int4, mi300x = moe.shape(layer | dict(quant="int4_g64")), Target.parse("gfx942:304")
+        binaries = moe.compile(*moe.variants(int4), moe.default(int4, mi300x), mi300x, None)
+        assert [each.name for each in binaries] == ["fused_moe_kernel_gptq_awq"] * 2
         for target in map(Target.parse, ("sm_90:132", "gfx942:304")):
             for tunable, shape, launches in ((moe, layer, 2), (gemm, projection, 1)):
                 binaries = tunable.compile(shape, tunable.default(shape, target), target, None)
                 assert [each.matrix_unit for each in binaries] == [True] * launches, binaries
 
-        config = moe.default(layer, CPU).but(BLOCK_SIZE_N=32, GROUP_SIZE_M=8)
-        winner = Winner(Key.of(moe, layer, CPU), config, 1.0, 2.0, 0.0, "it won")
+        untuned = [int4 | dict(m=m) for m in (1, 16, 20, 256, 9000)]
+        stock = list(map(moe.incumbent, untuned))
+        configs = [moe.default(each, CPU).but(GROUP_SIZE_M=8) for each in (layer, int4)]
         with Store(Home.from_environment()) as store, store.database.write() as connection:
-            store.results.put(connection, [(winner, ["m"])])
+            for shape, config in zip((layer, int4), configs):
+                winner = Winner(Key.of(moe, shape, CPU), config, 1.0, 2.0, 0.0, "it won")
+                store.results.put(connection, [(winner, ["m"])])
         folder = os.environ["VLLM_TUNED_CONFIG_FOLDER"]
         subprocess.check_call([sys.executable, "-m", "tuner", "export", "--format=vllm", folder])
-        assert moe.incumbent(layer) == config
+        moe.launches()._vllm.get_moe_configs.cache_clear()
+        assert [moe.incumbent(layer), moe.incumbent(int4)] == configs
+        assert list(map(moe.incumbent, untuned)) == stock
     """
     done = server.python(code, TRITON_INTERPRET="0", VLLM_TUNED_CONFIG_FOLDER=str(tmp_path / "out"))
     assert "1 buckets measured" in done.stdout
@@ -332,6 +354,10 @@ def test_a_plan_for_vllm_has_only_the_kernels_that_take_configs(site, tmp_path):
     blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     rows = site.json(*plan(MIXTRAL | {"quantization_config": blocks}))
     assert {row["kernel"] for row in rows} == {"vllm-moe", "vllm-linear"}
+    rounded = {"quant_method": "auto-round", "bits": 4, "group_size": 64}
+    rows = site.json(*plan(MIXTRAL | {"quantization_config": rounded}))
+    found = {(row["kernel"], row["shape"]["quant"], row["served"]) for row in rows}
+    assert found == {("vllm-moe", "int4_g64", True)}
     dense = {name: value for name, value in MIXTRAL.items() if "expert" not in name}
     assert "--kernels" in site.refusal(*plan(dense | {"model_type": "llama"}))
     assert "--for goes with" in site.refusal("tune --for vllm linear m=1 n=8 k=8 dtype=fp16")
@@ -344,3 +370,17 @@ def test_no_step_of_the_block_gemm_may_span_two_scales():
     assert gemm.allows(config, shape, target)
     assert not gemm.allows(config.but(BLOCK_SIZE_K=256), shape, target)
     assert not gemm.allows(Config(block_m=64), shape, target)
+
+
+@pytest.mark.parametrize("target", ["gfx942:304", "gfx1100:96", "sm_80:108"])
+@pytest.mark.parametrize(("n", "m"), [(96, 1), (96, 4096), (768, 256), (768, 16384)])
+def test_no_step_of_the_int4_kernel_may_read_past_a_row(target, n, m):
+    moe, target = registry.find("vllm-moe"), Target.parse(target)
+    fields = {"m": m, "experts": 64, "n": n, "k": 2048, "top_k": 8, "dtype": "bf16"}
+    shape = moe.shape(fields | {"quant": "int4_g32"})
+    default, space = moe.default(shape, target), moe.space(shape, target)
+    assert default in space.starts and len(space.starts) > 2
+    assert all(moe.allows(config, shape, target) for config in space.starts)
+    assert max(space.axes["BLOCK_SIZE_K"]) == {96: 32, 768: 256}[n]
+    assert moe.allows(default.but(BLOCK_SIZE_K=64), shape, target) == (n == 768)
+    assert "SPLIT_K" in moe.problem(default.but(SPLIT_K=None), shape, target)

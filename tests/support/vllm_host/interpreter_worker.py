@@ -1,4 +1,5 @@
 import torch
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -17,6 +18,7 @@ class InterpreterWorker(CPUWorker):
     def init_device(self):
         super().init_device()
         init_workspace_manager(self.device)
+        get_tp_group().device = self.device  # where the loader of int4 experts puts them
 
     def wake_up(self):
         return is_held(Home.from_environment())

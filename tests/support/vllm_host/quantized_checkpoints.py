@@ -1,6 +1,7 @@
 """Tiny checkpoints in each format's layout on disk, and their dequantized twins in transformers."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,8 @@ MLA = {
     "num_key_value_heads": 2, "q_lora_rank": None, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 128, "v_head_dim": 128, "n_routed_experts": 2,
 }  # fmt: skip
+# Marlin takes no such width, so vLLM turns to its Triton kernel, as it does for any on ROCm.
+NARROW = {"hidden_size": 64, "num_attention_heads": 2, "num_experts": 2, "head_dim": 32}
 GPT_OSS = {
     "num_local_experts": 2, "intermediate_size": 96, "head_dim": 64, "sliding_window": 16,
     "layer_types": ["sliding_attention"], "max_position_embeddings": 131072,
@@ -55,7 +58,22 @@ def gptq(quant, n, k):
 
 
 def awq(quant, n, k):
-    codes, scales, zeros, weights = random_int4(quant, True, n, k)
+    return as_awq(*random_int4(quant, True, n, k))
+
+
+def rounded_awq(matrix, group):
+    """Each group's range, with 0 in it, is spread over the 16 codes."""
+    groups = matrix.unflatten(1, (-1, group))
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=1e-4).bfloat16().float()  # exact in fp16 too
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = ((groups / scales).round() + zeros).clamp(0, 15)
+    weights = ((codes - zeros) * scales).flatten(1)
+    assert (weights - matrix).norm() < 0.2 * matrix.norm()
+    return as_awq(codes.flatten(1), scales[..., 0].half(), zeros[..., 0], weights)
+
+
+def as_awq(codes, scales, zeros, weights):
     qweight, qzeros = words(codes.T, AWQ_COLUMNS), words(zeros.T, AWQ_COLUMNS)
     return weights, {"qweight": qweight, "scales": scales.T, "qzeros": qzeros}
 
@@ -116,6 +134,11 @@ FORMATS = {
         {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
         partial(awq, "int4_g128"),
     ),
+    "awq_experts": (
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+        | {"modules_to_not_convert": ["self_attn", "mlp.gate"]},
+        partial(awq, "int4_g32"),
+    ),
     "compressed": (
         _INT4(strategy="group", group_size=32, actorder="weight"),
         partial(compressed_int4, "int4_g32", False),
@@ -154,8 +177,11 @@ FORMATS = {
 
 def write(name, folder):
     """Returns the twin."""
+    if name == "pretrained":
+        return _write_pretrained(folder)
     torch.manual_seed(0)
     kinds = {"gpt_oss": ("gpt_oss", GPT_OSS), "fp8": ("qwen2", DENSE), "mla": ("deepseek_v3", MLA)}
+    kinds["awq_experts"] = ("qwen3_moe", NARROW | {"moe_intermediate_size": 32})
     kind, sizes = kinds.get("fp8" if "fp8" in name else name, ("qwen2_moe", QWEN))
     config = AutoConfig.for_model(kind, **SIZES | sizes)
     twin = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -165,19 +191,36 @@ def write(name, folder):
     if name == "gpt_oss":
         settings, tensors = {"quant_method": "mxfp4"}, _gpt_oss_tensors(state)
     else:
-        settings, quantize = FORMATS[name]
-        tensors = _tensors_by_projection(state, quantize, has_packed_head="quant_algo" in settings)
+        settings, draw = FORMATS[name]
+        tensors = _tensors_by_projection(state, lambda matrix: draw(*matrix.shape), settings)
+    return _save(twin, tensors, settings, folder)
+
+
+def _write_pretrained(folder):
+    """The first tokens of TUNER_TEST_MODEL, and its first layers if TUNER_TEST_LAYERS says so."""
+    layers = os.environ.get("TUNER_TEST_LAYERS")
+    twin = AutoModelForCausalLM.from_pretrained(
+        os.environ["TUNER_TEST_MODEL"], dtype=torch.float32, attn_implementation="eager",
+        **({"num_hidden_layers": int(layers)} if layers else {}),
+    ).eval()  # fmt: skip
+    twin.resize_token_embeddings(SIZES["vocab_size"])
+    settings = FORMATS["awq"][0] | {"group_size": 64}
+    tensors = _tensors_by_projection(twin.state_dict(), partial(rounded_awq, group=64), settings)
+    return _save(twin, tensors, settings, folder)
+
+
+def _save(twin, tensors, settings, folder):
     tensors = {key: value.contiguous().clone() for key, value in tensors.items()}
     save_file(tensors, Path(folder, "model.safetensors"))
-    described = config.to_dict() | {"architectures": [type(twin).__name__]}
+    described = twin.config.to_dict() | {"architectures": [type(twin).__name__]}
     Path(folder, "config.json").write_text(
         json.dumps(described | {"quantization_config": settings})
     )
     return twin
 
 
-def _tensors_by_projection(state, quantize, has_packed_head):
-    matrices, tensors = {}, {}
+def _tensors_by_projection(state, quantize, settings):
+    matrices, tensors, has_packed_head = {}, {}, "quant_algo" in settings
     for key, value in state.items():
         module, _, last = key.rpartition(".")
         if module.endswith(".experts"):
@@ -185,6 +228,8 @@ def _tensors_by_projection(state, quantize, has_packed_head):
             for expert, both in enumerate(value):
                 for part, matrix in zip(parts, both.chunk(len(parts)), strict=True):
                     matrices[f"{module}.{expert}.{part}"] = matrix
+        elif any(part in module for part in settings.get("modules_to_not_convert", ())):
+            tensors[key] = value.bfloat16()
         elif key.endswith(("_proj.weight", "_mqa.weight")) or (
             has_packed_head and module == "lm_head"
         ):
@@ -192,7 +237,7 @@ def _tensors_by_projection(state, quantize, has_packed_head):
         else:
             tensors[key] = value.bfloat16()
     for module, matrix in matrices.items():
-        weights, stored = quantize(*matrix.shape)
+        weights, stored = quantize(matrix)
         matrix.copy_(weights)
         tensors |= {f"{module}.{name}": value for name, value in stored.items()}
     return tensors

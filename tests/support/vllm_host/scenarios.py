@@ -138,6 +138,41 @@ def short_experts():
     return experts([[7]]) | {"launches": launches, "mode": os.environ.get("TUNER_MODE")}
 
 
+def int4_experts():
+    """On vLLM's own kernel. Also tells what `--tune` would tune, and how a token is launched."""
+    import quantized_scenarios as quantized
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel_gptq_awq as kernel
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from tuner.core.target import CPU
+    from tuner.integrations.vllm import layers
+    from tuner.integrations.vllm.tunables import VLLM_MOE
+
+    def foretold(worker):
+        return [key.bucket for key in layers.own_keys(layers.layers_of(worker), CPU)]
+
+    def last_launches():
+        """With all that a binary depends on."""
+        return [
+            {name: value for name, value in kwargs.items() if isinstance(value, int)}
+            | {"arguments": [str(getattr(each, "dtype", each)) for each in args]}
+            for args, kwargs in watched.call_args_list[-2:]
+        ]
+
+    with (
+        patch.object(kernel, "run", wraps=kernel.run) as watched,
+        patch.object(quantized, "PROMPTS", [[7]]),
+        patch.dict(quantized.OPTIONS, max_num_batched_tokens=1),
+        patch.object(current_platform, "get_device_capability", lambda *_: DeviceCapability(9, 4)),
+    ):
+        found = quantized.serve("awq_experts", ask=foretold) | {"served": last_launches()}
+        ((shape,),), first = found["answers"], found["served"][0]
+        config = {name: first[name] for name in first if "SIZE" in name or "SPLIT" in name}
+        VLLM_MOE.run(VLLM_MOE.inputs(*VLLM_MOE.variants(shape), "cpu"), config)
+        return found | {"audited": last_launches()}
+
+
 def windowed():
     """A head size that vLLM has no backend for, with a window and a cap on the scores."""
     sizes = {"num_key_value_heads": 1, "head_dim": 24, "sliding_window": 16}

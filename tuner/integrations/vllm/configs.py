@@ -19,10 +19,24 @@ from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.integrations.engines.winners import own_winner
 from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE, VllmKernel
-from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, UNQUANTIZED
+from tuner.kernels.quant.scheme import (
+    BLOCK,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    INT4_GROUPS,
+    UNQUANTIZED,
+    QuantScheme,
+)
 from tuner.kernels.runtime.tensors import dtype_name
 
 Fields = dict[str, Any]
+
+# Experts on vLLM's Triton kernels. In 0.24 the int4 methods call `fused_experts` themselves.
+EXPERTS = (
+    "TritonExperts", "TritonWNA16Experts", "MoeWNA16Method", "CompressedTensorsWNA16MoEMethod",
+)  # fmt: skip
+_DOWN_WEIGHTS = ("w2_weight", "w2_qweight", "w2_weight_packed")
 
 
 class _Override(threading.local):
@@ -33,27 +47,34 @@ _override = _Override()
 
 
 def serve_modular_moe(module: Any) -> None:
-    experts, apply = module.TritonExperts, module.TritonExperts.apply
-    names = list(inspect.signature(apply).parameters)
+    classes = module.TritonExperts, module.TritonWNA16Experts
 
     def fields(given: Mapping[str, Any]) -> Fields | None:
         layer = given["self"]
         # Its subclasses emulate other formats, and LoRA launches with the same config.
-        is_plain = type(layer) is experts or hasattr(layer, "contest")
+        is_plain = type(layer) in classes or hasattr(layer, "contest")
         if not is_plain or layer.moe_config.is_lora_enabled:
             return None
-        quantized = layer.block_shape, layer.per_act_token_quant
-        return _moe_fields(given, given["activation"].value, given["output"].dtype, *quantized)
+        dtype = given["output"].dtype
+        scheme = _scheme_in(layer.quant_config, given["w2"], dtype)
+        return _moe_fields(given, given["activation"].value, dtype, scheme)
 
     module.try_get_optimal_moe_config = _overridable(module.try_get_optimal_moe_config, dict)
-    experts.apply = _served(apply, names, VLLM_MOE, fields, "w1")
+    for experts in classes:
+        names = list(inspect.signature(experts.apply).parameters)
+        experts.apply = _served(experts.apply, names, VLLM_MOE, fields, "w1")
 
 
 def serve_functional_moe(module: Any) -> None:
     def fields(given: Mapping[str, Any]) -> Fields | None:
-        quantized = given.get("block_shape"), given.get("per_channel_quant", False)
-        activation = given.get("activation", "silu")
-        return _moe_fields(given, activation, given["hidden_states"].dtype, *quantized)
+        w2, dtype, block = given["w2"], given["hidden_states"].dtype, given.get("block_shape")
+        flags = (given.get(name, False) for name in ("per_channel_quant", "use_int4_w4a16"))
+        if (scheme := _scheme(w2, dtype, block, *flags)) and scheme.is_packed:
+            pairs = given["topk_ids"].numel()
+            # That kernel would read the config too, and has other rules for its tiles.
+            if module.should_moe_wna16_use_cuda(pairs, given["block_shape"][1], len(w2), 4):
+                return None
+        return _moe_fields(given, given.get("activation", "silu"), dtype, scheme)
 
     names = list(inspect.signature(module.fused_experts_impl).parameters)
     module.try_get_optimal_moe_config = _overridable(module.try_get_optimal_moe_config, dict)
@@ -81,33 +102,43 @@ def serve_block_gemm(module: Any) -> None:
 
 def moe_shape(experts: Any, layer: Any, rows: int) -> Shape | None:
     """What a call of this layer will look up."""
-    given = {"w2": layer.w2_weight, "topk_ids": SimpleNamespace(shape=(rows, layer.top_k))}
-    quantized = experts.block_shape, experts.per_act_token_quant
-    fields = _moe_fields(given, layer.activation.value, layer.moe_config.in_dtype, *quantized)
+    w2 = next(getattr(layer, name) for name in _DOWN_WEIGHTS if hasattr(layer, name))
+    given = {"w2": w2, "topk_ids": SimpleNamespace(shape=(rows, layer.top_k))}
+    is_method, dtype = experts is layer.quant_method, layer.moe_config.in_dtype
+    quant_config = experts.get_fused_moe_quant_config(layer) if is_method else experts.quant_config
+    fields = _moe_fields(given, layer.activation.value, dtype, _scheme_in(quant_config, w2, dtype))
     with suppress(BadInput):
         return VLLM_MOE.shape(fields) if fields and not layer.moe_config.is_lora_enabled else None
     return None
 
 
 def _moe_fields(
-    given: Mapping[str, Any], activation: str, dtype: Any, block: Any, by_channel: bool
+    given: Mapping[str, Any], activation: str, dtype: Any, scheme: QuantScheme | None
 ) -> Fields | None:
     from vllm.model_executor.layers.fused_moe import get_config
 
     w2, (m, top_k) = given["w2"], given["topk_ids"].shape
-    if get_config():  # the program has a config of its own in force
-        return None
-    if w2.dtype == dtype and block is None:
-        scheme = UNQUANTIZED
-    elif _is_fp8(w2) and block is None:
-        scheme = FP8_CHANNEL if by_channel else FP8_TENSOR
-    elif _is_fp8(w2) and list(block) == [BLOCK, BLOCK]:
-        scheme = FP8_BLOCK
-    else:
+    if scheme is None or get_config():  # the program may have a config of its own in force
         return None
     experts, k, n = w2.shape
+    n *= 2 if scheme.is_packed else 1
     sizes = {"m": m, "experts": experts, "n": n, "k": k, "top_k": top_k}
     return {**sizes, "dtype": dtype, "quant": scheme.name, "activation": activation}
+
+
+def _scheme_in(quant_config: Any, w2: Any, dtype: Any) -> QuantScheme | None:
+    flags = quant_config.per_act_token_quant, quant_config.use_int4_w4a16
+    return _scheme(w2, dtype, quant_config.block_shape, *flags)
+
+
+def _scheme(w2: Any, dtype: Any, block: Any, by_channel: bool, is_int4: bool) -> QuantScheme | None:
+    if is_int4:
+        return INT4_GROUPS.get(block[1]) if block else None
+    if block is not None:
+        return FP8_BLOCK if _is_fp8(w2) and list(block) == [BLOCK, BLOCK] else None
+    if _is_fp8(w2):
+        return FP8_CHANNEL if by_channel else FP8_TENSOR
+    return UNQUANTIZED if w2.dtype == dtype else None
 
 
 def _is_fp8(tensor: Any) -> bool:

@@ -20,12 +20,12 @@ from tuner.kernels.runtime.tensors import torch_dtype
 _vllm = import_quietly("vllm.model_executor.layers.quantization.utils.fp8_utils")
 _TILES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
 
-KERNEL = _vllm._w8a8_triton_block_scaled_mm
+KERNELS = (_vllm._w8a8_triton_block_scaled_mm,)
 
 
 def own_choice(shape: Shape) -> dict[str, Any]:
     """vLLM's rule stands inside its launcher, so the launch is watched instead of made."""
-    with patch.object(KERNEL, "run") as launch:
+    with patch.object(KERNELS[0], "run") as launch:
         _multiply(placeholders(shape, CPU))
     given = launch.call_args.kwargs
     options = {name for name in given if name.islower()} - {"grid", "warmup"}

@@ -78,7 +78,7 @@ def own_keys(layers: list[Found], target: Target, *, contested: bool = False) ->
         counts = each.limits.token_counts()
         if contested and (contest := _contest_of(each)) and contest.is_triton and experts:
             counts = [rows for rows in counts if not contest.is_ours(rows)]
-        elif contested or type(experts).__name__ != "TritonExperts":
+        elif contested or type(experts).__name__ not in configs.EXPERTS:
             continue
         for rows in counts:
             if shape := configs.moe_shape(experts, each.module, rows):

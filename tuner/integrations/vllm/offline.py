@@ -61,7 +61,7 @@ def compile_launches(
     compile_for(target)
     binaries = []
     for kernel, args, kwargs in launches:
-        if kernel is module.KERNEL:
+        if any(kernel is own for own in module.KERNELS):
             compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
             build_launcher(compiled, target)
             binaries.append(offline.binary_of(compiled))

@@ -11,9 +11,10 @@ from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.core.tunable import Binary, Cost, Tunable
 from tuner.devices.installed import package_folder
+from tuner.integrations.vllm import int4_space
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
 from tuner.kernels.moe.tunable import TUNABLE as MOE
-from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, QUANT, scheme_of, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, INT4_GROUPS, QUANT, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
@@ -72,7 +73,7 @@ class VllmKernel(Tunable):
     def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
         if any(type(config.get(name)) is not int or config[name] < 1 for name in _BLOCKS):
             return f"the config needs {', '.join(_BLOCKS)}"
-        if scheme_of(shape).is_quantized and target.chip.fp8 == "none":
+        if scheme_of(shape).quantizes_activations and target.chip.fp8 == "none":
             return f"{target.arch} cannot multiply fp8"
         return None
 
@@ -115,19 +116,40 @@ def _fits(config: Config, shape: Shape, target: Target) -> bool:
 
 
 class VllmMoe(VllmKernel):
+    """`fused_moe_kernel`, or for int4 `fused_moe_kernel_gptq_awq`."""
+
     name = "vllm-moe"
     fields = MOE.fields
     files = ("fused_moe/fused_moe.py",)
 
     def complete(self, shape: dict[str, Any]) -> None:
         MOE.complete(shape)
-        if scheme_of(shape).is_packed:
+        if scheme_of(shape).is_packed and scheme_of(shape) not in INT4_GROUPS.values():
             raise BadInput(f"{self.name} does not tune vLLM's kernel for {shape['quant']}")
         # A rank's share of the experts may be fewer than a token has, and vLLM takes no other ids.
         shape["top_k"] = min(shape["top_k"], shape["experts"])
 
     def rows(self, shape: Shape) -> int:
         return max(int(shape["m"] * shape["top_k"] // shape["experts"]), 1)
+
+    def default(self, shape: Shape, target: Target) -> Config:
+        if scheme_of(shape).is_packed:
+            return next(int4_space.starts(shape, self.rows(shape), target))
+        return super().default(shape, target)
+
+    def space(self, shape: Shape, target: Target) -> Space:
+        space = super().space(shape, target)
+        if scheme_of(shape).is_packed:
+            return int4_space.narrowed(space, shape, self.rows(shape), target)
+        return space
+
+    def problem(self, config: Config, shape: Shape, target: Target) -> str | None:
+        if scheme_of(shape).is_packed:
+            return int4_space.problem(config, shape)
+        return super().problem(config, shape, target)
+
+    def variants(self, shape: Shape) -> Sequence[Shape]:
+        return MOE.variants(shape)
 
     def launches(self) -> Any:
         from tuner.integrations.vllm import launch_moe
@@ -139,19 +161,22 @@ class VllmMoe(VllmKernel):
 
     def tolerance(self, shape: Shape) -> float:
         """vLLM rounds after each GEMM, the activation and the sum, and again in fp8 in between."""
+        if scheme_of(shape).is_packed:  # each weight is rounded too
+            return {"bf16": 1.2e-2, "fp16": 2e-3}[shape["dtype"]]
         if scheme_of(shape).is_quantized:
             return 1e-1
         return {"bf16": 1e-2, "fp16": 2e-3, "fp32": 5e-3}[shape["dtype"]]  # fp32 is TF32 there
 
     def inputs(self, shape: Shape, device: str) -> Any:
-        return MOE.inputs(shape, device)
+        return self.input_sets(shape, device, 1)[0]
 
     def input_sets(self, shape: Shape, device: str, count: int) -> list[Any]:
-        self.launches()  # importing vLLM can outlast a trial's time limit, and this step's is long
-        return MOE.input_sets(shape, device, count)
+        # Importing vLLM can outlast a trial's time limit, and this step's is long.
+        sets: list[Any] = self.launches().input_sets(shape, device, count)
+        return sets
 
     def reference(self, inputs: Any) -> Any:
-        return MOE.reference(inputs)
+        return MOE.reference(self.launches().as_tuners(inputs))
 
 
 class VllmLinear(VllmKernel):

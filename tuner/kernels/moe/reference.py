@@ -1,5 +1,6 @@
 """`fused_moe` in plain torch, and inputs to tune it on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -80,19 +81,21 @@ def inputs(shape: Shape, device: str) -> dict[str, Any]:
     return input_sets(shape, device, 1)[0]
 
 
-def input_sets(shape: Shape, device: str, count: int) -> list[dict[str, Any]]:
-    """Sets that differ in their tokens and routing.
+def input_sets(
+    shape: Shape, device: str, count: int, draw: Callable[..., dict[str, Any]] = random_inputs
+) -> list[dict[str, Any]]:
+    """Sets that differ in their tokens and routing. `draw` makes one stack of weights.
 
     They share their weights if routing alone keeps those cold: that is, if there are more experts
     than all sets together would need.
     """
-    shared = _weights(shape, device)
+    shared = _weights(shape, device, draw)
     touched = min(shape["experts"], shape["m"] * shape["top_k"])
     sets_for_each = max(shape["experts"] // touched, 1)
     sets = []
     for index in range(count):
         if index and index % sets_for_each == 0 and not _overflows_caches(shared):
-            shared = _weights(shape, device)
+            shared = _weights(shape, device, draw)
         sets.append({**_routed_tokens(shape, device), **shared, "activation": shape["activation"]})
     return sets
 
@@ -101,14 +104,12 @@ def _overflows_caches(weights: dict[str, Any]) -> bool:
     return sum(tensor.nbytes for tensor in weights.values()) >= 2**29
 
 
-def _weights(shape: Shape, device: str) -> dict[str, Any]:
+def _weights(shape: Shape, device: str, draw: Callable[..., dict[str, Any]]) -> dict[str, Any]:
     experts, n, k = shape["experts"], shape["n"], shape["k"]
     scheme, parts = stored_scheme(shape), ACTIVATIONS[shape["activation"]].parts
     weights: dict[str, Any] = {}
     for name, rows, columns in (("w1", parts * n, k), ("w2", k, n)):
-        weights |= random_inputs(
-            scheme, name, shape["dtype"], experts, rows, columns, device=device
-        )
+        weights |= draw(scheme, name, shape["dtype"], experts, rows, columns, device=device)
         if not scheme.is_quantized:
             weights[name] = UNQUANTIZED_EXPERTS.tensor(weights[name])
     return weights

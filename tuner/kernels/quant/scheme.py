@@ -182,7 +182,7 @@ class PackedScheme(QuantScheme):
     def packing(
         self, rows: int, k: int, scales: str, target: Target, has_zeros: bool = False
     ) -> "Packing":
-        scheme = _SINGLE_GROUPS.get(k, self) if self.group is None else self
+        scheme = INT4_GROUPS.get(k, self) if self.group is None else self
         return Packing(scheme, rows, k, self.scales or scales, has_zeros, self.order(target))
 
     def operands(self, name: str, dtype: str, target: Target, *shape: int) -> dict[str, Operand]:
@@ -260,8 +260,8 @@ UNQUANTIZED = QuantScheme("none")
 FP8_TENSOR = Fp8Scheme("fp8_tensor", ("fp8", "fp8_w8a8", "tensor"))
 FP8_CHANNEL = Fp8Scheme("fp8_channel", ("channel",), per_channel=True)
 FP8_BLOCK = Fp8Scheme("fp8_block", ("block", "block_fp8"), block=BLOCK)
-_SINGLE_GROUPS = {k: PackedScheme(f"int4_g{k}", group=k) for k in (32, 64, 128)}
-INT4_SCHEMES = (*_SINGLE_GROUPS.values(), PackedScheme("int4_channel", per_channel=True))
+INT4_GROUPS = {k: PackedScheme(f"int4_g{k}", group=k) for k in (32, 64, 128)}
+INT4_SCHEMES = (*INT4_GROUPS.values(), PackedScheme("int4_channel", per_channel=True))
 MXFP4 = PackedScheme("mxfp4", codes="e2m1", group=32, scales="u8")
 NVFP4 = PackedScheme("nvfp4", codes="e2m1", group=16, scales="fp8")
 SCHEMES = {
@@ -321,7 +321,7 @@ def complete_quant(shape: dict[str, Any], *depths: str) -> None:
         if not scheme.is_quantized:
             shape["quant"] = FP8_TENSOR.name
     if scheme.is_packed and scheme.per_channel and len(set(lengths.values())) == 1:
-        shape["quant"] = _SINGLE_GROUPS.get(shape[depths[0]], scheme).name  # as calls will say
+        shape["quant"] = INT4_GROUPS.get(shape[depths[0]], scheme).name  # as calls will say
 
 
 def packing_of(call: Call, name: str) -> Packing | None:
