@@ -1,6 +1,9 @@
 """Serves the named checkpoints in the real vLLM, and prints what was found as a line of JSON.
 
 On a GPU it runs under vLLM's defaults: torch.compile and CUDA graphs.
+
+`pretrained` is run by hand: it quantizes the model that TUNER_TEST_MODEL names, whole or its first
+TUNER_TEST_LAYERS. The environment is that of `start` in test_quantized.py.
 """
 
 import json
