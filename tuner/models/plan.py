@@ -49,7 +49,7 @@ class Launch(NamedTuple):
 
     def on(self, targets: Collection[Target]) -> "Launch":
         """Without its problem, if a server on one of these sends it to tuner unasked."""
-        unasked = (name for each in targets for name in _SERVED_UNASKED.get(each.vendor, ()))
+        unasked = {name for each in targets for name in _SERVED_UNASKED.get(each.vendor, ())}
         is_optional = self.problem == UNLESS_FORCED.get(self.tunable.name)
         is_served = is_optional and self.shape.get("quant") in unasked
         return self._replace(problem=None) if is_served else self
