@@ -18,7 +18,7 @@ def test_the_tests_know_every_scheme():
     assert {quant for quant, _ in FORMATS} == set(PACKED)
 
 
-@pytest.mark.parametrize("arch", ["sm_90:1", "gfx950:1"])
+@pytest.mark.parametrize("arch", ["sm_90:1", "sm_80:1", "gfx950:1"])
 @pytest.mark.parametrize(("quant", "has_zeros"), FORMATS)
 def test_packing_loses_nothing(quant, has_zeros, arch, monkeypatch):
     monkeypatch.setattr(api, "target_of", lambda _: Target.parse(arch))

@@ -85,11 +85,11 @@ def pack_weights(
     data = torch.zeros(*leading, packing.words, dtype=torch.int32, device=codes.device)
     if codes.numel():
         shift = _normalizing_shift(scales)
-        header, word_bytes, own_scales, own_zeros = sections(data, packing)
+        header, words, own_scales, own_zeros = sections(data, packing)
         header.copy_(factor * _power_of_two(-shift))
         for first in range(0, rows, step := cdiv(rows, _PIECES)):
             piece = slice(first, first + step)
-            _interleave(codes[..., piece, :], word_bytes[..., piece, :, :, :], packing.order)
+            _interleave(codes[..., piece, :], words[..., piece, :, :], packing)
             shifted = _shifted(scales[..., piece, :], shift[..., None, None])
             _fill_words(shifted, own_scales[..., piece, :, :])
             if zeros is not None:
@@ -98,7 +98,7 @@ def pack_weights(
 
 
 def sections(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the factor and the weights' bytes [..., n, slabs, 4, 4].
+    """Views of the factor and the weights' words [..., n, slabs, 4].
 
     Then of the scales and the zeros, [..., n, words, groups in a word].
     """
@@ -113,7 +113,7 @@ def sections(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor, Te
 
     return (
         header.view(torch.float32)[..., 0],
-        words.view(*leading, packing.slabs, packing.rows, 4, 4).transpose(-3, -4),
+        words.view(torch.int32).view(*leading, packing.slabs, packing.rows, 4).transpose(-2, -3),
         by_rows(scales, packing.scales),
         by_rows(zeros, "u8"),
     )
@@ -125,18 +125,24 @@ def _fill_words(values: Tensor, words: Tensor) -> None:
         words[..., : column.shape[-1], place] = column
 
 
-def _interleave(codes: Tensor, word_bytes: Tensor, order: str) -> None:
-    """A byte of `codes` is a pair of weights. Its nibbles go to the two halves of a word."""
+def _interleave(codes: Tensor, words: Tensor, packing: Packing) -> None:
+    """A byte of `codes` is a pair of weights. Its bits go to their places in `words`, all zero."""
     if spare := -codes.shape[-1] % (SLAB // 2):
         codes = functional.pad(codes, (0, spare))
-    pairs = codes.unflatten(-1, (-1, 4, 4))
-    if order == "bytes":
-        word_bytes.copy_(pairs)
-        return
-    pairs = pairs.mT if order == "strided" else pairs
-    first, second = pairs[..., 0::2], pairs[..., 1::2]
-    word_bytes[..., :2] = first & 0x0F | second << 4
-    word_bytes[..., 2:] = first >> 4 | second & 0xF0
+    pairs = (
+        codes.unflatten(-1, (-1, 4 // packing.run, 4, packing.run)).transpose(-2, -3).flatten(-2)
+    )
+    for pair, table in zip(
+        pairs.unbind(-1), _placed_bytes(packing.bits, codes.device), strict=True
+    ):
+        words |= table.index_select(0, pair.int().flatten()).view(pair.shape)
+
+
+def _placed_bytes(bits: list[list[int]], device: torch.device) -> Tensor:
+    """For each pair of a word and each byte, the word that holds just that."""
+    values, places = (torch.tensor(each, dtype=torch.int32) for each in (range(256), bits))
+    is_set = values[:, None] >> values[:8] & 1
+    return (is_set << places[:, None]).sum(-1).to(device, torch.int32)
 
 
 def _normalizing_shift(scales: Tensor) -> Tensor:

@@ -48,17 +48,21 @@ def dequantize(values: Tensor, scales: Tensor, rows_per_block: int = BLOCK) -> T
 def unpack(data: Tensor, text: str) -> Tensor:
     """One packed matrix, in float32."""
     packing = Packing.parse(text)
-    factor, word_bytes, scales, zeros = sections(data, packing)
+    factor, words, scales, zeros = sections(data, packing)
     weights = torch.empty(packing.rows, packing.k, dtype=torch.float32, device=data.device)
     magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=data.device)
     step = max(_UNPACKED_AT_ONCE // max(packing.k, 1), 1)
     for first in range(0, packing.rows if packing.k else 0, step):
         rows = slice(first, first + step)
-        nibbles = torch.stack([word_bytes[rows] & 15, word_bytes[rows] >> 4], -1)
-        pairs = nibbles  # [rows, slabs, word, pair, 2]
-        if packing.order != "bytes":
-            pairs = nibbles.flatten(-2).unflatten(-1, (2, 4)).mT
-        codes = (pairs.transpose(2, 3) if packing.order == "strided" else pairs).flatten(1)
+        nibbles = [
+            sum(
+                (words[rows] >> bit & 1) << place for place, bit in enumerate(bits[half : half + 4])
+            )
+            for bits in packing.bits
+            for half in (0, 4)
+        ]
+        runs = torch.stack(nibbles, -1).unflatten(-1, (-1, 2 * packing.run))  # of each word
+        codes = runs.transpose(2, 3).flatten(1)
         codes = codes[:, : packing.k].unflatten(1, (packing.groups, -1)).int()
         if packing.scheme.codes == "e2m1":
             values = magnitudes[codes & 7] * (1 - codes // 8 * 2)

@@ -28,6 +28,11 @@ MIN_AMAX = 1e-10  # keeps the scale of a row of zeros finite
 
 SLAB = 32  # packed weights of one row that lie together, in four words
 HEADER = 16  # words before a packed matrix, which keep it aligned
+# Where a word holds an even weight of each pair, from the code's lowest bit on. The odd weight's
+# lie 16 further round. e2m1's take one rotation to their places in a bf16, but for one bit.
+INT4_BITS = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))
+E2M1_BITS = ((6, 7, 8, 15), (0, 1, 2, 9), (10, 11, 12, 19), (4, 5, 14, 13))
+_RUNS = {"strided": 1, "twos": 2, "consecutive": 4, "bytes": 4}
 TOP_EXPONENT = 11  # of a packed matrix's scales, so that 16 times the largest fits fp16
 
 
@@ -177,7 +182,7 @@ class PackedScheme(QuantScheme):
         """Of the weights in a slab: see `Packing`."""
         if self.scales == "u8" and target.arch.startswith("gfx95"):
             return "bytes"
-        return "strided" if target.chip.matrix == "wgmma" else "consecutive"
+        return {"wgmma": "strided", "mma": "twos"}.get(target.chip.matrix, "consecutive")
 
     def packing(
         self, rows: int, k: int, scales: str, target: Target, has_zeros: bool = False
@@ -204,10 +209,9 @@ class Packing(NamedTuple):
             are multiplied by a power of two that the factor takes back: see TOP_EXPONENT
     zeros   likewise in bytes, if it has them
 
-    A word holds four pairs of neighbouring weights: pair i in bits 4i and 16 + 4i on, so that one
-    shift and one mask isolate both. They are the pairs that one thread multiplies. By `order`,
-    those are "consecutive", or for wgmma every fourth of the slab: "strided". Where the chip itself
-    converts mxfp4, the "bytes" stay as a checkpoint has them.
+    A word holds four pairs of neighbouring weights, so that a shift and a mask isolate both: see
+    `bits`. They are the pairs that one thread multiplies, so `order` follows the matrix unit: see
+    `run`. Where the chip itself converts mxfp4, the "bytes" stay as a checkpoint has them.
     """
 
     scheme: PackedScheme
@@ -228,13 +232,24 @@ class Packing(NamedTuple):
             name, rows, k, scales, *flags = text.split()
             scheme, sizes = SCHEMES[name], (int(rows), int(k))
             if isinstance(scheme, PackedScheme) and scales in DTYPES and min(sizes) >= 0:
-                order = next(
-                    (each for each in ("strided", "bytes") if each in flags), "consecutive"
-                )
+                order = next((each for each in _RUNS if each in flags), "consecutive")
                 return Packing(scheme, *sizes, scales, "zeros" in flags, order)
         except (KeyError, ValueError):
             pass
         raise BadInput(f"{quoted(text)} does not describe weights from pack_weights")
+
+    @property
+    def run(self) -> int:
+        """The four words of a slab take its pairs in turn, this many at a time."""
+        return _RUNS[self.order]
+
+    @property
+    def bits(self) -> list[list[int]]:
+        """For each pair of a word, where it holds the eight bits of a checkpoint's byte."""
+        if self.order == "bytes":
+            return [list(range(first, first + 8)) for first in range(0, 32, 8)]
+        evens = E2M1_BITS if self.scheme.codes == "e2m1" else INT4_BITS
+        return [[*even, *((bit + 16) % 32 for bit in even)] for even in evens]
 
     @property
     def slabs(self) -> int:

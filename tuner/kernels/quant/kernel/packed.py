@@ -39,7 +39,8 @@ class PackedConstants(NamedTuple):
     GROUP: int
     SCALES: str
     ZEROS: bool
-    ORDER: str
+    RUN: int
+    BYTES: bool
     VENDOR: str
     BF16_MATH: bool
     ROUNDS_TO_BF16: bool
@@ -58,7 +59,8 @@ def packed_constants(packing: Packing, tile: PackedTile, target: Target) -> Pack
         GROUP=scheme.group or _WHOLE_ROW,
         SCALES=packing.scales,
         ZEROS=packing.has_zeros,
-        ORDER=packing.order,
+        RUN=packing.run,
+        BYTES=packing.order == "bytes",
         VENDOR=target.vendor,
         BF16_MATH=target.vendor == "nvidia",
         ROUNDS_TO_BF16=target.arch.startswith("gfx95"),

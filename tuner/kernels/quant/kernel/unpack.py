@@ -46,61 +46,59 @@ def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
 def _pair_index(C: tl.constexpr):
     """Of each pair, within its word."""
     index = tl.arange(0, 4).to(tl.uint32)
-    if C.PACKED.ORDER == "strided":
-        return index[None, None, :, None]
-    else:
-        return index[None, None, None, :]
+    major, minor = index[None, None, :, None], index[None, None, None, :]
+    return major // C.PACKED.RUN * C.PACKED.RUN + minor % C.PACKED.RUN
 
 
 @triton.jit
-def _moved(words, pair, BIT: tl.constexpr, ODD_BIT: tl.constexpr):
-    """Shifted so that this pair lies at BIT, or if it is odd at ODD_BIT."""
-    start, end = 4 * pair, BIT + pair % 2 * (ODD_BIT - BIT)
-    middle = tl.maximum(start, end)
-    return words << (middle - start) >> (middle - end)
-
-
-@triton.jit
-def _spread(words, BIT: tl.constexpr, ODD_BIT: tl.constexpr, C: tl.constexpr):
-    """Words [slabs, rows, 4] to a copy for each pair, which lies at BIT or ODD_BIT of each half."""
-    if C.PACKED.ORDER == "bytes":  # off the chip that they were packed for
-        byte = words[:, :, :, None] >> 8 * _pair_index(C)
-        pairs = byte & 0x0F | (byte & 0xF0) << 12
-        return pairs << (BIT + _pair_index(C) % 2 * (ODD_BIT - BIT))
-    elif C.SWAP:  # a broadcast takes any layout
-        words = tl.expand_dims(words, 2 if C.PACKED.ORDER == "strided" else 3)
-        return _moved(words, _pair_index(C), BIT, ODD_BIT)
+def _copies(words, C: tl.constexpr):
+    """Words [slabs, rows, 4], once for each of their pairs."""
+    RUN: tl.constexpr = C.PACKED.RUN
+    if C.SWAP:  # a broadcast takes any layout
+        copies = words[:, :, None, :, None].broadcast_to(
+            words.shape[0], words.shape[1], 4 // RUN, 4, RUN
+        )
     else:  # a join keeps that of the load
-        evens = tl.join(words << BIT, words >> (8 - BIT))
-        odds = tl.join(words >> (4 - ODD_BIT), words >> (12 - ODD_BIT))
-        pairs = tl.join(evens, odds).reshape(words.shape[0], words.shape[1], 4, 4)
-        return pairs.permute(0, 1, 3, 2) if C.PACKED.ORDER == "strided" else pairs
+        twice = tl.join(words, words)
+        copies = tl.join(twice, twice).reshape(words.shape[0], words.shape[1], 4, 4 // RUN, RUN)
+        copies = copies.permute(0, 1, 3, 2, 4)
+    return copies.reshape(words.shape[0], words.shape[1], 4, 4)
 
 
 @triton.jit
-def _nibbles(words, C: tl.constexpr):
-    """The codes alone, and how far up they lie: odd pairs stay at bit 4, which saves shifts."""
-    bit = _pair_index(C) % 2 * 4
-    return _spread(words, 0, 4, C) & (0x000F000F << bit), bit
+def _spread(words, bit, C: tl.constexpr):
+    """Each pair of int4 codes, shifted to `bit` of either half."""
+    start = 4 * _pair_index(C)
+    middle = tl.maximum(start, bit)
+    return _copies(words, C) << (middle - start) >> (middle - bit)
 
 
 @triton.jit
 def _e2m1_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
     """A code goes into the sign, the lowest exponent bits and the first mantissa bit."""
-    codes, bit = _nibbles(words, C)
+    words, pair = _copies(words, C), _pair_index(C)
+    if C.PACKED.BYTES:  # off the chip that they were packed for
+        codes = words >> 8 * pair & 0x0F | (words >> 8 * pair & 0xF0) << 12
+        pairs = (codes << 12 | codes << 6) & 0x81C081C0
+    else:  # see E2M1_BITS
+        left = tl.where(pair < 2, 6 * pair, 80 - 26 * pair)  # 0, 6, 28 and 2
+        turned = words << left | tl.where(pair == 2, words >> 4, 0)
+        pairs = tl.where(
+            pair < 3, turned & 0x81C081C0, turned & 0x80C080C0 | words >> 6 & 0x01000100
+        )
     if dtype == tl.bfloat16:
-        return _masked(codes << (12 - bit) | codes << (6 - bit), 0x81C081C0, 0, C)
+        return _opaque(pairs) if C.PACKED.VENDOR == "amd" else pairs
     else:
-        return _masked(codes << (12 - bit) | codes << (9 - bit), 0x8E008E00, 0, C)
+        return _masked(pairs | pairs << 3, 0x8E008E00, 0, C)
 
 
 @triton.jit
 def _offset_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
     """An int4 code goes into the mantissa of 128 (in fp16, 64), and so is added to it."""
     if dtype == tl.bfloat16:
-        return _masked(_spread(words, 0, 0, C), 0x000F000F, 0x43004300, C)
+        return _masked(_spread(words, 0, C), 0x000F000F, 0x43004300, C)
     else:
-        return _masked(_spread(words, 4, 4, C), 0x00F000F0, 0x54005400, C)
+        return _masked(_spread(words, 4, C), 0x00F000F0, 0x54005400, C)
 
 
 @triton.jit
@@ -210,7 +208,8 @@ def _bf16_weights(words, scales, zeros, C: tl.constexpr):
         evens, odds = _halves(_e2m1_pairs(words, tl.bfloat16, C), MATH, C)
         evens, odds = evens * steps, odds * steps
     else:
-        codes, bit = _nibbles(words, C)
+        bit = _pair_index(C) % 2 * 4  # odd pairs count sixteenfold, which saves their shifts
+        codes = _spread(words, bit, C) & (0x000F000F << bit)
         evens, odds = _halves(codes, MATH, C)
         steps = tl.where(bit == 0, steps, scale_values(scales, MATH, _BOOST - 4, C))
         if zeros is not None and C.PACKED.BF16_MATH:  # zero * scale is not exact in bf16
