@@ -188,6 +188,7 @@ def patch_interpreter() -> None:
     from triton.runtime import interpreter
 
     patch, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
+    call = interpreter.InterpretedFunction.__call__
 
     def patch_with_index(tensor: Any, scope: Any) -> None:
         """Triton 3.6 calls int() on one-element arrays, which numpy refuses from 2.4 on."""
@@ -200,8 +201,15 @@ def patch_interpreter() -> None:
             scalar = type(scalar)(scalar.data, triton.language.int1)
         return splat(self, kind, scalar)
 
+    def call_without_patching(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Each call would patch the language anew, which the launch of our kernel has done."""
+        if self.fn.__module__.startswith("tuner."):
+            return self.rewrite()(*arguments, **keywords)
+        return call(self, *arguments, **keywords)
+
     if VERSION == (3, 6):
         interpreter._patch_lang_tensor = patch_with_index
+        interpreter.InterpretedFunction.__call__ = call_without_patching
     else:
         interpreter.InterpreterBuilder.create_splat = splat_keeping_masks
     # A third of its time would go into overflow checks whose asserts are switched off anyway.
