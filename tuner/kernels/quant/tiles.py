@@ -108,8 +108,8 @@ def unpack_instructions(
         return 1
     if scheme.order(target) == "bytes":
         return 0.75
-    if target.vendor == "nvidia" and dtype == "bf16" and scheme.codes == "int4":
-        return 1.25
+    if target.vendor == "nvidia" and dtype == "bf16":
+        return 1.25 if scheme.codes == "int4" else 2
     is_paired = target.vendor == "nvidia" or (dtype == "fp16" and not is_rdna(target))
     return (2 if is_paired else 4) + (scheme.codes == "e2m1") / 2
 
