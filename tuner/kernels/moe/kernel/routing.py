@@ -93,7 +93,7 @@ def _write_table(table, progress, totals, first, max_tiles, block_m):
     entry, mask = table + (1 + tile) * _ENTRY, tile < max_tiles
     tl.store(entry, expert, mask)
     tl.store(entry + 1, first_row + group * block_m, mask)
-    tl.store(entry + 2, tl.minimum(rows - group * block_m, GROUP_M * block_m), mask)
+    tl.store(entry + 2, tl.minimum(rows - group * block_m, block_m * GROUP_M), mask)
     tl.store(entry + 3, first_tile + group, mask)
     if progress is not None:
         tl.store(progress + 1 + tile, 0, mask)
