@@ -107,9 +107,8 @@ def sections(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor, Te
 
     def by_rows(section: Tensor, dtype: str) -> Tensor:
         count = section.shape[-1] // max(4 * packing.rows, 1)
-        return (
-            section.view(*leading, count, packing.rows, 4).view(torch_dtype(dtype)).movedim(-3, -2)
-        )
+        by_words = section.view(*leading, count, packing.rows, 4).view(torch_dtype(dtype))
+        return by_words.transpose(-2, -3)
 
     return (
         header.view(torch.float32)[..., 0],
@@ -129,12 +128,9 @@ def _interleave(codes: Tensor, words: Tensor, packing: Packing) -> None:
     """A byte of `codes` is a pair of weights. Its bits go to their places in `words`, all zero."""
     if spare := -codes.shape[-1] % (SLAB // 2):
         codes = functional.pad(codes, (0, spare))
-    pairs = (
-        codes.unflatten(-1, (-1, 4 // packing.run, 4, packing.run)).transpose(-2, -3).flatten(-2)
-    )
-    for pair, table in zip(
-        pairs.unbind(-1), _placed_bytes(packing.bits, codes.device), strict=True
-    ):
+    runs = codes.unflatten(-1, (-1, 4 // packing.run, 4, packing.run))
+    pairs = runs.transpose(-2, -3).flatten(-2).unbind(-1)
+    for pair, table in zip(pairs, _placed_bytes(packing.bits, codes.device), strict=True):
         words |= table.index_select(0, pair.int().flatten()).view(pair.shape)
 
 

@@ -55,11 +55,7 @@ def unpack(data: Tensor, text: str) -> Tensor:
     for first in range(0, packing.rows if packing.k else 0, step):
         rows = slice(first, first + step)
         nibbles = [
-            sum(
-                (words[rows] >> bit & 1) << place for place, bit in enumerate(bits[half : half + 4])
-            )
-            for bits in packing.bits
-            for half in (0, 4)
+            _gathered(words[rows], bits[at : at + 4]) for bits in packing.bits for at in (0, 4)
         ]
         runs = torch.stack(nibbles, -1).unflatten(-1, (-1, 2 * packing.run))  # of each word
         codes = runs.transpose(2, 3).flatten(1)
@@ -74,6 +70,12 @@ def unpack(data: Tensor, text: str) -> Tensor:
         scale = torch.exp2(scale - 127) if packing.scales == "u8" else scale
         weights[rows] = (values * scale * factor).flatten(1)
     return weights
+
+
+def _gathered(words: Tensor, bits: list[int]) -> Tensor:
+    """The number that these bits of each word make, the lowest first."""
+    places = ((words >> bit & 1) << place for place, bit in enumerate(bits))
+    return sum(places, torch.zeros_like(words))
 
 
 def round_trip(

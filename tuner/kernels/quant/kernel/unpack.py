@@ -36,7 +36,7 @@ def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
         )
     elif C.PACKED.VENDOR == "amd" and ONES != 0:
         return bits & MASK | _opaque(tl.full(bits.shape, ONES, tl.uint32))
-    elif C.PACKED.VENDOR == "amd":  # or later shifts are folded into a slow multiplication
+    elif C.PACKED.VENDOR == "amd":  # or later shifts become a multiplication, at quarter rate
         return _opaque(bits) & MASK
     else:
         return bits & MASK | ONES
