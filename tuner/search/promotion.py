@@ -1,6 +1,7 @@
 """The promotion rule: a rival replaces the incumbent only if it is faster beyond noise."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
@@ -42,13 +43,15 @@ def specialist(
     model: CostModel, candidates: Sequence[Config], racers: Sequence[Config]
 ) -> Config | None:
     """The candidate that the model of one size puts well ahead of all Triton `racers` there."""
-    ours = [config for config in racers if config.backend == TRITON]
-    pool = [config for config in dict.fromkeys([*ours, *candidates]) if config.backend == TRITON]
-    if not ours:
+    times = {}
+    for config in dict.fromkeys([*racers, *candidates]):
+        if config.backend == TRITON:
+            with suppress(Exception):  # a model need not take a config that is off the axes
+                times[config] = np.exp(np.log(model.estimate([config])).mean())
+    if not (ours := [times[config] for config in racers if config in times]):
         return None
-    times = np.exp(np.log(model.estimate(pool)).mean(axis=1))
-    best = int(times.argmin())
-    return pool[best] if _CONTENDING * times[best] < times[: len(ours)].min() else None
+    best = min(times, key=times.__getitem__)
+    return best if _CONTENDING * times[best] < min(ours) else None
 
 
 def judge(rounds: Mapping[Config, Sequence[float]], incumbent: Config) -> Verdict:
