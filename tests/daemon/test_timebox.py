@@ -51,6 +51,34 @@ with timebox(store, settings, devices, keys, {}, seconds=3600) as box:
 assert searched(running) == [{"step": 2}, {"step": 0}], searched(running)
 assert store.results.winner(running).default_us and "audit" in phases(running)
 assert not phases(waiting) and unfinished(store, keys) == keys
+assert store.queue.find(keys)[running].state == "queued"  # for a daemon
+"""
+    site.python(START + code)
+
+
+def test_later_starts_go_on_with_hurried_winners(site):
+    code = """
+from contextlib import suppress
+from unittest.mock import patch
+from tuner.cli.prepare import tune
+from tuner.daemon.timebox import Timebox
+from tuner.integrations.engines.budget import Budget
+
+keys = keys_of("toy", {"m": 1, "n": 1}, {"m": 1, "n": 2})
+
+def start(seconds):
+    now = time.monotonic()
+    tune(home, [(key, [], None) for key in keys], 0, 1, now, [seconds, now + seconds, seconds / 2])
+
+with patch.object(Timebox, "refine", side_effect=SystemExit), suppress(SystemExit):
+    start(60)
+assert len(store.results.winners_of(keys)) == 2 and unfinished(store, keys) == keys
+budget = Budget(home, keys, 60)
+assert (budget.unfinished, budget.seconds_left(2)) == (2, 60)
+
+budget.spend(2)
+start(110)  # what it adds is less than what it leaves for races
+assert not unfinished(store, keys)
 """
     site.python(START + code)
 

@@ -74,16 +74,18 @@ def tune(
         untuned, hurried = left()
         needed = untuned + hurried
         if needed and (seconds := min(budget.seconds_left(len(needed)), deadline - began)) > 0:
-            before, deadline = len(keys) - len(needed), began + seconds
+            budget.begin(len(needed))
+            before, first_end = len(keys) - len(needed), began + seconds
+            second_end = min(first_end, deadline - spare)
             say(f"tuning {len(needed)} shapes for at most {clock(seconds)}; {before} tuned before")
             with timebox(store, settings, devices, needed, calls, seconds) as box:
                 with shown_progress(store, len(untuned), logged=True) as show:
-                    box.cover(untuned, sizes, untuned[index % ranks :: ranks], deadline, show)
+                    box.cover(untuned, sizes, untuned[index % ranks :: ranks], first_end, show)
                 _, hurried = left()
-                if hurried and time.monotonic() < deadline - spare:
+                if hurried and time.monotonic() < second_end:
                     say(f"searching further for {len(hurried)} shapes, the most costly first")
                 with shown_progress(store, len(hurried), logged=True) as show:
-                    box.refine(hurried, deadline - spare, show)
+                    box.refine(hurried, second_end, show)
             untuned, hurried = left()
             budget.spend(len(untuned) + len(hurried))
         else:

@@ -16,6 +16,7 @@ from tuner.daemon.scheduler import Scheduler
 from tuner.daemon.tuning import NEIGHBOURS
 from tuner.db import Store
 from tuner.db.queue import Priority
+from tuner.db.results import HURRIED
 from tuner.settings import Settings
 
 Show = Callable[[foreground.Progress], None]
@@ -92,3 +93,7 @@ def timebox(
     pace = Pace(seeds_first=seconds < len(keys) * settings.job_seconds)
     with foreground.scheduler_for(store, settings, devices, keys, pace=pace, calls=calls) as its:
         yield Timebox(store, its)
+    # A search that was cut short has ended its job, and a daemon is to finish it.
+    winners = store.results.winners_of(keys)
+    hurried = [key for key in keys if key in winners and winners[key].reason.startswith(HURRIED)]
+    store.queue.request(hurried, anew=True, priority=Priority.FOLLOW_UP)

@@ -24,6 +24,13 @@ class Budget:
         """What earlier starts have spent does not count once winners have been lost."""
         return self._seconds - (self._spent if unfinished <= self.unfinished else 0)
 
+    def begin(self, unfinished: int) -> None:
+        """A start that is killed spends nothing, and the next must know that work is left."""
+        self._write(self._seconds - self.seconds_left(unfinished), unfinished)
+
     def spend(self, unfinished: int) -> None:
-        record = json.dumps([max(self._seconds, self._spent), unfinished])
+        self._write(max(self._seconds, self._spent), unfinished)
+
+    def _write(self, spent: float, unfinished: int) -> None:
+        record = json.dumps([spent, unfinished])
         write_atomically(self._home.folder(_FOLDER) / self._name, record)
