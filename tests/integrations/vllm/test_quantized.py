@@ -82,7 +82,9 @@ def assert_drafts_were_forecast(installation, hybrid, mla):
 @pytest.mark.slow
 def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: F811
     others = "fp8_scenarios:raced", "fp8_scenarios:preloaded", "drafted_scenarios:drafted"
-    found, log = findings(start(server, *QUANTS, "declined", "choices", *others))
+    cached = "fp8_scenarios:preloaded_experts"
+    found, log = findings(start(server, *QUANTS, "declined", "choices", *others, cached))
+    assert found[cached] == ["TunerExperts", "Shuffling", "Shuffling", "TunerExperts"]
     assert_twins(found, QUANTS)
     raced, preloaded, drafted = map(found.get, others)
     assert_fp8_weights_are_shared(raced, preloaded)

@@ -1,7 +1,9 @@
 """fp8 linears whose weights tuner's kernel shares with one of vLLM's."""
 
+import sys
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -76,6 +78,28 @@ def preloaded():
             stack.enter_context(patch.object(fp8, "is_weights_pre_processed", lambda: True))
         found = serve("fp8_block", log_of)
     return found | {"shared": sorted(rows), "has_cache": has_cache}
+
+
+def preloaded_experts():
+    """Who serves forced experts: from disk, in the cache's client, and in its daemon."""
+    from tuner.integrations.vllm import experts, selection
+
+    def serving(automatic, load_format):
+        def select(config):
+            return None, experts.TritonExperts if config.moe_backend == "triton" else automatic
+
+        config = SimpleNamespace(load_config=SimpleNamespace(load_format=load_format))
+        with (
+            patch("vllm.config.get_current_vllm_config_or_none", lambda: config),
+            patch.object(experts, "problem", lambda *_: None),
+        ):
+            steered = selection._steered(select, False)
+            return steered(SimpleNamespace(moe_backend="auto"))[1].__name__
+
+    shuffling = type("Shuffling", (), {})
+    found = [serving(shuffling, "auto"), serving(shuffling, "ipc_cache")]
+    with patch.dict(sys.modules, {"vllm.model_executor.model_loader.weight_cache.daemon": sys}):
+        return [*found, serving(shuffling, "auto"), serving(experts.TritonExperts, "auto")]
 
 
 def log_of(worker):

@@ -3,7 +3,6 @@
 Every fp8 format gets its kernel from one function, and keeps its own loading.
 """
 
-import sys
 from functools import wraps
 from typing import Any
 
@@ -17,7 +16,7 @@ from tuner.core.errors import BadInput, summary
 from tuner.integrations.engines.fallback import problem_of, set_problem
 from tuner.integrations.engines.incumbent import current_target, replaces
 from tuner.integrations.engines.served import Served
-from tuner.integrations.vllm import ENGINE, fp8_contest
+from tuner.integrations.vllm import ENGINE, fp8_contest, weight_cache
 from tuner.integrations.vllm.fp8_contest import is_in_blocks, scale_name, shares_weights, weights_of
 from tuner.integrations.vllm.projection import declare_projection, projection
 from tuner.kernels.gemm.api import linear
@@ -25,7 +24,6 @@ from tuner.kernels.quant.scheme import BLOCK, require_native_fp8
 from tuner.kernels.runtime.tensors import dtype_name
 
 _BASES = {"FP8ScaledMMLinearKernel", "Fp8BlockScaledMMLinearKernel"}
-_WEIGHT_CACHE = "vllm.model_executor.model_loader.weight_cache.daemon"  # of `vllm preload`
 
 
 def serve_linears(kernels: Any) -> None:
@@ -99,7 +97,7 @@ def _ours(theirs: Any, activation_quant_key: Any, weight_quant_key: Any, *_: Any
         _check_scheme(activation_quant_key, weight_quant_key)
         name, is_forced = theirs and type(theirs).__name__, "linear" in ENGINE.forced
         # The cache's clients expect vLLM's layout. A fake's weights are to be quantized anew.
-        if theirs and (_WEIGHT_CACHE in sys.modules or name == "FakeFp8LinearKernel"):
+        if theirs and (weight_cache.is_daemon() or name == "FakeFp8LinearKernel"):
             return None
         # DeepGEMM may round the weights again, and is slow to warm up.
         if shares_weights(theirs) and not (is_forced and "deepgemm" in name.lower()):

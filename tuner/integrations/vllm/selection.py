@@ -8,7 +8,7 @@ from typing import Any
 from tuner import client
 from tuner.core.errors import summary
 from tuner.integrations.engines.incumbent import replaces
-from tuner.integrations.vllm import ENGINE, mla_selection
+from tuner.integrations.vllm import ENGINE, mla_selection, weight_cache
 
 _MEASURED_HEADS = 128  # the widest on which docs/benchmarks.md has FlashAttention-3
 
@@ -87,10 +87,12 @@ def _steered(select: Callable[..., Any], quantized: bool) -> Callable[..., Any]:
                     return choose()[0], experts.ContestedExperts
                 if not replaces(ENGINE, "moe", name):
                     return choose()
-                backend, chosen = select(config, *args[1:], **others)
+                is_cached = name is not None and weight_cache.is_in_use()
+                backend, chosen = choose() if is_cached else select(config, *args[1:], **others)
                 if chosen is experts.TritonExperts:
                     return backend, experts.TunerExperts
                 problem = f"they need {getattr(chosen, '__name__', backend)}"
+                problem += ", for which `vllm preload` lays out their weights" * is_cached
         except Exception as error:
             problem = summary(error)
         _warn_fallback("experts", problem)
