@@ -38,6 +38,10 @@ CASES = {
         "attention", LATENT,
         {"k": SPARSE_PAGES, "v": SPARSE_PAGES._replace(shape=(9, 16, 1, 512))}, {},
     ),
+    "values apart from latent keys": (
+        "attention", LATENT,
+        {"k": SPARSE_PAGES, "v": dense("fp16", 9, 16, 1, 512)}, {},
+    ),
     "transposed weight": (
         "linear", {"m": 4, "n": 32, "k": 64},
         {"w": Operand("fp16", (32, 64), (1, 32), False), "bias": dense("fp16", 32)}, {},
@@ -90,6 +94,17 @@ def test_what_is_one_tensor_in_a_server_is_one_here():
     tunable, shape, call = served(*CASES["a rank's experts"])
     first, second = tunable.inputs_like(call, {**shape, "m": 1, "top_k": 1}, DEVICE, 2)
     assert first["w1"] is second["w1"] and first["w1"].stride(1) == 80
+
+
+@pytest.mark.parametrize(
+    ("fields", "lengths"),
+    [(ATTENTION, {"cu_seqlens_k": dense("i32", 3)}), (PROMPT, {"seqused_k": dense("i32", 2)})],
+    ids=["paged", "packed"],
+)
+def test_no_lengths_are_made_up_for_a_server_that_passes_others(fields, lengths):
+    tunable, shape, call = served("attention", fields, lengths | {"s_aux": dense("fp16", 4)}, {})
+    (inputs,) = tunable.inputs_like(call, shape, DEVICE, 1)
+    assert inputs.keys() == {*tunable.inputs(shape, DEVICE), "s_aux"}
 
 
 def test_each_variant_keeps_its_own_packed_weights():

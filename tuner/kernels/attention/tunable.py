@@ -36,6 +36,7 @@ class Attention(Family):
     output_names, fills_outputs = ("out", "lse"), False
     other_backends = backend_rules.BACKENDS
     scaling_options = ("softmax_scale",)
+    length_operands = ("cu_seqlens_k", "seqused_k")
 
     canonical_options = staticmethod(arguments.canonical_options)
     fields_of = staticmethod(arguments.fields_of)

@@ -25,7 +25,7 @@ def example_like(tunable: PlannedTunable, served: Call, shape: Shape, target: Ta
     operands, options = dict(example.operands), dict(example.options)
     packed = [name for name in operands if options.get(f"{name}_packing")]  # the shape's variant
     kept = {*tunable.output_names, *tunable.scaling_options, *packed}
-    kept |= {f"{name}_packing" for name in packed}
+    kept |= {f"{name}_packing" for name in packed} | ({*tunable.length_operands} - {*operands})
     for name, real in served.operands.items():
         if name not in kept:
             operands[name] = _laid_out(operands[name], real) if name in operands else real

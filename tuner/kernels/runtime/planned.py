@@ -22,6 +22,7 @@ class PlannedTunable(Tunable):
     fills_outputs = True  # False if a call leaves parts of `out=` as they are
     saved_for_backward: Sequence[str] = ()
     scaling_options: Sequence[str] = ()  # they suit a server's values, and not those of `inputs`
+    length_operands: Sequence[str] = ()  # their values must agree, so only `inputs` can make them
     # Maps (tensors, options) to the options that a binding is keyed by. It runs on every call.
     canonical_options: Callable[[Any, Any], tuple[Any, ...]] | None = None
 

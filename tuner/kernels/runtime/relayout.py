@@ -36,7 +36,8 @@ def _moved(inputs: Mapping[str, Any], operands: Mapping[str, Operand]) -> dict[s
     moved = {}
     for name, operand in operands.items():
         old = inputs[name]
-        if (base := views.get(old.data_ptr())) is not None:
+        base = views.get(old.data_ptr())
+        if base is not None and base.stride() == operand.strides:
             moved[name] = base.as_strided(operand.shape, operand.strides)
             continue
         if (new := gaps.pop(operand, None)) is None:
