@@ -136,8 +136,8 @@ def _peeled(config: Config, shape: Shape, target: Target) -> Config:
     """Where the compiled loop is then shorter, and fits."""
     peeled = config.but(peel=True)
     if target.chip.matrix == "mma":
-        tall = peeled.but(block_m=min(_rows(shape), 128))
-        for each in (tall, tall.but(block_n=MIN_TILE, num_stages=3)):
+        tall = peeled.but(block_m=min(_rows(shape), 128), num_stages=3)
+        for each in (tall.but(block_n=n) for n in (64, 32, 16) if n <= config["block_n"]):
             tiles = Tiles.read(each)
             fits = tiles.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
             if fits and tiles.chains_mma(shape, target) and shape["head_dim"] <= 256:
