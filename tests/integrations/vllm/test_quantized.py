@@ -82,8 +82,9 @@ def assert_drafts_were_forecast(installation, hybrid, mla):
 @pytest.mark.slow
 def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: F811
     others = "fp8_scenarios:raced", "fp8_scenarios:preloaded", "drafted_scenarios:drafted"
-    cached = "fp8_scenarios:preloaded_experts"
-    found, log = findings(start(server, *QUANTS, "declined", "choices", *others, cached))
+    cached, packed = "fp8_scenarios:preloaded_experts", "fp8_scenarios:preloaded_4_bit"
+    found, log = findings(start(server, *QUANTS, "declined", "choices", *others, cached, packed))
+    assert "vllm preload" in found[packed]
     assert found[cached] == ["TunerExperts", "Shuffling", "Shuffling", "TunerExperts"]
     assert_twins(found, QUANTS)
     raced, preloaded, drafted = map(found.get, others)

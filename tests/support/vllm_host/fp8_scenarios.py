@@ -102,6 +102,16 @@ def preloaded_experts():
         return [*found, serving(shuffling, "auto"), serving(experts.TritonExperts, "auto")]
 
 
+def preloaded_4_bit():
+    """Why a forced 4-bit layer stays on vLLM's kernel in the cache's daemon."""
+    from tuner.integrations.engines.fallback import problem_of
+    from tuner.integrations.vllm import quantized
+
+    layer = SimpleNamespace()
+    with patch.dict(sys.modules, {"vllm.model_executor.model_loader.weight_cache.daemon": sys}):
+        return quantized._ours("linear", layer, None, object) or problem_of(layer)
+
+
 def log_of(worker):
     from tuner.integrations.vllm import layers
 

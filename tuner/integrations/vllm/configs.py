@@ -102,8 +102,10 @@ def serve_block_gemm(module: Any) -> None:
 
 def moe_shape(experts: Any, layer: Any, rows: int) -> Shape | None:
     """What a call of this layer will look up."""
+    from tuner.integrations.vllm.experts import top_k_of
+
     w2 = next(getattr(layer, name) for name in _DOWN_WEIGHTS if hasattr(layer, name))
-    given = {"w2": w2, "topk_ids": SimpleNamespace(shape=(rows, layer.top_k))}
+    given = {"w2": w2, "topk_ids": SimpleNamespace(shape=(rows, top_k_of(layer)))}
     is_method, dtype = experts is layer.quant_method, layer.moe_config.in_dtype
     quant_config = experts.get_fused_moe_quant_config(layer) if is_method else experts.quant_config
     fields = _moe_fields(given, layer.activation.value, dtype, _scheme_in(quant_config, w2, dtype))

@@ -15,7 +15,7 @@ from tuner import client
 from tuner.core.errors import BadInput, summary
 from tuner.integrations.engines.fallback import set_problem
 from tuner.integrations.engines.incumbent import replaces
-from tuner.integrations.vllm import ENGINE, checkpoints
+from tuner.integrations.vllm import ENGINE, checkpoints, weight_cache
 from tuner.integrations.vllm.checkpoints import Format
 
 # vLLM's kernels that tuner's replaces unasked, by a word in their names.
@@ -87,6 +87,8 @@ def _method(part: str, layer: Any, stored: Format) -> Any:
 
     if envs.VLLM_BATCH_INVARIANT:
         raise BadInput("tuner's kernel has no batch invariance")
+    if weight_cache.is_in_use():
+        raise BadInput("vllm preload shares weights in the layouts of vLLM's kernels")
     if (dtype := _dtype(layer)) not in (torch.bfloat16, torch.float16):
         raise BadInput(f"4-bit weights go with bf16 or fp16 activations, not with {dtype}")
     if part == "moe":
