@@ -68,6 +68,16 @@ def assert_fp8_weights_are_shared(raced, preloaded):
     assert preloaded["shared"] == ["ours"] * preloaded["has_cache"]
 
 
+def assert_the_block_gemm_was_forecast(found):
+    (seen,) = found["answers"]
+    assert found["error"] < 0.1
+    assert seen["lookups_in_races"] == [0]
+    assert seen["uncontested"] == []
+    assert seen["kept"] == seen["configs"]
+    assert all(sizes in seen["kept"] for sizes in seen["made"])
+    assert {(n, k) for _, n, k in seen["made"]} == {(n, k) for _, n, k in seen["kept"]} != set()
+
+
 def assert_drafts_were_forecast(installation, hybrid, mla):
     # The twins' caches are not in fp8.
     assert hybrid["error"] < 0.15
@@ -83,7 +93,9 @@ def assert_drafts_were_forecast(installation, hybrid, mla):
 def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: F811
     others = "fp8_scenarios:raced", "fp8_scenarios:preloaded", "drafted_scenarios:drafted"
     cached, packed = "fp8_scenarios:preloaded_experts", "fp8_scenarios:preloaded_4_bit"
-    found, log = findings(start(server, *QUANTS, "declined", "choices", *others, cached, packed))
+    scenarios = "declined", "choices", *others, cached, packed, "fp8_scenarios:on_block_gemm"
+    found, log = findings(start(server, *QUANTS, *scenarios))
+    assert_the_block_gemm_was_forecast(found["fp8_scenarios:on_block_gemm"])
     assert "vllm preload" in found[packed]
     assert found[cached] == ["TunerExperts", "Shuffling", "Shuffling", "TunerExperts"]
     assert_twins(found, QUANTS)

@@ -68,6 +68,43 @@ def raced():
         return serve("fp8_channel", ask)
 
 
+def on_block_gemm():
+    """What `--tune` would tune of vLLM's Triton GEMM, and what the layers then look up."""
+    from tuner.core.key import Key
+    from tuner.core.target import CPU
+    from tuner.integrations.engines import racing
+    from tuner.integrations.vllm import ENGINE, configs, layers
+
+    def settle(workload, stock=racing.settle):
+        for _, (contest, *_) in workload.contests():
+            contest.rivals_at(2).theirs()
+        in_races.append(lookups.call_count)
+        stock(workload)
+
+    def sizes(keys):
+        return sorted({tuple(key.bucket[field] for field in "mnk") for key in keys})
+
+    def foretold(worker, contested):
+        return sizes(layers.own_keys(layers.layers_of(worker), CPU, contested=contested))
+
+    def ask(worker):
+        found = {"kept": foretold(worker, True), "uncontested": foretold(worker, False)}
+        found["lookups_in_races"] = in_races
+        with patch.dict(vars(ENGINE), parts=frozenset()):
+            found["configs"] = foretold(worker, False)
+        calls = [call.args for call in lookups.call_args_list]
+        return found | {"made": sizes(Key.of(its, its.shape(at), CPU) for its, at, _ in calls)}
+
+    in_races = []
+    with (
+        with_vllms_kernels(),
+        patch.dict(vars(ENGINE), forced=frozenset()),
+        patch.object(racing, "settle", settle),
+        patch.object(configs, "own_winner", wraps=configs.own_winner) as lookups,
+    ):
+        return serve("fp8_block", ask)
+
+
 def preloaded():
     """Forced, on weights from vLLM's weight cache, which no kernel gets to process."""
     from vllm.model_executor.layers.quantization import fp8

@@ -7,8 +7,8 @@ call further out. Only a winner of that very shape is given; otherwise vLLM's ow
 
 import inspect
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
@@ -36,14 +36,26 @@ Fields = dict[str, Any]
 EXPERTS = (
     "TritonExperts", "TritonWNA16Experts", "MoeWNA16Method", "CompressedTensorsWNA16MoEMethod",
 )  # fmt: skip
+_BLOCK_GEMM = "TritonFp8BlockScaledMMKernel"
 _DOWN_WEIGHTS = ("w2_weight", "w2_qweight", "w2_weight_packed")
 
 
 class _Override(threading.local):
     config: Config | None = None  # the winner for the call that this thread is in
+    is_off = False
 
 
 _override = _Override()
+
+
+@contextmanager
+def without_lookups() -> Iterator[None]:
+    """For a race. A lookup would report a miss, and its answer would outlast the tuning after."""
+    _override.is_off = True
+    try:
+        yield
+    finally:
+        _override.is_off = False
 
 
 def serve_modular_moe(module: Any) -> None:
@@ -114,6 +126,16 @@ def moe_shape(experts: Any, layer: Any, rows: int) -> Shape | None:
     return None
 
 
+def gemm_shape(kernel: Any, layer: Any, rows: int) -> Shape | None:
+    """What a call of this projection will look up."""
+    if type(kernel).__name__ != _BLOCK_GEMM or list(kernel.weight_group_shape) != [BLOCK, BLOCK]:
+        return None
+    if layer.weight.ndim != 2:  # the model multiplies it itself
+        return None
+    n, k = layer.weight.shape
+    return VLLM_LINEAR.shape({"m": rows, "n": n, "k": k, "dtype": kernel.config.out_dtype})
+
+
 def _moe_fields(
     given: Mapping[str, Any], activation: str, dtype: Any, scheme: QuantScheme | None
 ) -> Fields | None:
@@ -164,7 +186,7 @@ def _served(
     def serve(*args: Any, **kwargs: Any) -> Any:
         try:
             given = dict(zip(names, args, strict=False), **kwargs)
-            fields = fields_of(given)
+            fields = None if _override.is_off else fields_of(given)
             config = own_winner(tunable, fields, given[weight].device) if fields else None
         except Exception as error:
             client.warn_once(f"{tunable.name} keeps vLLM's configs: {summary(error)}")

@@ -55,7 +55,7 @@ def spare_deep_gemm(warmup: Any) -> None:
 
 def served(layer: Any) -> Served | str | None:
     """Or why the layer does not run on tuner's kernel. None if it is no fp8 linear."""
-    if (kernel := _kernel_of(layer)) is None or "linear" not in ENGINE.parts:
+    if (kernel := kernel_of(layer)) is None or "linear" not in ENGINE.parts:
         return None
     if isinstance(kernel, TunerFp8Kernel):
         return projection(layer, lambda: weights_of(layer, kernel.in_blocks))
@@ -76,11 +76,11 @@ def served(layer: Any) -> Served | str | None:
 
 def route(layer: Any) -> str | None:
     """Of a layer that is `served`. None unless it is an fp8 linear that vLLM's kernel loaded."""
-    kernel = _kernel_of(layer)
+    kernel = kernel_of(layer)
     return fp8_contest.route(layer, kernel) if shares_weights(kernel) else None
 
 
-def _kernel_of(layer: Any) -> Any:
+def kernel_of(layer: Any) -> Any:
     """The one whose layout the weights have."""
     for owner in (layer.quant_method, getattr(layer, "scheme", None)):
         for kernel in getattr(owner, "__dict__", {}).values():

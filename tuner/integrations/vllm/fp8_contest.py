@@ -5,6 +5,7 @@ vLLM's kernel loads the layer and stays in it. So a layer that tuner never wins 
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from vllm.platforms import current_platform
 from tuner.integrations.engines.fallback import fall_back, problem_of
 from tuner.integrations.engines.incumbent import replaces
 from tuner.integrations.engines.served import Contest, Rivals, Served
-from tuner.integrations.vllm import ENGINE
+from tuner.integrations.vllm import ENGINE, configs
 from tuner.integrations.vllm.projection import added_bias, projection
 from tuner.kernels.gemm.api import linear
 
@@ -120,7 +121,12 @@ def _rivals(layer: Any, kernel: Any, rows: int) -> Rivals:
             quantized.append(_quantizer(kernel)(*args, **kwargs))
         return quantized[0]
 
-    theirs = partial(_run_theirs, _with_quantizer(kernel, quantize_once), x, **given)
+    twin, contest = _with_quantizer(kernel, quantize_once), getattr(layer, _CONTEST)
+
+    def theirs() -> Any:
+        with nullcontext() if contest.is_settled else configs.without_lookups():
+            return _run_theirs(twin, x, **given)
+
     theirs()
     return Rivals(partial(linear, x, **given), theirs)
 

@@ -12,7 +12,7 @@ from tuner.integrations.engines.served import Contest, Served, declared
 from tuner.integrations.engines.workload import Layer
 from tuner.integrations.vllm import ENGINE, configs, fp8, linear, vision
 from tuner.integrations.vllm.compile_cache import separate_compile_cache
-from tuner.integrations.vllm.tunables import VLLM_MOE
+from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE
 from tuner.models.serving import MAX_NUM_BATCHED_TOKENS, STEPS_PER_IMAGE, Serving
 
 _TOWER_ATTENTION = "MMEncoderAttention"
@@ -68,22 +68,21 @@ def fix_graph(layers: list[Found], config: Any) -> None:
 
 
 def own_keys(layers: list[Found], target: Target, *, contested: bool = False) -> list[Key]:
-    """Of experts that run on vLLM's Triton kernel, which takes configs. The most costly first.
+    """Of layers on those of vLLM's Triton kernels that take configs. The most costly first.
 
-    Those that always do, or else the buckets that it keeps in `contested` layers.
+    Layers that always are, or else the buckets that those kernels keep in `contested` layers.
     """
+    kinds = {
+        "moe": (VLLM_MOE, experts_of, configs.moe_shape),
+        "linear": (VLLM_LINEAR, fp8.kernel_of, configs.gemm_shape),
+    }
     weights: dict[Key, float] = {}
-    for each in layers:
-        experts = experts_of(each.module) if each.kind == "moe" else None
-        counts = each.limits.token_counts()
-        if contested and (contest := _contest_of(each)) and contest.is_triton and experts:
-            counts = [rows for rows in counts if not contest.is_ours(rows)]
-        elif contested or type(experts).__name__ not in configs.EXPERTS:
-            continue
-        for rows in counts:
-            if shape := configs.moe_shape(experts, each.module, rows):
-                key = Key.of(VLLM_MOE, shape, target)
-                weights[key] = each.limits.weight(VLLM_MOE.cost(shape), rows)
+    for each in (each for each in layers if each.kind in kinds):
+        tunable, kernel_of, shape_of = kinds[each.kind]
+        for rows in _kept_rows(each) if contested else _uncontested_rows(each):
+            if shape := shape_of(kernel_of(each.module), each.module, rows):
+                key = Key.of(tunable, shape, target)
+                weights[key] = each.limits.weight(tunable.cost(shape), rows)
     return sorted(weights, key=weights.__getitem__, reverse=True)
 
 
@@ -114,6 +113,20 @@ def class_names(value: Any) -> set[str]:
 
 def _contest_of(layer: Found) -> Contest | None:
     return layer.served.contest if isinstance(layer.served, Served) else None
+
+
+def _kept_rows(layer: Found) -> list[int]:
+    if (contest := _contest_of(layer)) is None or not contest.is_triton:
+        return []
+    return [rows for rows in layer.limits.token_counts() if not contest.is_ours(rows)]
+
+
+def _uncontested_rows(layer: Found) -> list[int]:
+    if layer.kind == "moe":
+        is_theirs = type(experts_of(layer.module)).__name__ in configs.EXPERTS
+    else:
+        is_theirs = isinstance(layer.served, str)
+    return layer.limits.token_counts() if is_theirs else []
 
 
 def _limits(config: Any) -> Serving:
