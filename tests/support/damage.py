@@ -132,6 +132,8 @@ def make_template(home):
     home.settings.write_text("trials = 3\nwait_for_idle = false\n")
     with daemon(home):
         pass
+    for partial in home.root.rglob(".*.tmp"):  # the kill may have cut a write short
+        partial.unlink()
     os.waitpid(start(fill, home)[0], 0)
     assert forked(application, home) == (True, [])
     # Not the revoked key: its job stays queued in a paused home, and a report waits for that.
