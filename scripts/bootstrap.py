@@ -31,10 +31,21 @@ def install(*arguments: str) -> None:
     subprocess.run([*pip, *arguments], check=True, cwd=ROOT)
 
 
+def site_packages() -> Path:
+    return Path(ask("import sysconfig; print(sysconfig.get_path('purelib'))"))
+
+
+def collect_rarely() -> None:
+    """The tests start thousands of processes. With torch or vLLM, each spends a third of its time
+    collecting garbage, among its imports and as it exits."""
+    line = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
+    (site_packages() / "collect-rarely.pth").write_text(line)
+
+
 def borrow_packages() -> None:
     """A venv does not see the packages of the venv that made it, unless it is told to."""
     folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
-    own = Path(ask("import sysconfig; print(sysconfig.get_path('purelib'))"))
+    own = site_packages()
     lines = (f"import site; site.addsitedir({f!r})\n" for f in folders if Path(f) != own)
     if Path(sys.prefix) != ROOT / ".venv":
         (own / "borrowed-torch.pth").write_text("".join(lines))
@@ -47,6 +58,7 @@ def main() -> None:
 
     if not os.access(PYTHON, os.X_OK):
         venv.create(ROOT / ".venv", with_pip=True, symlinks=True)
+    collect_rarely()
     if not has("torch") and find_spec("torch"):
         borrow_packages()
     if not has("torch"):

@@ -40,6 +40,7 @@ def server(request, tmp_path):
         "PYTHONPATH": os.pathsep.join(
             map(str, (ROOT, PLUGINS, HOST, request.param, ROOT / "tests"))
         ),
+        "PYTHONDONTWRITEBYTECODE": "",  # or each process would compile vLLM's source
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CACHE_ROOT": str(tmp_path / "vllm"),
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
