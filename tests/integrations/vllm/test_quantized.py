@@ -73,9 +73,7 @@ def assert_the_block_gemm_was_forecast(found):
     assert found["error"] < 0.1
     assert seen["lookups_in_races"] == [0]
     assert seen["uncontested"] == []
-    assert seen["kept"] == seen["configs"]
-    assert all(sizes in seen["kept"] for sizes in seen["made"])
-    assert {(n, k) for _, n, k in seen["made"]} == {(n, k) for _, n, k in seen["kept"]} != set()
+    assert seen["kept"] == seen["configs"] == seen["made"] != []
 
 
 def assert_drafts_were_forecast(installation, hybrid, mla):

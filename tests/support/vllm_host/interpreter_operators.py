@@ -72,6 +72,17 @@ def static_scaled_fp8_quant(out, x, scale, group=None):
 
 
 @operator(
+    "_C",
+    "(Tensor x, Tensor! out, Tensor! scales, int group, float least, float low, float high,"
+    " bool ue8m0, bool by_columns, bool aligned) -> ()",
+)
+def per_token_group_fp8_quant(x, out, scales, group, least, low, high, *_):
+    groups = x.float().unflatten(-1, (-1, group))
+    scales.copy_(groups.abs().amax(-1).clamp(min=least) / high)
+    out.copy_((groups / scales[..., None]).clamp(low, high).flatten(-2))
+
+
+@operator(
     "_C_cache_ops",
     "(Tensor latent, Tensor rotary, Tensor! cache, Tensor slots, str dtype, Tensor scale,"
     " bool unscaled=False) -> ()",
