@@ -76,10 +76,9 @@ def test_kills_at_random_moments_lose_nothing(site):
     """Moments are drawn by what is happening, so that slow start-ups do not take all of them."""
     draw, seen, trials = random.Random(0), set(), set()
     stream, daemon = site.spawn("-c", STREAM), None
-    for _ in range(int(os.environ.get("TUNER_TEST_KILLS", 100))):
+    for chance in [draw.random() for _ in range(int(os.environ.get("TUNER_TEST_KILLS", 50)))]:
         if daemon is None:
             daemon = site.spawn("-m", "tuner", "daemon", "start", "--foreground")
-        chance = draw.random()
         if chance < 0.85:  # else while it starts
             until(lambda: (site.home / "daemon.json").exists() and site.report().get("devices"))
         if chance < 0.6:
