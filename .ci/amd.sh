@@ -1,4 +1,4 @@
 # Sourced by .ci/run. tests/amd also runs on the Triton that vLLM's ROCm image has.
 
 export TUNER_TEST_TRITON38=${TUNER_TEST_TRITON38:-$PWD/.venv/triton38}
-[ -d "$TUNER_TEST_TRITON38/triton" ] || pip_install --no-deps --target "$TUNER_TEST_TRITON38" 'triton==3.8.*'
+install_aside "$TUNER_TEST_TRITON38" 'triton==3.8.*'

@@ -4,8 +4,7 @@
 TUNER_TEST_VLLM=
 for release in 0.24.0 0.35.0; do
     folder=$PWD/.venv/vllm-$release
-    [ -d "$folder/vllm" ] || pip_install --no-deps --no-compile --only-binary=:all: \
-        --target "$folder" "vllm==$release"
+    install_aside "$folder" --no-compile --only-binary=:all: "vllm==$release"
     TUNER_TEST_VLLM+=${TUNER_TEST_VLLM:+:}$folder
 done
 export TUNER_TEST_VLLM

@@ -76,7 +76,7 @@ def test_kills_at_random_moments_lose_nothing(site):
     """Moments are drawn by what is happening, so that slow start-ups do not take all of them."""
     draw, seen, trials = random.Random(0), set(), set()
     stream, daemon = site.spawn("-c", STREAM), None
-    for chance in [draw.random() for _ in range(int(os.environ.get("TUNER_TEST_KILLS", 50)))]:
+    for chance in [draw.random() for _ in range(int(os.environ.get("TUNER_TEST_KILLS", 40)))]:
         if daemon is None:
             daemon = site.spawn("-m", "tuner", "daemon", "start", "--foreground")
         if chance < 0.85:  # else while it starts

@@ -6,7 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from integrations.vllm.test_vllm import HOST, assert_binaries_were_forecast, server  # noqa: F401
+from integrations.vllm.test_vllm import (  # noqa: F401
+    HOST,
+    RELEASES,
+    assert_binaries_were_forecast,
+    server,
+)
 from support.installation import finish
 
 # What tuner serves on one rank, and on each of two. A row as long as a group is keyed as one.
@@ -113,6 +118,7 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("server", RELEASES[-1:] or [None], ids=["newest"], indirect=True)
 def test_two_ranks_split_groups_scales_and_experts(server):  # noqa: F811
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}

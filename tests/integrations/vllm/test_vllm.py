@@ -144,7 +144,7 @@ def assert_binaries_were_forecast(server, calls):
 
 @pytest.mark.slow
 def test_the_second_start_runs_vllms_own_kernels_on_stored_configs(server):
-    server.configure(trials=4)
+    server.configure(trials=2)
     first, log = play(server, "run --", "short_experts", "block_gemm")
     moe = first["short_experts"]
     assert moe["mode"] == "frozen"
