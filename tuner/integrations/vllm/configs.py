@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner import client
 from tuner.core.errors import BadInput, summary
@@ -29,6 +29,9 @@ from tuner.kernels.quant.scheme import (
     QuantScheme,
 )
 from tuner.kernels.runtime.tensors import dtype_name
+
+if TYPE_CHECKING:
+    from tuner.integrations.engines.served import Contest
 
 Fields = dict[str, Any]
 
@@ -49,9 +52,9 @@ _override = _Override()
 
 
 @contextmanager
-def without_lookups() -> Iterator[None]:
-    """For a race. A lookup would report a miss, and its answer would outlast the tuning after."""
-    _override.is_off = True
+def as_incumbent(contest: "Contest | None") -> Iterator[None]:
+    """No lookups in a race: one would report a miss, and its answer would outlast the tuning."""
+    _override.is_off = not (contest and contest.is_settled)
     try:
         yield
     finally:
@@ -112,10 +115,13 @@ def serve_block_gemm(module: Any) -> None:
     )
 
 
+def top_k_of(layer: Any) -> int:
+    """The router adds the shared experts that vLLM has fused into the layer."""
+    return int(layer.top_k + layer.expert_map_manager.num_fused_shared_experts)
+
+
 def moe_shape(experts: Any, layer: Any, rows: int) -> Shape | None:
     """What a call of this layer will look up."""
-    from tuner.integrations.vllm.experts import top_k_of
-
     w2 = next(getattr(layer, name) for name in _DOWN_WEIGHTS if hasattr(layer, name))
     given = {"w2": w2, "topk_ids": SimpleNamespace(shape=(rows, top_k_of(layer)))}
     is_method, dtype = experts is layer.quant_method, layer.moe_config.in_dtype

@@ -1,6 +1,5 @@
 """`kernels.fused_moe` as experts of vLLM's modular MoE, which keeps routing and communication."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from tuner.integrations.engines.fallback import fall_back, problem_of, set_probl
 from tuner.integrations.engines.incumbent import replaces
 from tuner.integrations.engines.served import Contest, Rivals, Served, call_of, with_rows
 from tuner.integrations.vllm import ENGINE
+from tuner.integrations.vllm.configs import as_incumbent, top_k_of
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.api import fused_moe
 from tuner.kernels.moe.tunable import TUNABLE
@@ -22,7 +22,7 @@ from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.tensors import dtype_name, is_interpreting, operand_of
 
-__all__ = ["ContestedExperts", "TritonExperts", "TunerExperts", "problem", "top_k_of"]
+__all__ = ["ContestedExperts", "TritonExperts", "TunerExperts", "problem"]
 
 _NOTHING = (0,)
 
@@ -40,11 +40,6 @@ def problem(config: Any, quantized: bool) -> str | None:
     if quantized and config.moe_parallel_config.use_all2all_kernels:
         return "tuner's kernel takes no tokens that were quantized for sending"
     return None
-
-
-def top_k_of(layer: Any) -> int:
-    """The router adds the shared experts that vLLM has fused into the layer."""
-    return int(layer.top_k + layer.expert_map_manager.num_fused_shared_experts)
 
 
 class TunerExperts(TritonExperts):  # type: ignore[misc]
@@ -184,12 +179,10 @@ class ContestedExperts(TunerExperts):
         def theirs() -> None:
             sizes = rows, *w1.shape[1:], top_k, experts, len(w1)
             self.workspace_shapes(*sizes, None, layer.activation)
-            apply = TritonExperts.apply
-            if not (self.contest and self.contest.is_settled):  # a race reports no miss
-                apply = inspect.unwrap(apply)
-            self._apply_theirs(
-                apply, *given, a1q_scale=None, a2_scale=self.a2_scale, expert_tokens_meta=None,
-                apply_router_weight_on_input=False,
-            )  # fmt: skip
+            with as_incumbent(self.contest):
+                self._apply_theirs(
+                    TritonExperts.apply, *given, a1q_scale=None, a2_scale=self.a2_scale,
+                    expert_tokens_meta=None, apply_router_weight_on_input=False,
+                )  # fmt: skip
 
         return Rivals(partial(self._apply_ours, *given, False), theirs)

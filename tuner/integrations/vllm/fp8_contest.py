@@ -5,7 +5,6 @@ vLLM's kernel loads the layer and stays in it. So a layer that tuner never wins 
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -124,7 +123,7 @@ def _rivals(layer: Any, kernel: Any, rows: int) -> Rivals:
     twin, contest = _with_quantizer(kernel, quantize_once), getattr(layer, _CONTEST)
 
     def theirs() -> Any:
-        with nullcontext() if contest.is_settled else configs.without_lookups():
+        with configs.as_incumbent(contest):
             return _run_theirs(twin, x, **given)
 
     theirs()

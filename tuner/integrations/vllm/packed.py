@@ -27,6 +27,7 @@ from tuner.core.fields import cdiv
 from tuner.integrations.engines.served import Served, call_of, declare
 from tuner.integrations.vllm import experts
 from tuner.integrations.vllm.checkpoints import GPT_OSS, MODELOPT, Format, Stored
+from tuner.integrations.vllm.configs import top_k_of
 from tuner.integrations.vllm.projection import declare_projection
 from tuner.kernels.gemm.api import linear
 from tuner.kernels.moe.api import fused_moe
@@ -143,7 +144,7 @@ class TunerPackedMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         def calls_at(rows: int) -> list[Call]:
             w1, w2 = self.weights(layer)
             x = Operand.dense(dtype_name(layer.params_dtype), rows, self.moe.hidden_dim)
-            top_k = experts.top_k_of(layer)
+            top_k = top_k_of(layer)
             weights, ids = (Operand.dense(each, rows, top_k) for each in ("fp32", "i32"))
             routed = {"x": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids}
             return [call_of(TUNABLE, **routed, **self.keywords(layer))]
