@@ -26,7 +26,7 @@ from tuner.daemon.capabilities import Capabilities
 from tuner.db import Store
 from tuner.devices import cached_devices
 from tuner.exchange import exporting, importing, winners_file
-from tuner.exchange.engine_files import BUCKETS
+from tuner.exchange.engine_files import BUCKETS, MOE_KERNELS
 from tuner.exchange.files import Content
 from tuner.models.layers import layer_text
 
@@ -71,7 +71,7 @@ def export(
         raise BadInput(f"--triton-version must be such as 3.6.0, not {quoted(triton_version)}")
     store = Store.existing(home)
     target = target and str(read_target(target, home, store))
-    kernels = [None] if form == "json" else exporting.MOE_KERNELS
+    kernels = [None] if form == "json" else MOE_KERNELS
     stored = (store.results.stream(target=target, kernel=each) for each in kernels if store)
     winners = _of_model(chain.from_iterable(stored), model, model_options)
     if form == "json":

@@ -24,6 +24,7 @@ Engine = Literal["vllm", "sglang"]
 Table = dict[int, EngineConfig]  # by token count
 
 BUCKETS = tuple(2**power for power in range(15))
+MOE_KERNELS = ("moe", "vllm-moe")
 # Those that file names tell.
 ENGINE_SCHEMES = (UNQUANTIZED, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, *INT4_GROUPS.values())
 MAX_JSON_VALUES = 200_000

@@ -23,7 +23,7 @@ from tuner.core.target import CPU, Device, Target
 from tuner.core.trial import Phase, Winner
 from tuner.db.results import Results
 from tuner.exchange import tiles
-from tuner.exchange.engine_files import BUCKETS, ENGINE_SCHEMES, moe_stems
+from tuner.exchange.engine_files import BUCKETS, ENGINE_SCHEMES, MOE_KERNELS, moe_stems
 from tuner.exchange.engine_files import Engine as Engine
 from tuner.exchange.gpus import VLLM_ROCM_NAMES, gpus_of
 from tuner.exchange.keys import Versions
@@ -32,7 +32,6 @@ from tuner.kernels.quant.scheme import scheme_of
 from tuner.models.layers import layer_text
 from tuner.text import read_text
 
-MOE_KERNELS = ("moe", "vllm-moe")
 _NOT_MEASURED = "and not measured on this engine's"
 BORROWED = f"borrowed from another kernel, {_NOT_MEASURED}"
 MEASURED = "measured by tuner on vLLM's kernel"

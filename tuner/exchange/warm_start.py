@@ -16,18 +16,23 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.db.results import Results
 from tuner.exchange import tiles
-from tuner.exchange.engine_files import BUCKETS, FileName, Table, has_fused_shared_expert
+from tuner.exchange.engine_files import (
+    BUCKETS,
+    MOE_KERNELS,
+    FileName,
+    Table,
+    has_fused_shared_expert,
+)
 from tuner.exchange.files import Content, NotApplicable
 from tuner.exchange.gpus import architecture_of
 
-_MOE_KERNELS = ("moe", "vllm-moe")
 _NAMED_FIELDS = {
-    **dict.fromkeys(_MOE_KERNELS, ("m", "experts", "n", "quant")),
+    **dict.fromkeys(MOE_KERNELS, ("m", "experts", "n", "quant")),
     "linear": ("m", "n", "k", "quant"),
 }
 # Typical values for what a name leaves out. They matter little to whether its tiles are allowed.
 _UNNAMED_FIELDS: dict[str, Shape] = {
-    **{name: {"k": 4096, "top_k": 1, "dtype": "bf16"} for name in _MOE_KERNELS},
+    **{name: {"k": 4096, "top_k": 1, "dtype": "bf16"} for name in MOE_KERNELS},
     "linear": {"dtype": "bf16"},
 }
 
