@@ -7,14 +7,17 @@ import time
 
 import psutil
 import pytest
+from filelock import FileLock
 from support import kfd
 from support.installation import Installation, finish, is_alive, until
 
 from tuner.client.hold import Hold, admit_worker, is_held
 from tuner.core import server_records
 from tuner.core.home import Home
+from tuner.core.key import digest
 from tuner.daemon.admission import Admission
 from tuner.devices import detect
+from tuner.devices.kfd import cards
 from tuner.settings import Settings
 
 RANK = """
@@ -206,7 +209,11 @@ def test_a_worker_that_finds_no_room_for_its_context_waits_for_more(tmp_path):
     masks = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "0")
     with Installation(tmp_path / "home", TUNER_SYSFS=str(sysfs), **masks) as site:
         site.miss("toy", m=1, n=1)
-        site.run("daemon start", PYTHONPATH=f"{crowded}:{site.environment['PYTHONPATH']}")
+        identity = cards(sysfs)[0].identity
+        # The job waits for the device, so its worker is gone before it is asked for anything.
+        with FileLock(Home(site.home).folder("locks") / f"device-{digest(identity)}"):
+            site.run("daemon start", PYTHONPATH=f"{crowded}:{site.environment['PYTHONPATH']}")
+            until(lambda: (tmp_path / "starts").exists() and not site.workers())
         for _ in range(2):
             until(lambda: site.sql("SELECT 1 FROM jobs WHERE reason LIKE '%2.0 GiB free%'"))
             assert (jobs_of(site), (tmp_path / "starts").read_text()) == ([("queued", 0, 1)], "x")

@@ -101,6 +101,11 @@ class Worker:
         return not self._stopped and not self.has_ended
 
     @property
+    def is_spent(self) -> bool:
+        """One that ended as it started is not, until a call has raised the cause."""
+        return self._stopped or (self._ready and self.has_ended)
+
+    @property
     def has_ended(self) -> bool:
         """One that has been stopped may take a while yet, in the GPU's driver."""
         return self._process.poll() is not None

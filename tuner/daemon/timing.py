@@ -238,7 +238,7 @@ class TimingClient:
 
     def _ensure_worker(self) -> None:
         worker = self._worker
-        if not self._closed and (worker is None or not worker.is_alive):
+        if not self._closed and (worker is None or worker.is_spent):
             worker = self._start_worker()
             self._worker, self._held_bytes = worker, 0
         if self._closed or worker is None:
