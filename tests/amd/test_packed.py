@@ -7,7 +7,7 @@ import torch
 from support.packed import checkpoint, dequantized
 
 from tuner import kernels
-from tuner.kernels.quant.scheme import PackedScheme
+from tuner.kernels.quant.packing import PackedScheme
 
 pytestmark = pytest.mark.slow
 

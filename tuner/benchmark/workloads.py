@@ -15,8 +15,9 @@ from tuner.core import registry
 from tuner.core.fields import cdiv
 from tuner.core.tunable import Cost
 from tuner.kernels.quant.api import PackedWeights, pack_weights
+from tuner.kernels.quant.packing import PackedScheme
 from tuner.kernels.quant.reference import random_checkpoint
-from tuner.kernels.quant.scheme import PackedScheme, scheme_of
+from tuner.kernels.quant.scheme import scheme_of
 from tuner.kernels.runtime.tensors import random_tensor
 from tuner.worker.measure import cold_set_count
 

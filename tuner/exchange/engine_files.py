@@ -10,15 +10,9 @@ from tuner.core.fields import Flag, Shape, Size
 from tuner.exchange import tiles
 from tuner.exchange.files import Content, NotApplicable
 from tuner.exchange.tiles import EngineConfig
-from tuner.kernels.quant.scheme import (
-    FP8_BLOCK,
-    FP8_CHANNEL,
-    FP8_TENSOR,
-    INT4_GROUPS,
-    UNQUANTIZED,
-    QuantScheme,
-    scheme_of,
-)
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import INT4_GROUPS
+from tuner.kernels.quant.scheme import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, UNQUANTIZED, scheme_of
 
 Engine = Literal["vllm", "sglang"]
 Table = dict[int, EngineConfig]  # by token count

@@ -7,7 +7,8 @@ from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.kernels.moe.config import Gemm, Tiles, stored_fields
-from tuner.kernels.quant.scheme import BLOCK, SCHEMES, QuantScheme, scheme_of, weight_bytes
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.scheme import BLOCK, SCHEMES, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_defaults
 
 EngineConfig = Mapping[str, int]

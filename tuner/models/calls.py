@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput
-from tuner.kernels.quant.scheme import QuantScheme
+from tuner.kernels.quant.base import QuantScheme
 from tuner.models.architecture import Architecture
 from tuner.models.modules import in_every_block
 from tuner.models.quantization import Quantization, Unsupported

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tuner.core.errors import BadInput
 from tuner.core.fields import cdiv
 from tuner.kernels.moe.activations import ACTIVATION
-from tuner.kernels.quant.scheme import MXFP4, SLAB
+from tuner.kernels.quant.packing import SLAB
+from tuner.kernels.quant.scheme import MXFP4
 from tuner.models.calls import Calls
 from tuner.models.config import Section
 from tuner.models.modules import Module

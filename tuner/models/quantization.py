@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import gcd
 from typing import Any, NamedTuple
 
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import PackedScheme
 from tuner.kernels.quant.scheme import (
     BLOCK,
     FP8_BLOCK,
@@ -14,8 +16,6 @@ from tuner.kernels.quant.scheme import (
     NVFP4,
     SCHEMES,
     UNQUANTIZED,
-    PackedScheme,
-    QuantScheme,
 )
 from tuner.models.config import Section
 from tuner.models.patterns import Budget, ModuleList

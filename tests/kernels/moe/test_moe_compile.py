@@ -78,6 +78,7 @@ def test_the_digest_covers_what_decides_a_result_and_not_the_search():
     assert {path for path in covered if root / "moe" in path.parents} == deciding
     assert {
         root / "quant/kernel/fp8.py",
+        root / "quant/packing.py",
         root / "quant/scheme.py",
         root / "runtime/device.py",
     } < covered

@@ -19,15 +19,9 @@ from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.integrations.engines.winners import own_winner
 from tuner.integrations.vllm.tunables import VLLM_LINEAR, VLLM_MOE, VllmKernel
-from tuner.kernels.quant.scheme import (
-    BLOCK,
-    FP8_BLOCK,
-    FP8_CHANNEL,
-    FP8_TENSOR,
-    INT4_GROUPS,
-    UNQUANTIZED,
-    QuantScheme,
-)
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import INT4_GROUPS
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, UNQUANTIZED
 from tuner.kernels.runtime.tensors import dtype_name
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from tuner.integrations.vllm import ENGINE, fp8_contest, weight_cache
 from tuner.integrations.vllm.fp8_contest import is_in_blocks, scale_name, shares_weights, weights_of
 from tuner.integrations.vllm.projection import declare_projection, projection
 from tuner.kernels.gemm.api import linear
-from tuner.kernels.quant.scheme import BLOCK, require_native_fp8
+from tuner.kernels.quant.arguments import require_native_fp8
+from tuner.kernels.quant.scheme import BLOCK
 from tuner.kernels.runtime.tensors import dtype_name
 
 _BASES = {"FP8ScaledMMLinearKernel", "Fp8BlockScaledMMLinearKernel"}

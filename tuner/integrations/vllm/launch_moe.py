@@ -17,8 +17,10 @@ from tuner.kernels.moe import reference
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.tunable import TUNABLE as MOE
 from tuner.kernels.quant.api import pack_weights
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import PackedScheme
 from tuner.kernels.quant.reference import quant_of, random_checkpoint
-from tuner.kernels.quant.scheme import PackedScheme, QuantScheme, scheme_of
+from tuner.kernels.quant.scheme import scheme_of
 
 _vllm = import_quietly("vllm.model_executor.layers.fused_moe.fused_moe")
 _package = import_module("vllm.model_executor.layers.fused_moe")

@@ -14,7 +14,8 @@ from tuner.devices.installed import package_folder
 from tuner.integrations.vllm import int4_space
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
 from tuner.kernels.moe.tunable import TUNABLE as MOE
-from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, INT4_GROUPS, QUANT, scheme_of, weight_bytes
+from tuner.kernels.quant.packing import INT4_GROUPS
+from tuner.kernels.quant.scheme import BLOCK, FP8_BLOCK, QUANT, scheme_of, weight_bytes
 from tuner.kernels.runtime.options import vendor_axes, vendor_defaults
 
 _BLOCKS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")

@@ -5,15 +5,9 @@ from typing import Any, NamedTuple
 
 from tuner.core.dtypes import FP8
 from tuner.core.errors import BadInput
-from tuner.kernels.quant.scheme import (
-    BLOCK,
-    UNQUANTIZED,
-    QuantScheme,
-    Scales,
-    packing_of,
-    read_scales,
-    weight_shape,
-)
+from tuner.kernels.quant.arguments import Scales, packing_of, read_scales, weight_shape
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED
 from tuner.kernels.runtime.plan import Call, Operand, Output
 
 

@@ -10,14 +10,8 @@ from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.gemm import arguments, space
 from tuner.kernels.gemm.config import Tiles
-from tuner.kernels.quant.scheme import (
-    QUANT,
-    complete_quant,
-    require_native_fp8,
-    scheme_of,
-    stored_scheme,
-    variants_of,
-)
+from tuner.kernels.quant.arguments import require_native_fp8
+from tuner.kernels.quant.scheme import QUANT, complete_quant, scheme_of, stored_scheme, variants_of
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
 

@@ -7,18 +7,10 @@ from typing import Any, NamedTuple
 from tuner.core.dtypes import FLOATS, FP8, INDICES
 from tuner.core.errors import BadInput, quoted
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS, Activation
-from tuner.kernels.quant.scheme import (
-    BLOCK,
-    FP8_CHANNEL,
-    INT4_SCHEMES,
-    UNQUANTIZED,
-    Packing,
-    QuantScheme,
-    Scales,
-    packing_of,
-    read_scales,
-    weight_shape,
-)
+from tuner.kernels.quant.arguments import Scales, packing_of, read_scales, weight_shape
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import Packing
+from tuner.kernels.quant.scheme import BLOCK, FP8_CHANNEL, INT4_SCHEMES, UNQUANTIZED
 from tuner.kernels.runtime.plan import Call, Operand, Output
 
 

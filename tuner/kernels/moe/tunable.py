@@ -10,14 +10,8 @@ from tuner.core.tunable import Cost
 from tuner.kernels.moe import arguments, space
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS
 from tuner.kernels.moe.config import read
-from tuner.kernels.quant.scheme import (
-    QUANT,
-    complete_quant,
-    require_native_fp8,
-    scheme_of,
-    stored_scheme,
-    variants_of,
-)
+from tuner.kernels.quant.arguments import require_native_fp8
+from tuner.kernels.quant.scheme import QUANT, complete_quant, scheme_of, stored_scheme, variants_of
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call, Operand
 from tuner.kernels.runtime.row_padding import UNQUANTIZED_EXPERTS

@@ -10,15 +10,9 @@ from torch.nn import functional
 from tuner.core.dtypes import FLOATS
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import cdiv
-from tuner.kernels.quant.scheme import (
-    INT4_SCHEMES,
-    MXFP4,
-    NVFP4,
-    SLAB,
-    TOP_EXPONENT,
-    PackedScheme,
-    Packing,
-)
+from tuner.kernels.quant.arguments import parse_packing
+from tuner.kernels.quant.packing import SLAB, TOP_EXPONENT, PackedScheme, Packing
+from tuner.kernels.quant.scheme import INT4_SCHEMES, MXFP4, NVFP4
 from tuner.kernels.runtime.custom_op import is_plain
 from tuner.kernels.runtime.tensors import dtype_name, target_of, torch_dtype
 
@@ -38,12 +32,12 @@ class PackedWeights:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the weights that it stands for: [..., n, k]."""
-        packing = Packing.parse(self.packing)
+        packing = parse_packing(self.packing)
         return (*self.data.shape[:-1], packing.rows, packing.k)
 
     @property
     def quant(self) -> str:
-        return Packing.parse(self.packing).scheme.name
+        return parse_packing(self.packing).scheme.name
 
     @property
     def device(self) -> torch.device:

@@ -7,18 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuner.kernels.quant.api import pack_weights, sections
-from tuner.kernels.quant.scheme import (
-    BLOCK,
-    FP8_MAX,
-    MIN_AMAX,
-    MXFP4,
-    NVFP4,
-    PackedScheme,
-    Packing,
-    QuantScheme,
-    native_fp8,
-    read_scales,
-)
+from tuner.kernels.quant.arguments import parse_packing, read_scales
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import PackedScheme
+from tuner.kernels.quant.scheme import BLOCK, FP8_MAX, MIN_AMAX, MXFP4, NVFP4, native_fp8
 from tuner.kernels.runtime.tensors import (
     dtype_name,
     operand_of,
@@ -47,7 +39,7 @@ def dequantize(values: Tensor, scales: Tensor, rows_per_block: int = BLOCK) -> T
 
 def unpack(data: Tensor, text: str) -> Tensor:
     """One packed matrix, in float32."""
-    packing = Packing.parse(text)
+    packing = parse_packing(text)
     factor, words, scales, zeros = sections(data, packing)
     weights = torch.empty(packing.rows, packing.k, dtype=torch.float32, device=data.device)
     magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=data.device)

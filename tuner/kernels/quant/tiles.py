@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from tuner.core.errors import BadInput
 from tuner.core.target import Target
-from tuner.kernels.quant.scheme import INT4_SCHEMES, PackedScheme, QuantScheme
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.packing import PackedScheme
+from tuner.kernels.quant.scheme import INT4_SCHEMES
 from tuner.kernels.runtime.options import is_rdna
 
 _MAX_WEIGHTS_PER_THREAD = 256  # in one step

@@ -10,9 +10,10 @@ from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, wei
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.gemm.kernel.schedules import persistent_gemm, tiled_gemm
 from tuner.kernels.gemm.kernel.tile import Constants
+from tuner.kernels.quant.arguments import Scales, packing_of
 from tuner.kernels.quant.kernel.fp8 import quantize
 from tuner.kernels.quant.kernel.packed import packed_constants
-from tuner.kernels.quant.scheme import FP8_MAX, UNQUANTIZED, Scales, packing_of
+from tuner.kernels.quant.scheme import FP8_MAX, UNQUANTIZED
 from tuner.kernels.quant.tiles import packed_options
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import (

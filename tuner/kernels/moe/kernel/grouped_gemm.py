@@ -20,9 +20,10 @@ from tuner.kernels.moe.config import Gemm, Tiles
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_and_scale_arguments
 from tuner.kernels.moe.kernel.epilogue import activate, activate_gated, activation_constants
 from tuner.kernels.moe.kernel.routing import locate, locate_unsorted
+from tuner.kernels.quant.arguments import packing_of, weight_shape
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8, widen_fp8
 from tuner.kernels.quant.kernel.packed import PackedConstants, packed_constants, packed_mainloop
-from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme, packing_of, weight_shape
+from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme
 from tuner.kernels.quant.tiles import packed_options
 from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count

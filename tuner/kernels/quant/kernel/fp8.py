@@ -8,7 +8,8 @@ import triton.language as tl
 from tuner.core.fields import cdiv
 from tuner.core.target import Target
 from tuner.kernels.quant import scheme as schemes
-from tuner.kernels.quant.scheme import QuantScheme, native_fp8
+from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.scheme import native_fp8
 from tuner.kernels.runtime.device import INTERPRETED, await_previous_kernel
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Launch, Operand, Pointer

@@ -4,7 +4,7 @@ Under SWAP the weights are the dot's first operand, which every matrix unit take
 and only packed words pass through shared memory. Without SWAP a program widens each weight once,
 into shared memory, which is less work where several waves multiply the same weights.
 
-`scheme.Packing` describes the words.
+`packing.Packing` describes the words.
 """
 # mypy: disable-error-code="assignment"
 
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tuner.core.dtypes import DTYPES
 from tuner.core.target import Target
-from tuner.kernels.quant import scheme as schemes
+from tuner.kernels.quant import packing as layout
 from tuner.kernels.quant.kernel.unpack import (
     SLAB,
     offset_codes,
@@ -24,11 +24,11 @@ from tuner.kernels.quant.kernel.unpack import (
     scaled_weights,
     shortfall,
 )
-from tuner.kernels.quant.scheme import Packing
+from tuner.kernels.quant.packing import Packing
 from tuner.kernels.quant.tiles import PackedTile, uses_wgmma
 from tuner.kernels.runtime.device import dot
 
-HEADER = tl.constexpr(schemes.HEADER)
+HEADER = tl.constexpr(layout.HEADER)
 _WHOLE_ROW = 2**30
 
 

@@ -1,4 +1,4 @@
-"""From packed words to 16-bit floats, in registers. `scheme.Packing` describes the words.
+"""From packed words to 16-bit floats, in registers. `packing.Packing` describes the words.
 
 Pairs of weights are [slabs, rows, 4, 4], in the order of k. Triton carries a dot operand's layout
 back through all of this, so that each thread unpacks just the weights that it multiplies. But it
@@ -9,14 +9,14 @@ gives up at a range or a splat between the dot and the join in `_by_rows`, so th
 import triton
 import triton.language as tl
 
-from tuner.kernels.quant import scheme as schemes
+from tuner.kernels.quant import packing as layout
 from tuner.kernels.quant.kernel.fp8 import truncate, widen_fp8
 
-SLAB = tl.constexpr(schemes.SLAB)
+SLAB = tl.constexpr(layout.SLAB)
 # Codes are placed in a bf16 without its exponent bias, and the scale makes up for most of that.
-_BOOST = tl.constexpr(126 - schemes.TOP_EXPONENT)
-_E2M1_REST = tl.constexpr(2.0**schemes.TOP_EXPONENT)
-_INT4_REST = tl.constexpr(2.0 ** (schemes.TOP_EXPONENT + 7))
+_BOOST = tl.constexpr(126 - layout.TOP_EXPONENT)
+_E2M1_REST = tl.constexpr(2.0**layout.TOP_EXPONENT)
+_INT4_REST = tl.constexpr(2.0 ** (layout.TOP_EXPONENT + 7))
 
 
 @triton.jit
