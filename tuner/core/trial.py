@@ -6,6 +6,8 @@ from enum import StrEnum
 from tuner.core.key import Key
 from tuner.core.space import Config, Overrides
 
+HURRIED = "hurried: "  # starts the reason of a winner whose search a server's time limit cut short
+
 
 class Outcome(StrEnum):
     OK = "ok"
@@ -52,6 +54,10 @@ class Winner:
     reason: str
     stock_us: float | None = None  # of the fastest library, or the engine's kernel, if it raced
     overrides: Overrides = ()  # the times above are those of `config`, at the top of the bucket
+
+    @property
+    def is_hurried(self) -> bool:
+        return self.reason.startswith(HURRIED)
 
     @property
     def configs(self) -> list[Config]:

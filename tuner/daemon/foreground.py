@@ -26,7 +26,6 @@ from tuner.daemon.precompile import Precompiler
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.queue import IDLE, RECHECKS, RENEW_SECONDS, Job, Priority, State
-from tuner.db.results import HURRIED
 from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class Estimate:
 def unfinished(store: Store, keys: Sequence[Key]) -> list[Key]:
     """Those with no winner or with a hurried one, and those being tuned anew when a run ended."""
     winners, jobs = store.results.winners_of(keys), store.queue.find(keys)
-    tuned = {key for key, winner in winners.items() if not winner.reason.startswith(HURRIED)}
+    tuned = {key for key, winner in winners.items() if not winner.is_hurried}
     return [key for key in keys if key not in tuned or (key in jobs and jobs[key].state.is_open)]
 
 

@@ -16,7 +16,6 @@ from tuner.daemon.scheduler import Scheduler
 from tuner.daemon.tuning import NEIGHBOURS
 from tuner.db import Store
 from tuner.db.queue import Priority
-from tuner.db.results import HURRIED
 from tuner.settings import Settings
 
 Show = Callable[[foreground.Progress], None]
@@ -95,5 +94,5 @@ def timebox(
         yield Timebox(store, its)
     # A search that was cut short has ended its job, and a daemon is to finish it.
     winners = store.results.winners_of(keys)
-    hurried = [key for key in keys if key in winners and winners[key].reason.startswith(HURRIED)]
+    hurried = [key for key in keys if key in winners and winners[key].is_hurried]
     store.queue.request(hurried, anew=True, priority=Priority.FOLLOW_UP)

@@ -10,13 +10,12 @@ from time import monotonic
 from tuner.core.errors import TunerError
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
-from tuner.core.trial import Phase, Winner
+from tuner.core.trial import HURRIED, Phase, Winner
 from tuner.daemon.compilers import Compiled
 from tuner.daemon.final import Final
 from tuner.daemon.jobstore import History
 from tuner.daemon.pace import Pace
 from tuner.daemon.trials import Trials
-from tuner.db.results import HURRIED
 from tuner.search import Explorer, nearest_first
 from tuner.settings import Settings
 

@@ -27,7 +27,6 @@ from tuner.db.queue import RECHECKS, Job, Queue
 from tuner.db.tables import bans, hints, jobs, key_of, origin, rows_of, trials, winners
 
 RECHECKED = "rechecked: "  # starts the reason of a winner that no search has found under its key
-HURRIED = "hurried: "  # and of one whose search was cut short by a server's time limit
 CARRIED = "under another version, "  # starts the reason of a ban under `Key.unversioned`
 
 _REVOKED = "revoked"
