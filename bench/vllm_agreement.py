@@ -20,8 +20,9 @@ from typing import Any
 
 import torch
 
+from tuner.benchmark.offline import OFFLINE
 from tuner.benchmark.serving.compare import agreement
-from tuner.benchmark.serving.engine import IN_PROCESS, OFFLINE
+from tuner.benchmark.serving.engine import IN_PROCESS
 from tuner.benchmark.serving.weights import randomize
 
 LENGTHS, STEPS = (500, 300, 77, 64, 33, 17, 5), 8

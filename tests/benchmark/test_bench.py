@@ -15,9 +15,9 @@ import torch
 from support.installation import ROOT
 
 from tuner.benchmark import suite, workloads
+from tuner.benchmark.offline import OFFLINE
 from tuner.benchmark.results import Results, Row
 from tuner.benchmark.runner import Runner
-from tuner.benchmark.serving.engine import OFFLINE
 from tuner.benchmark.tables import tables
 from tuner.core import registry
 from tuner.core.target import Device, Target

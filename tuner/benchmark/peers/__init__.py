@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tuner.benchmark.offline import OFFLINE
 from tuner.benchmark.suite import Case
 from tuner.core.errors import TunerError
 
@@ -18,11 +19,7 @@ if TYPE_CHECKING:
 Call = Callable[[], "Tensor"]
 Bind = Callable[[dict[str, Any]], Call]
 
-# No usage statistics, no look for an outside route, and no plugin: tuner's would alter the peer.
-_VLLM_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": "", "TUNER_VLLM": "off",
-}  # fmt: skip
+_NO_PLUGINS = {"VLLM_PLUGINS": "", "TUNER_VLLM": "off"}  # tuner's would alter the peer
 
 
 class Peer(NamedTuple):
@@ -32,7 +29,7 @@ class Peer(NamedTuple):
     is_fallback: bool = False  # timed only where no other peer is
 
     def load(self) -> Bind:
-        os.environ.update(_VLLM_ENVIRONMENT)
+        os.environ.update(OFFLINE | _NO_PLUGINS)
         os.environ.pop("VLLM_TUNED_CONFIG_FOLDER", None)
         bind: Bind = resolve_name(f"{__name__}.{self.loader}")()
         return bind

@@ -9,15 +9,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from tuner.benchmark.offline import OFFLINE
 from tuner.core.errors import TunerError
 from tuner.daemon.process import OUT_OF_MEMORY, DidNotStart, Killed, Worker, WorkerLost
 
-# Without these, vLLM sends usage statistics, and looks for a route out and for FlashInfer's server.
-OFFLINE = {
-    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
-    "FLASHINFER_CUBINS_REPOSITORY": "file:///dev/null",
-}  # fmt: skip
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # so that every run makes the same batches
 
 _HUNG_SECONDS, _POLL_SECONDS, _QUIET_SECONDS = 3600.0, 0.5, 30.0
