@@ -135,7 +135,7 @@ class Runner:
         raise _Failed(reply["failure"] if self.has_time else "the budget ran out")
 
     def _ask(self, method: str, seconds: float, **arguments: Any) -> dict[str, Any]:
-        if not self._worker.is_alive:
+        if self._worker.is_spent:
             return {"failure": "the worker has ended"}
         try:
             return self._worker.call(method, seconds, **arguments)
