@@ -217,7 +217,9 @@ def test_floors_count_packed_bytes_and_the_fp8_rate(monkeypatch, target, quant, 
         "prepare": workloads.cost(case, [])._asdict(),
     }
     card = SimpleNamespace(
-        is_alive=True, call=lambda method, *_, **__: replies.get(method, {"failure": "no card"})
+        is_alive=True,
+        is_spent=False,
+        call=lambda method, *_, **__: replies.get(method, {"failure": "no card"}),
     )
     monkeypatch.setattr("tuner.benchmark.runner.Worker", lambda *_, **__: card)
     runner = Runner(Device(0, Target.parse(target), "a card", "none"), [], chosen=False)
