@@ -37,6 +37,8 @@ REVOKED, PENDING, SPOOLED = key_of(LINEAR, n=48, k=64), key_of(LINEAR, n=64), ke
 def home(site):
     with tarfile.open(HERE / "home.tar.gz") as archive:
         archive.extractall(site.home, filter="data")
+    for record in site.home.glob("servers/*"):
+        record.touch()  # a daemon deletes those of servers that stopped a month ago
     return Home(site.home)
 
 
