@@ -22,31 +22,43 @@ TINY = {
     "torch_dtype": "float16",
 }
 OPTIONS = "--max-num-batched-tokens 1 --model"
+STUCK_IN_THE_SECOND_JOB = """
+    import signal
+    from tuner.worker.harness import Harness
+
+    def audit(*arguments, stock=Harness.audit):
+        Harness.check = lambda *_: signal.pause()
+        return stock(*arguments)
+
+    Harness.audit = audit
+"""
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_keeps_its_winners_and_the_next_one_does_the_rest(site, model):
+def test_an_interrupted_run_keeps_its_winners_and_the_next_one_does_the_rest(
+    site, model, in_timing_workers
+):
     site.configure(trials=1)
     path = model(**TINY)
     planned = site.json(f"plan {OPTIONS}", path)
     assert [row["source"] for row in planned] == ["default"] * 5
     assert not site.home.joinpath("spool").exists()
 
-    run = site.spawn("-m", "tuner", "tune", *OPTIONS.split(), path)
+    stuck = in_timing_workers(site, STUCK_IN_THE_SECOND_JOB)
+    run = site.spawn("-m", "tuner", "tune", *OPTIONS.split(), path, **stuck)
     first = next(line for line in run.stderr if line.startswith("[1/5]"))
     run.send_signal(signal.SIGINT)
     stopped = finish(run, status=1)
     assert shape_text(planned[0]["shape"]) in first
     assert "the same command goes on" in stopped.stderr
-    kept = site.json("list")
-    assert 1 <= len(kept) < 5
-    assert f"{len(kept)}/5" in stopped.stdout
+    (kept,) = site.json("list")
+    assert "1/5" in stopped.stdout
 
     resumed = site.run(f"tune {OPTIONS}", path)
-    assert f"{5 - len(kept)} shapes to tune, {len(kept)} tuned before" in resumed.stderr
+    assert "4 shapes to tune, 1 tuned before" in resumed.stderr
     assert "left" in resumed.stderr
     winners = site.json(f"tune {OPTIONS}", path)
-    assert all(winner in winners for winner in kept)
+    assert kept in winners
     (qkv,) = (winner for winner in winners if winner["shape"].get("n") == 48)
     (row,) = (line.split() for line in resumed.stdout.splitlines() if "qkv_proj" in line)
     assert row[2:5] == ["1/1", f"{qkv['default_us']:.1f}", f"{qkv['time_us']:.1f}"]

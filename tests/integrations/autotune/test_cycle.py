@@ -34,7 +34,7 @@ SCRIPT = """
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(x + at, tl.load(x + at, at < n) * FACTOR, at < n)
 
-    pairs = [(4, 2), (512, 3), (128, 2), (256, 2)]  # the first is slower beyond any noise
+    pairs = [(4, 2), (512, 3), (128, 2), (256, 2)]  # the first takes the most programs
     configs = [triton.Config({"BLOCK": block, "FACTOR": factor}) for block, factor in pairs]
     if "crash" in sys.argv:
         configs[2].pre_hook = crash
@@ -102,12 +102,12 @@ def recordings(site):
     return list((site.home / "recordings").iterdir())
 
 
-def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script):
+def test_a_scripts_kernel_is_replayed_served_and_revoked(site, script, counting_clock):
     application = site.spawn("-m", "tuner", "run", "--", sys.executable, script, "crash")
     assert ask(application, 256) == "4 2.0"
     (first,) = recordings(site)
     assert ask(application, 2**22) == "4 1.0"  # too large for the interpreter
-    site.run("daemon start")
+    site.run("daemon start", **counting_clock(site))
     site.run("wait --timeout 300")
     (winner,) = site.json("list")
     assert (winner["kernel"], winner["source"]) == ("unguarded:double", "tuned")

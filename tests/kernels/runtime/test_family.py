@@ -26,13 +26,13 @@ print(tuner.lookup("row_scale", m=3, n=250, dtype="fp32").source)
 
 
 @pytest.mark.slow
-def test_a_fourth_family_is_served_checked_and_tuned(tmp_path):
+def test_a_fourth_family_is_served_checked_and_tuned(tmp_path, counting_clock):
     paths = os.pathsep.join(map(str, [ROOT, FOLDER, os.environ.get("PYTHONPATH", "")]))
     with Installation(tmp_path / "home", PYTHONPATH=paths) as site:
         assert site.python(APPLICATION).stdout.strip() == "default"
         (checked,) = site.json(f"check --target gfx942:304 {SHAPE}")
         assert (checked["fits"], checked["spills"]) == (True, 0)
-        site.run("daemon start")
+        site.run("daemon start", **counting_clock(site))
         site.run("wait")
         assert site.json(f"lookup {SHAPE}")["config"] == {"block_n": 256}
         assert site.python(APPLICATION, TRITON_INTERPRET="0").stdout.strip() == "tuned"
