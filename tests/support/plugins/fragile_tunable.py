@@ -12,6 +12,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from steady_clock import charge
+
 from tuner import Config, Cost, Size, Space, Tunable
 from tuner.core.tunable import Binary
 
@@ -80,7 +82,7 @@ class Fragile(Tunable):
 
     def run(self, inputs, config):
         _meet_fault(config, "run")
-        time.sleep(0.05 if config == LIBRARY else 0)
+        charge(0.05 if config == LIBRARY else 0)
         return inputs + inputs
 
 

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from steady_clock import charge
+
 from tuner import Config, Cost, OneOf, Space, Tunable
 
 FLAWS = ("short", "unwritten", "flaky", "wild", "endless")
@@ -38,6 +40,8 @@ class Planted(Tunable):
         from planted_kernel import gemm
 
         flaw, block_k, (x, w) = config.get("flaw"), config.get("block_k", 1024), inputs
+        if not x.is_cuda:
+            charge(0.002 * DEPTH / block_k)
         # It hides from the first call and from graphs: only repeated calls can find it.
         in_graph = x.is_cuda and torch.cuda.is_current_stream_capturing()
         slips = flaw == "flaky" and not in_graph and next(_calls) % 11 == 0

@@ -1,11 +1,11 @@
-"""Config `top` is fastest above 48 rows and slowest below. Times are sleeps."""
+"""Config `top` is fastest above 48 rows and slowest below."""
 
 import os
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from steady_clock import charge
 from toy_tunable import Toy
 
 from tuner import Config, Count, Space
@@ -25,7 +25,7 @@ class Stepped(Toy):
 
     def run(self, inputs, config):
         x, _ = inputs
-        time.sleep(0.016 if config["tile"] == "even" else 0.002 if len(x) > 48 else 0.064)
+        charge(0.016 if config["tile"] == "even" else 0.002 if len(x) > 48 else 0.064)
         return x + x
 
 
@@ -64,7 +64,7 @@ class Modelled(Splittable):
         return SimpleNamespace(estimate=estimate)
 
     def run(self, inputs, config):
-        time.sleep(self.seconds(len(inputs[0]), config))
+        charge(self.seconds(len(inputs[0]), config))
         return inputs[0] + inputs[0]
 
 

@@ -1,10 +1,10 @@
-"""A kernel with a stock library, whose configs say how they behave. Times are sleeps."""
+"""A kernel with a stock library, whose configs say how they behave."""
 
 import os
 import signal
-import time
 from pathlib import Path
 
+from steady_clock import charge
 from toy_tunable import Toy
 
 from tuner import Config, Count, Size, Space
@@ -50,7 +50,7 @@ class Stocked(Toy):
             os.kill(os.getpid(), signal.SIGSEGV)
         is_slow = tile == "slow" or (tile == "top" and len(x) <= 48)
         is_slow |= tile == "low" and len(x) > 44
-        time.sleep(0.06 if is_slow else {"stock": 0.015, "top": 0.004}.get(tile, 0.001))
+        charge(0.06 if is_slow else {"stock": 0.015, "top": 0.004}.get(tile, 0.001))
         return x if tile == "wrong" or (tile == "wrong_below" and len(x) < 64) else x + x
 
 

@@ -1,10 +1,12 @@
-"""A Tunable that is tuned in a moment: a config's time is a sleep, and `best` sleeps least."""
+"""A Tunable that is tuned in a moment: each step is 4 ms faster, up to `BEST`."""
 
 import os
 import signal
 import time
 import traceback
 from types import SimpleNamespace
+
+from steady_clock import charge
 
 from tuner import Config, Cost, Count, OneOf, Size, Space, Tunable
 
@@ -65,7 +67,8 @@ class Toy(Tunable):
 
         x, shape = inputs
         trouble = shape["trouble"]
-        time.sleep(0.004 * (BEST - config["step"]))
+        charge(seconds := 0.004 * (BEST - config["step"]))
+        time.sleep(seconds)  # so that a test can catch a job halfway
         if trouble == "always_wrong":
             return x
         if trouble == "slow" and config["step"] == 0 and len(x) not in _warmed:
