@@ -7,6 +7,8 @@ import signal
 import pytest
 from support.installation import PLUGINS, finish, is_alive, until
 
+from tuner.core.space import config_at
+
 LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default is slower beyond any noise
 
 APPLICATION = """
@@ -49,7 +51,10 @@ def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site):
         "config": winner["config"],
         "source": "tuned",
     }
-    assert config_after_a_pause(application) == winner["config"]
+    # Times are real, so another config may have won at the application's 13 rows.
+    ranges = [(each["first"], each["last"], each["config"]) for each in winner["overrides"]]
+    expected = config_at(13, winner["config"], ranges)
+    assert config_after_a_pause(application) == expected != default["config"]
 
     shown = site.json(f"show {LINEAR}")
     assert {trial["phase"] for trial in shown["trials"]} == {"search", "final", "audit"}
@@ -57,7 +62,7 @@ def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site):
     until(lambda: not site.workers())
 
     site.run("daemon stop")
-    site.run(f"revoke {LINEAR}")
+    site.run(f"revoke {LINEAR.replace('m=16', 'm=13')}")
     assert config_after_a_pause(application) == default["config"]
     finish(application)
     assert "revoked" in site.run(f"show {LINEAR}").stdout
@@ -174,3 +179,19 @@ def test_the_foreground_daemon_ends_cleanly_on_sigterm(site):
     daemon.send_signal(signal.SIGTERM)
     assert "stopped" in finish(daemon).stderr
     assert "stopped" in (site.home / "logs" / "daemon.log").read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_is_safe_whatever_lock_the_main_thread_holds(site):
+    site.python("""
+        import faulthandler, signal, sys
+        from tuner.core.home import Home
+        from tuner.daemon import service
+
+        def signal_at_every_call():
+            sys.settrace(lambda *_: signal.raise_signal(signal.SIGTERM))
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        service.run(Home.from_environment(), signal_at_every_call, echo=False)
+        sys.settrace(None)
+    """)

@@ -6,10 +6,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from time import monotonic
 
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -69,7 +70,8 @@ class Service:
         self._intake = Intake(store, self._capabilities, self._precompiler)
         self._outdated = IdleQueuer(store, self._capabilities, self._settings.outdated_searches)
         self._heartbeat = Heartbeat(store.home, scheduler.stall)
-        self._stopping = threading.Event()
+        # Not an Event: a signal handler would deadlock on its lock if the main thread held that.
+        self._is_stopping, self._wake = False, SimpleQueue[None]()
         self._fatal: TunerError | None = None
         self._complained_at: dict[str, float] = {}
         self._errors: dict[str, str] = {}  # by task, for as long as it fails
@@ -103,7 +105,7 @@ class Service:
         timers.start()
         try:
             on_ready()
-            while not self._stopping.wait(0.2):
+            while not self._await_stop(0.2):
                 self._guarded(self._report)
                 self._guarded(self._heartbeat.beat)
         finally:
@@ -114,7 +116,13 @@ class Service:
 
     def stop(self, cause: TunerError | None = None) -> None:
         self._fatal = self._fatal or cause
-        self._stopping.set()
+        self._is_stopping = True
+        self._wake.put(None)
+
+    def _await_stop(self, seconds: float) -> bool:
+        with suppress(Empty):
+            self._wake.get(timeout=seconds)
+        return self._is_stopping
 
     def _take_in(self) -> None:
         if self._intake.run():
@@ -181,7 +189,7 @@ class Service:
         """A full disk or a database that is away must not end the daemon, nor flood its log."""
         if not self._lock.is_intact:
             self.stop(TunerError(f"{lock_file(self._store.home)} has been deleted"))
-        if self._stopping.is_set():
+        if self._is_stopping:
             return
         # These take as long as their backlog. Each compile has a time limit of its own.
         unbounded = (self._precompiler.run, self._outdated.run, self._prune, self._store.verify)
