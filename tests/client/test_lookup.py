@@ -1,6 +1,7 @@
 """The application's side, against snapshots that a real store has published."""
 
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,7 +143,7 @@ def test_a_lookup_loads_nothing_heavy(site):
 
 def _spoil_snapshot(home):
     for snapshot in home.glob("snapshots/*.sqlite"):
-        snapshot.write_bytes(snapshot.read_bytes()[:5000] + os.urandom(30_000))
+        snapshot.write_bytes(snapshot.read_bytes()[:5000] + random.Random(0).randbytes(30_000))
 
 
 def _block_spool(home):

@@ -17,7 +17,7 @@ from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.core.target import Device, Target
 from tuner.core.tunable import Cost
-from tuner.daemon import admission, timing
+from tuner.daemon import admission, control, timing
 from tuner.daemon.process import Postponed
 from tuner.devices import kfd as driver
 from tuner.devices.activity import Activity, Monitor
@@ -70,8 +70,8 @@ def test_a_busy_or_paused_card_is_left_alone(host, sysfs):
     host.run("daemon start")
     until(lambda: "another process" in reason_of(host))
     host.run("daemon pause")
-    kfd.set_activity(sysfs, 0, busy=0)
     until(lambda: "paused" in reason_of(host))
+    kfd.set_activity(sysfs, 0, busy=0)
     assert "timed out" in host.refusal("wait --timeout 1", status=1)
     assert not host.workers()
     host.run("daemon resume")
@@ -86,10 +86,11 @@ def test_a_job_waits_for_room_and_fails_past_the_cap(host, sysfs):
     host.miss("linear", m=1, n=2**20, k=2**20, dtype="bf16")
     host.run("daemon start")
     until(lambda: len(host.sql("SELECT 1 FROM jobs WHERE reason IS NOT NULL")) == 2)
+    assert not host.workers()
+    control.stop(Home(host.home))  # a job has no reason while it is tried again
     status = host.run("daemon status").stdout
     assert "0.5 GiB is free" in status
     assert "tuning may use" in status
-    assert not host.workers()
 
 
 @pytest.mark.slow
@@ -191,14 +192,14 @@ class StandinWorker:
     """Its probe finds no stalls, as on AMD, and it ends when it is stopped."""
 
     def __init__(self, *_, **__):
-        self.is_alive, self.has_ended = True, False
+        self.is_alive, self.has_ended, self.is_spent = True, False, False
 
     def call(self, method, seconds, **arguments):
         times = {"trial": {"time_us": 1.0}, "race": {"rounds": [[1.0]]}}.get(method, {})
         return {"outcome": "ok", "held_bytes": 0, **times}
 
     def stop(self):
-        self.is_alive, self.has_ended = False, True
+        self.is_alive, self.has_ended, self.is_spent = False, True, True
 
 
 @pytest.fixture
@@ -209,6 +210,10 @@ def timed(card, tmp_path, monkeypatch):
     client = timing.TimingClient(card.device, Home(tmp_path), Settings(), card.admission, tmp_path)
     with closing(client), client.holding(KEY, print):
         yield card, client
+    # This waits for the thread that watches the worker. It would move the next test's clock.
+    hold = Hold(Home(tmp_path))
+    assert hold.acquire()
+    hold.release()
 
 
 @pytest.mark.parametrize("request_", ["trial", "race"])

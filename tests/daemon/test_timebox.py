@@ -1,6 +1,7 @@
 """Tuning within a server's time limit."""
 
 import pytest
+from support.installation import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -86,9 +87,12 @@ assert not unfinished(store, keys)
 def test_idle_compilers_take_the_seeds_of_jobs_yet_to_start(gpu_site):
     gpu_site.configure(compile_workers=2)
     code = """
+from support.installation import until
+
 job, later = keys_of("stocked", {"m": 1}) + keys_of("fragile", {"n": 1})
 with timebox(store, settings, devices, [job], {}, seconds=1) as box:
     box.cover([job], {}, [later], far, show)
+    until(lambda: len(list(home.root.glob("cache/step-*"))) == 2)  # leaving stops the compilers
 """
-    gpu_site.python(START + code)
+    gpu_site.python(START + code, PYTHONPATH=f"{gpu_site.environment['PYTHONPATH']}:{ROOT}/tests")
     assert {path.name for path in gpu_site.home.glob("cache/step-*")} == {"step-0", "step-1"}

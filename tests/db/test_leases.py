@@ -14,8 +14,8 @@ from tuner.db.queue import State
 @pytest.fixture
 def clock(monkeypatch):
     """This node's clocks, which the test moves. The database server's are not affected."""
-    ahead = SimpleNamespace(wall=0, steady=0)
-    moved = SimpleNamespace(time=lambda: time.time() + ahead.wall, monotonic=lambda: ahead.steady)
+    ahead, now = SimpleNamespace(wall=0, steady=0), time.time()
+    moved = SimpleNamespace(time=lambda: now + ahead.wall, monotonic=lambda: ahead.steady)
     for module in (engine, queue):
         monkeypatch.setattr(module, "time", moved)
     return ahead
