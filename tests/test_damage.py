@@ -110,7 +110,8 @@ def test_a_spool_that_the_daemon_cannot_read_is_named_and_kept(site):
     (report,) = site.home.glob("spool/*")
     report.chmod(0)
     assert f"{report} cannot be read" in plainly(site, "-m", "tuner", "daemon", "start").stderr
-    assert f"{report} cannot be read" in plainly(site, "-m", "tuner", "wait", status=1).stderr
+    wait = "from tuner.cli import daemon, main; daemon._PROBLEM_SECONDS = 0.2; main()"
+    assert f"{report} cannot be read" in plainly(site, "-c", wait, "wait", status=1).stderr
     report.chmod(0o600)
     until(lambda: site.sql("SELECT 1 FROM jobs"))
 

@@ -1,7 +1,7 @@
 """A fault of the machine is named, and never recorded against a config."""
 
 import pytest
-from support.installation import PLUGINS, until
+from support.installation import PLUGINS, finish, until
 
 from tuner.daemon.faults import checked_call
 from tuner.daemon.process import MachineFault, Worker
@@ -76,9 +76,10 @@ def test_the_daemon_waits_out_a_full_disk_and_the_library_does_not_win(gpu_site)
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("EROFS", "Read-only"), ("slow", "no answer within")])
 def test_tune_fails_with_the_cause(gpu_site, fault, cause):
-    gpu_site.configure(compile_seconds=2)
+    gpu_site.configure(compile_seconds=0.5)
     gpu_site.fault.write_text(fault)
-    assert cause in gpu_site.run(f"tune {SHAPE}", status=1).stderr.splitlines()[-1]
+    tune = gpu_site.spawn_patched(f"tune {SHAPE}", {"tuner.db.queue._RETRY_SECONDS": (0, 0)})
+    assert cause in finish(tune, 1).stderr.splitlines()[-1]
     assert gpu_site.sql("SELECT * FROM winners") == gpu_site.sql(FAILED) == []
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.installation import finish
 
 from tuner.core.home import Home
 from tuner.core.key import digest
@@ -26,8 +27,12 @@ def test_reports_that_an_earlier_daemon_left_pending_are_served(gpu_site, tmp_pa
     (folder / "unwritable.json").write_text(json.dumps(unwritable))
     spooled.write_text(json.dumps(fresh))
 
-    gpu_site.run("daemon start")
+    no_backoff = {"tuner.daemon.precompile._RETRY_SECONDS": 0}
+    daemon = gpu_site.spawn_patched("daemon start --foreground", no_backoff)
+    assert "daemon started" in daemon.stdout.readline()
     gpu_site.run("wait --timeout 200")
+    daemon.terminate()
+    finish(daemon)
     binary = f"step-{gpu_site.json('list')[0]['config']['step']}"
     assert [[path.name for path in cache.iterdir()] for cache in caches[:2]] == [[binary]] * 2
     assert not list(gpu_site.home.glob("pending/*/*"))

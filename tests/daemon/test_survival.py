@@ -197,9 +197,12 @@ def test_a_suspended_process_that_holds_the_device_shows_in_status(site):
     assert site.sql("SELECT count(*) FROM trials") == [(2,)]
     site.miss("toy", m=1, n=2)
     with FileLock(site.home / "locks" / f"device-{digest('cpu')}"):
-        site.run("daemon start")
+        impatient = {"tuner.daemon.timing._LOCK_SECONDS": 0.1}
+        daemon = site.spawn_patched("daemon start --foreground", impatient)
         until(lambda: site.sql("SELECT 1 FROM jobs WHERE reason LIKE 'another tuner process%'"))
     site.run("wait --timeout 100")
+    daemon.terminate()
+    finish(daemon)
 
 
 @pytest.mark.slow

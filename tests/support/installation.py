@@ -16,6 +16,13 @@ from tuner.devices import blind_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = ROOT / "tests" / "support" / "plugins"  # registers the Tunables `toy` and `planted`
+_PATCHED = """
+from unittest.mock import patch
+from tuner.cli import main
+for name, value in {!r}.items():
+    patch(name, value).start()
+main()
+"""
 
 
 def until(condition, seconds=120):
@@ -59,6 +66,10 @@ class Installation:
             [sys.executable, *map(str, arguments)], env={**self.environment, **variables},
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
         )  # fmt: skip
+
+    def spawn_patched(self, words, constants):
+        """The `tuner` command, with other values for `constants`, such as the length of a wait."""
+        return self.spawn("-c", _PATCHED.format(constants), *words.split())
 
     def run(self, words, *others, status=0, **variables):
         """The `tuner` command: `words` are split at spaces, `others` are not."""
