@@ -28,13 +28,21 @@ OPTIONS = """
 """
 
 
+def reserve_port():
+    """Bound and not listening: a server that names the port gets it, and no other socket does."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
 class HttpServer:
     def __init__(self, site, folder, *options):
         config = AutoConfig.for_model("qwen3_moe", **MODEL)
         self._reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         self._reference.eval().save_pretrained(folder / "model")
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            self._port = unused.getsockname()[1]
+        self._reservation = reserve_port()
+        self._port = self._reservation.getsockname()[1]
         lines = (ROOT / "README.md").read_text().splitlines()
         words = shlex.split(next(x for x in lines if "--tune" in x and "vllm serve" in x), True)
         words[words.index("--tune") + 1] = "20m"  # so that no machine is too slow
@@ -71,6 +79,7 @@ class HttpServer:
             for each in filter(is_alive, [process, *family]):
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
+            self._reservation.close()
 
     @contextmanager
     def serving(self):

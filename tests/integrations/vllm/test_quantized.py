@@ -1,7 +1,6 @@
 """Checkpoints of each quantized format, in the real vLLM on the interpreter."""
 
 import json
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,12 +119,13 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: 
 @pytest.mark.slow
 @pytest.mark.parametrize("server", RELEASES[-1:] or [None], ids=["newest"], indirect=True)
 def test_two_ranks_split_groups_scales_and_experts(server):  # noqa: F811
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    ranks = [
-        start(server, *SPLIT_QUANTS, WORLD_SIZE="2", RANK=rank, LOCAL_RANK=rank, **group)
-        for rank in "01"
-    ]
-    with ThreadPoolExecutor() as pool:
+    from support.vllm_server import reserve_port
+
+    with reserve_port() as reservation, ThreadPoolExecutor() as pool:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reservation.getsockname()[1])}
+        ranks = [
+            start(server, *SPLIT_QUANTS, WORLD_SIZE="2", RANK=rank, LOCAL_RANK=rank, **group)
+            for rank in "01"
+        ]
         for found, _ in pool.map(findings, ranks):
             assert_twins(found, SPLIT_QUANTS)

@@ -1,3 +1,5 @@
+import gc
+
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
@@ -12,6 +14,11 @@ torch.accelerator.empty_host_cache = lambda: None
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 torch.cuda.memory.get_allocator_backend = lambda: "none"
 unquantized._get_priority_backends = lambda _: [unquantized.UnquantizedMoeBackend.TRITON]
+
+# vLLM collects garbage many times in each start, which is a third of a tiny model's whole run
+# unless the modules stay frozen.
+gc.freeze()
+gc.unfreeze = lambda: None
 
 
 class InterpreterWorker(CPUWorker):
