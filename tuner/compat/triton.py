@@ -185,6 +185,7 @@ def patch_interpreter() -> None:
     """Work around the interpreter's known faults, for every kernel in this process."""
     if not IS_KNOWN:
         return
+    from triton.language import core
     from triton.runtime import interpreter
 
     patch, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
@@ -202,8 +203,13 @@ def patch_interpreter() -> None:
         return splat(self, kind, scalar)
 
     def call_without_patching(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Each call would patch the language anew, which the launch of our kernel has done."""
-        if self.fn.__module__.startswith("tuner."):
+        """Each call would patch the language anew, which the launch of our kernel has done.
+
+        Triton's own library needs `core` patched too, and its first call sees to that.
+        """
+        module = self.fn.__module__
+        is_ready = module == "triton.language.standard" and not core.is_builtin(core.full)
+        if is_ready or module.startswith("tuner."):
             return self.rewrite()(*arguments, **keywords)
         return call(self, *arguments, **keywords)
 
