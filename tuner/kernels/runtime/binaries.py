@@ -106,8 +106,14 @@ def binary_folder() -> str:
 
 
 def ready_marker(signature: str) -> Path:
-    """A compile worker leaves this file once the binary is in Triton's cache."""
+    """This file exists once the binary is in Triton's cache, and has passed its checks."""
     return Path(binary_folder(), "tuner-ready", signature)
+
+
+def mark_ready(signature: str) -> None:
+    marker = ready_marker(signature)
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
 
 
 def _trait(value: Any, kind: tuple[bool, bool]) -> Any:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +63,8 @@ class Launcher:
                     compiled = compile_checked(each)
                     compat.load_kernel(compiled)
                 _loaded[key] = compiled
+                with suppress(OSError):  # a cache may be read-only
+                    binaries.mark_ready(each.signature)
 
     def launch(self, tensors: Tensors, addresses: list[int]) -> None:
         with _on(self._device):

@@ -13,7 +13,7 @@ from tuner.core.target import Target
 from tuner.core.tunable import Binary
 from tuner.kernels.runtime import sass
 from tuner.kernels.runtime.amdgcn import has_lds_race, release_problem
-from tuner.kernels.runtime.binaries import Specialization, ready_marker, specializations
+from tuner.kernels.runtime.binaries import Specialization, mark_ready, ready_marker, specializations
 from tuner.kernels.runtime.plan import COUNTERS, Call, Plan, Pointer
 
 _MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma\.mma|tcgen05\.mma")
@@ -25,23 +25,22 @@ def compile_plan(plan: Plan, call: Call, target: Target) -> list[Binary]:
     compiled = []
     for signature, each in {s.signature: s for s in specializations(plan, call, target)}.items():
         kernel = compile_checked(each)
-        if _races_with_wgmma(kernel):
-            raise TunerError(f"{kernel.name} can overwrite registers that a wgmma still reads")
         compat.build_launcher(kernel, target)
-        marker = ready_marker(signature)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        mark_ready(signature)
         compiled.append(binary_of(kernel))
     return compiled
 
 
 def compile_checked(specialization: Specialization) -> Any:
-    """Refuses an AMD binary that lacks a wait between its waves or its workgroups.
+    """Refuses a binary that lacks a wait for its matrix unit, its waves or its workgroups.
 
     Such a race seldom shows, so no comparison with a reference would catch it.
     """
     kernel, arguments = specialization.compile(), specialization.launch.arguments.values()
     if not (assembly := getattr(kernel, "asm", {}).get("amdgcn")):
+        # One that is ready has passed, and disassembling takes longer than loading.
+        if not ready_marker(specialization.signature).exists() and _races_with_wgmma(kernel):
+            raise TunerError(f"{kernel.name} can overwrite registers that a wgmma still reads")
         return kernel
     arch = kernel.metadata.target.arch
     signals = any(isinstance(value, Pointer) and value.name == COUNTERS for value in arguments)
@@ -55,8 +54,7 @@ def compile_checked(specialization: Specialization) -> Any:
 
 
 def _races_with_wgmma(kernel: Any) -> bool:
-    """Not checked again at load, since disassembling takes longer than loading."""
-    is_exposed = sass.leaves_operands_in_flight(kernel.asm.get("ptx", ""))
+    is_exposed = sass.leaves_operands_in_flight(getattr(kernel, "asm", {}).get("ptx", ""))
     return is_exposed and sass.has_wgmma_race(sass.disassemble(kernel))
 
 

@@ -42,6 +42,7 @@ class Constants(NamedTuple):
     SCALING: str  # see `_scaling`
     W_TMA: bool
     XCDS: int
+    REGISTER_WGMMA: bool  # a gated TMA tile is reshaped in registers, which a swapped dot reads
     X_TMA: bool = False  # it and OUT_TMA are through ragged descriptors
     OUT_TMA: bool = False
     EPILOGUE_SUBTILE: bool = False
@@ -149,6 +150,8 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
         product = dot(w_tile, x_tile.T, initial) if C.SWAP else dot(x_tile, w_tile.T, initial)
         if not PROMOTES:
             acc = product
+            if C.REGISTER_WGMMA:  # an empty use waits for it, before the next step overwrites them
+                acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
         elif BLOCK_SCALED:
             by_row = tl.expand_dims(x_scales, 0 if C.SWAP else 1)
             if C.SCALING == "halves":
@@ -359,6 +362,7 @@ def _launch(
         IS_PERSISTENT=gemm.is_persistent, EVEN_K=k % gemm.block_k == 0,
         INT64_OFFSETS=Operand(w.dtype, w.shape[1:], w.strides[1:]).span >= 2**31,
         SCALING=_scaling(layer, gemm, gated), W_TMA=gemm.tma, XCDS=xcd_count(target), **extra,
+        REGISTER_WGMMA=target.chip.matrix == "wgmma" and tiles.swap and gemm.tma and gated,
     )  # fmt: skip
     programs = chunk.max_tiles * cdiv(own["n"], gemm.block_n // (2 if gated else 1))
     if gemm.is_persistent:

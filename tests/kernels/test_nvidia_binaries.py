@@ -1,0 +1,57 @@
+"""No binary is served in which a wgmma's registers can be overwritten while it reads them."""
+
+import json
+
+import pytest
+
+# A gated TMA tile under `swap` has that race, unless the kernel waits.
+_LOAD = """
+    import json, torch
+    from unittest.mock import patch
+    from tuner import Config, Target, TunerError
+    from tuner.compat import triton as compat
+    from tuner.kernels.moe.tunable import TUNABLE
+    from tuner.kernels.runtime import launcher, offline, sass
+
+    compat.compile_for(target := Target("sm_90", 132))
+    compat.load_kernel = lambda compiled: None
+    shape = TUNABLE.shape(dict(m=16, experts=512, n=128, k=2048, top_k=10, dtype="bf16"))
+    config = Config(
+        block_m=16, path="unsorted", swap=True, up_tma=True, up_n=64, up_k=256, up_warps=4,
+        up_stages=3, down_n=128, down_k=32,
+    )
+    call = TUNABLE.with_outputs(TUNABLE.example(shape, target))
+
+    def refusal(step):
+        try:
+            step()
+        except TunerError as error:
+            return str(error)
+
+    def application(plan):
+        launcher._loaded.clear()  # as in a new process
+        return launcher.Launcher(plan, call, [], target, torch.device("cpu"))
+
+    sound, racy = (TUNABLE.plan(call, config, target) for _ in range(2))
+    up = racy.needed[0].arguments
+    up["C"] = up["C"]._replace(REGISTER_WGMMA=False)
+    found = {
+        "loaded": refusal(application(racy).load),
+        "compiled": refusal(lambda: offline.compile_plan(racy, call, target)),
+        "sound": refusal(application(sound).load),
+        "ready": [application(each).is_ready() for each in (racy, sound)],
+    }
+    with patch.object(sass, "leaves_operands_in_flight", side_effect=TunerError("checked twice")):
+        found["again"] = refusal(application(sound).load)
+    print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_a_race_is_refused_by_whoever_compiles_it_and_a_sound_binary_is_checked_once(site):
+    cache = str(site.home / "triton")
+    found = json.loads(site.python(_LOAD, TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).stdout)
+    refusal = "grouped_gemm can overwrite registers that a wgmma still reads"
+    assert found == {
+        "loaded": refusal, "compiled": refusal, "sound": None, "ready": [False, True], "again": None
+    }  # fmt: skip
