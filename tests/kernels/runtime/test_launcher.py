@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from tuner import Target, kernels
 from tuner.compat import triton as compat
-from tuner.kernels.runtime import counters, launcher
+from tuner.kernels.runtime import binaries, counters, launcher
 from tuner.kernels.runtime.binaries import Specialization
 from tuner.kernels.runtime.plan import COUNTERS, Call, Descriptor, Launch, Operand, Plan, Pointer
 from tuner.kernels.runtime.tensors import addresses_of, operand_of
@@ -56,7 +56,7 @@ class Run:
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(monkeypatch, tmp_path):
     """Runs a plan on CPU tensors, and gives each launch's arguments."""
 
     def run(plan, encodes=False, **tensors):
@@ -69,6 +69,7 @@ def launched(monkeypatch):
         binary = SimpleNamespace(run=Run(launch), function="function", packed_metadata="metadata")
         monkeypatch.setattr(Specialization, "compile", lambda _: binary)
         monkeypatch.setattr(launcher, "_loaded", {})
+        monkeypatch.setattr(binaries, "_folder", str(tmp_path))
         monkeypatch.setattr(launcher, "current_device", lambda: None)
         monkeypatch.setattr(launcher, "current_stream", lambda _: STREAM)
         monkeypatch.setattr(counters.Counters, "take", lambda *_: (COUNTERS_AT, None))
