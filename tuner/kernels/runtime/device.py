@@ -100,3 +100,9 @@ def arrives_last(counter, expected):
         _fence(_amd_fence("acquire"))
         tl.store(counter, 0)
     return last
+
+
+@triton.jit
+def await_wgmma(acc):
+    """An empty use of a sum, which makes the compiler wait for the wgmmas that add to it."""
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)

@@ -25,7 +25,7 @@ from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8, widen_fp8
 from tuner.kernels.quant.kernel.packed import PackedConstants, packed_constants, packed_mainloop
 from tuner.kernels.quant.scheme import FP8_MAX, Fp8Scheme
 from tuner.kernels.quant.tiles import packed_options
-from tuner.kernels.runtime.device import await_previous_kernel, dot, narrow, remap_xcd
+from tuner.kernels.runtime.device import await_previous_kernel, await_wgmma, dot, narrow, remap_xcd
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import Descriptor, Operand, Pointer
 
@@ -150,8 +150,8 @@ def _mainloop(x, w, scales, coords, x_rows, sizes, ROWS: tl.constexpr, C: tl.con
         product = dot(w_tile, x_tile.T, initial) if C.SWAP else dot(x_tile, w_tile.T, initial)
         if not PROMOTES:
             acc = product
-            if C.REGISTER_WGMMA:  # an empty use waits for it, before the next step overwrites them
-                acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+            if C.REGISTER_WGMMA:  # before the next step overwrites those registers
+                acc = await_wgmma(acc)
         elif BLOCK_SCALED:
             by_row = tl.expand_dims(x_scales, 0 if C.SWAP else 1)
             if C.SCALING == "halves":

@@ -26,7 +26,7 @@ from tuner.kernels.quant.kernel.unpack import (
 )
 from tuner.kernels.quant.packing import Packing
 from tuner.kernels.quant.tiles import PackedTile, uses_wgmma
-from tuner.kernels.runtime.device import dot
+from tuner.kernels.runtime.device import await_wgmma, dot
 
 HEADER = tl.constexpr(layout.HEADER)
 _WHOLE_ROW = 2**30
@@ -120,7 +120,7 @@ def _unpack_and_dot(words, scales, zeros, x_tile, acc, C: tl.constexpr):
     w_tile = scaled_weights(words, scales, zeros, x_tile.dtype, C)
     acc = dot(w_tile, x_tile.T, acc) if C.SWAP else dot(x_tile, w_tile.T, acc)
     if C.PACKED.WGMMA and not C.PACKED.OVERLAP:
-        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+        acc = await_wgmma(acc)
     return acc
 
 
