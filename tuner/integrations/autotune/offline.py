@@ -31,12 +31,16 @@ class _Placeholder:
 
 
 def ready_marker(call: Recording) -> Path:
+    return binaries.ready_marker(_signature(call))
+
+
+def _signature(call: Recording) -> str:
     """For a call with one launch. `running` is the hash of the binary that serves it so far.
 
     Calls that share that binary, and the arguments that the new config adds, share its binary too.
     """
     added = json.dumps(call["launches"][0]["arguments"], sort_keys=True)
-    return binaries.ready_marker(digest(call["running"], added, triton_build()))
+    return digest(call["running"], added, triton_build())
 
 
 def compile_call(call: Recording, config: Config, target: Target) -> list[Binary]:
@@ -60,7 +64,5 @@ def compile_call(call: Recording, config: Config, target: Target) -> list[Binary
     if "running" in call:
         if rebuilt.kernel.cache_key != call["code"]["hash"]:
             raise Unreplayable("a module that it uses differs from the application's")
-        marker = ready_marker(call)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        binaries.mark_ready(_signature(call))
     return [offline.binary_of(compiled)]
