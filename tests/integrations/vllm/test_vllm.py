@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support.installation import PLUGINS, ROOT, Installation, finish
 
+from tuner.benchmark.offline import OFFLINE
 from tuner.core import registry
 from tuner.core.errors import BadInput
 from tuner.core.space import Config
@@ -20,11 +21,6 @@ from tuner.integrations.vllm import ENGINE
 
 HOST = ROOT / "tests" / "support" / "vllm_host"
 RELEASES = list(filter(None, os.environ.get("TUNER_TEST_VLLM", "").split(os.pathsep)))
-# Without these, vLLM sends usage statistics and looks for a route to the outside.
-OFFLINE = {
-    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
-}  # fmt: skip
 MIXTRAL = {
     "model_type": "mixtral", "hidden_size": 256, "intermediate_size": 128, "vocab_size": 64,
     "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 1,
