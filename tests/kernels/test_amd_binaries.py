@@ -137,7 +137,8 @@ def test_every_wave_fences_around_the_counter(triton):
 @pytest.mark.slow
 def test_a_binary_without_the_fences_is_refused_when_compiled_and_when_loaded(tmp_path):
     cases = [(*SPLIT_K, "gfx90a"), (*SPLIT_KV, "gfx942")]
-    for refusals, is_ready, _ in compile_and_load(cases, False, TRITON_CACHE_DIR=str(tmp_path)):
+    triton = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": "1"}
+    for refusals, is_ready, _ in compile_and_load(cases, False, **triton):
         assert ["before its atomic" in refusal for refusal in refusals] == [True, True]
         assert not is_ready
 

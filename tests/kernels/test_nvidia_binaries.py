@@ -11,7 +11,7 @@ _LOAD = """
     from tuner import Config, Target, TunerError
     from tuner.compat import triton as compat
     from tuner.kernels.moe.tunable import TUNABLE
-    from tuner.kernels.runtime import launcher, offline, sass
+    from tuner.kernels.runtime import binaries, launcher, offline, sass
 
     compat.compile_for(target := Target("sm_90", 132))
     compat.load_kernel = lambda compiled: None
@@ -41,17 +41,20 @@ _LOAD = """
         "sound": refusal(application(sound).load),
         "ready": [application(each).is_ready() for each in (racy, sound)],
     }
-    with patch.object(sass, "leaves_operands_in_flight", side_effect=TunerError("checked twice")):
-        found["again"] = refusal(application(sound).load)
+    with patch.object(sass, "disassemble", side_effect=TunerError("checked twice")):
+        found["again"] = [refusal(application(each).load) for each in (racy, sound)]
+    binaries.mark_ready(application(racy).signatures[0])  # as by a process with another ptxas
+    found["marked"] = refusal(application(racy).load)
     print(json.dumps(found))
 """
 
 
 @pytest.mark.slow
-def test_a_race_is_refused_by_whoever_compiles_it_and_a_sound_binary_is_checked_once(site):
-    cache = str(site.home / "triton")
-    found = json.loads(site.python(_LOAD, TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).stdout)
+def test_a_race_is_refused_by_whoever_compiles_it_and_a_binary_is_checked_once(site):
+    triton = {"TRITON_CACHE_DIR": str(site.home / "triton"), "TRITON_STORE_BINARY_ONLY": "1"}
+    found = json.loads(site.python(_LOAD, TRITON_INTERPRET="0", **triton).stdout)
     refusal = "grouped_gemm can overwrite registers that a wgmma still reads"
     assert found == {
-        "loaded": refusal, "compiled": refusal, "sound": None, "ready": [False, True], "again": None
+        "loaded": refusal, "compiled": refusal, "sound": None, "ready": [False, True],
+        "again": [refusal, None], "marked": refusal,
     }  # fmt: skip

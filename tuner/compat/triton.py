@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,19 +30,26 @@ def cache_folder() -> str:
     return folder if folder.startswith("/") else str(Path(folder).absolute())
 
 
+def caching_in(folder: str) -> AbstractContextManager[None]:
+    return nullcontext() if folder == cache_folder() else _knob(triton.knobs.cache, "dir", folder)
+
+
+def keeping_assembly() -> AbstractContextManager[None]:
+    """Under TRITON_STORE_BINARY_ONLY a compiled kernel has no assembly to inspect."""
+    knobs = triton.knobs.compilation
+    return _knob(knobs, "store_binary_only", False) if knobs.store_binary_only else nullcontext()
+
+
 @contextmanager
-def caching_in(folder: str) -> Iterator[None]:
+def _knob(group: Any, name: str, value: object) -> Iterator[None]:
     """Setting the knob itself would change the environment too, which other threads read."""
-    if folder == cache_folder():
-        yield
-        return
-    knobs = vars(triton.knobs.cache)
-    before = {"dir": knobs["dir"]} if "dir" in knobs else {}
-    knobs["dir"] = folder
+    knobs = vars(group)
+    before = {name: knobs[name]} if name in knobs else {}
+    knobs[name] = value
     try:
         yield
     finally:
-        knobs.pop("dir", None)
+        knobs.pop(name, None)
         knobs.update(before)
 
 
@@ -72,7 +79,8 @@ def target_options(target: Target) -> dict[str, Any]:
 def compile_kernel(kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Compile for the active driver, or fetch from Triton's cache. Nothing is launched."""
     _let_hooks_see_any_constant()
-    return kernel.warmup(*arguments, grid=(1,), **options)
+    with keeping_assembly():
+        return kernel.warmup(*arguments, grid=(1,), **options)
 
 
 @cache

@@ -67,6 +67,7 @@ def launched(monkeypatch, tmp_path):
 
         launch = as_in_triton_3_6(record, ["layout"]) if encodes else record
         binary = SimpleNamespace(run=Run(launch), function="function", packed_metadata="metadata")
+        binary.asm = {"ptx": ""}
         monkeypatch.setattr(Specialization, "compile", lambda _: binary)
         monkeypatch.setattr(launcher, "_loaded", {})
         monkeypatch.setattr(binaries, "_folder", str(tmp_path))

@@ -13,7 +13,7 @@ import torch
 from triton import JITFunction
 
 from tuner.compat.torch import TorchDispatchMode
-from tuner.compat.triton import build_launcher, compile_for
+from tuner.compat.triton import build_launcher, compile_for, keeping_assembly
 from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -62,7 +62,8 @@ def compile_launches(
     binaries = []
     for kernel, args, kwargs in launches:
         if any(kernel is own for own in module.KERNELS):
-            compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
+            with keeping_assembly():
+                compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
             build_launcher(compiled, target)
             binaries.append(offline.binary_of(compiled))
     return binaries

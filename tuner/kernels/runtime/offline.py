@@ -13,7 +13,7 @@ from tuner.core.target import Target
 from tuner.core.tunable import Binary
 from tuner.kernels.runtime import sass
 from tuner.kernels.runtime.amdgcn import has_lds_race, release_problem
-from tuner.kernels.runtime.binaries import Specialization, mark_ready, ready_marker, specializations
+from tuner.kernels.runtime.binaries import Specialization, mark_ready, specializations
 from tuner.kernels.runtime.plan import COUNTERS, Call, Plan, Pointer
 
 _MATRIX_INSTRUCTION = re.compile(r"v_mfma|v_wmma|mma\.sync|wgmma\.mma|tcgen05\.mma")
@@ -37,9 +37,8 @@ def compile_checked(specialization: Specialization) -> Any:
     Such a race seldom shows, so no comparison with a reference would catch it.
     """
     kernel, arguments = specialization.compile(), specialization.launch.arguments.values()
-    if not (assembly := getattr(kernel, "asm", {}).get("amdgcn")):
-        # One that is ready has passed, and disassembling takes longer than loading.
-        if not ready_marker(specialization.signature).exists() and _races_with_wgmma(kernel):
+    if not (assembly := kernel.asm.get("amdgcn")):
+        if sass.leaves_operands_in_flight(kernel.asm["ptx"]) and _races_with_wgmma(kernel):
             raise TunerError(f"{kernel.name} can overwrite registers that a wgmma still reads")
         return kernel
     arch = kernel.metadata.target.arch
@@ -54,13 +53,19 @@ def compile_checked(specialization: Specialization) -> Any:
 
 
 def _races_with_wgmma(kernel: Any) -> bool:
-    is_exposed = sass.leaves_operands_in_flight(getattr(kernel, "asm", {}).get("ptx", ""))
-    return is_exposed and sass.has_wgmma_race(sass.disassemble(kernel))
+    """Disassembling takes longer than loading, so the verdict is kept beside the cubin."""
+    racy, sound = (sass.cubin_of(kernel).with_suffix(each) for each in (".racy", ".sound"))
+    if racy.exists() or sound.exists():
+        return racy.exists()
+    is_racy = sass.has_wgmma_race(sass.disassemble(kernel))
+    with suppress(OSError):  # a cache may be read-only
+        (racy if is_racy else sound).touch()
+    return is_racy
 
 
 def binary_of(kernel: Any) -> Binary:
-    is_amd = "amdgcn" in kernel.asm
-    assembly = kernel.asm["amdgcn" if is_amd else "ptx"]
+    is_amd = "hsaco" in kernel.asm
+    assembly = kernel.asm.get("amdgcn" if is_amd else "ptx", "")  # other people's may have none
     usage = (_number(each, assembly) for each in _AMD_USAGE) if is_amd else _nvidia_usage(kernel)
     has_matrix_unit = bool(_MATRIX_INSTRUCTION.search(assembly))
     return Binary(kernel.name, kernel.metadata.shared, has_matrix_unit, *usage)
@@ -70,8 +75,7 @@ def _nvidia_usage(kernel: Any) -> tuple[int | None, int | None]:
     """Spills and registers."""
     usage = ""
     with suppress(OSError, RuntimeError, KeyError):
-        tool, cubin = knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
-        command = [tool, "-res-usage", cubin]
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", sass.cubin_of(kernel)]
         usage = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     stack = _number(r"STACK:(\d+)", usage)
     return stack and stack // 4, _number(r"REG:(\d+)", usage)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from triton import knobs
@@ -17,8 +18,12 @@ _WIDTHS = ((r"\.128|^LDSM.*\.4$", 4), (r"\.64|\.WIDE|^CS2R$|^LDSM.*\.2$", 2))
 _MAX_GROUPS = 64  # in flight, beyond which no wait tells them apart
 
 
+def cubin_of(kernel: Any) -> Path:
+    return Path(kernel.metadata_group[f"{kernel.name}.cubin"])
+
+
 def disassemble(kernel: Any) -> list[str]:
-    command = [knobs.nvidia.cuobjdump.path, "-sass", kernel.metadata_group[f"{kernel.name}.cubin"]]
+    command = [knobs.nvidia.cuobjdump.path, "-sass", cubin_of(kernel)]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", text, re.MULTILINE)
 
