@@ -43,13 +43,11 @@ def unpack(data: Tensor, text: str) -> Tensor:
     factor, words, scales, zeros = sections(data, packing)
     weights = torch.empty(packing.rows, packing.k, dtype=torch.float32, device=data.device)
     magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=data.device)
+    bits = torch.tensor(packing.bits, dtype=torch.int32, device=data.device).view(8, 4)
     step = max(_UNPACKED_AT_ONCE // max(packing.k, 1), 1)
     for first in range(0, packing.rows if packing.k else 0, step):
         rows = slice(first, first + step)
-        nibbles = [
-            _gathered(words[rows], bits[at : at + 4]) for bits in packing.bits for at in (0, 4)
-        ]
-        runs = torch.stack(nibbles, -1).unflatten(-1, (-1, 2 * packing.run))  # of each word
+        runs = _nibbles(words[rows], bits).unflatten(-1, (-1, 2 * packing.run))  # of each word
         codes = runs.transpose(2, 3).flatten(1)
         codes = codes[:, : packing.k].unflatten(1, (packing.groups, -1)).int()
         if packing.scheme.codes == "e2m1":
@@ -64,10 +62,12 @@ def unpack(data: Tensor, text: str) -> Tensor:
     return weights
 
 
-def _gathered(words: Tensor, bits: list[int]) -> Tensor:
-    """The number that these bits of each word make, the lowest first."""
-    places = ((words >> bit & 1) << place for place, bit in enumerate(bits))
-    return sum(places, torch.zeros_like(words))
+def _nibbles(words: Tensor, bits: Tensor) -> Tensor:
+    """A word's eight, along a new axis. A row of `bits` has the places of one, the lowest first."""
+    nibbles = words.new_zeros((*words.shape, 8))
+    for place in range(4):
+        nibbles |= (words[..., None] >> bits[:, place] & 1) << place
+    return nibbles
 
 
 def round_trip(
