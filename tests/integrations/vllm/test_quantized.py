@@ -96,7 +96,8 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server):  # noqa: 
     others = "fp8_scenarios:raced", "fp8_scenarios:preloaded", "drafted_scenarios:drafted"
     cached, packed = "fp8_scenarios:preloaded_experts", "fp8_scenarios:preloaded_4_bit"
     scenarios = "declined", "choices", *others, cached, packed, "fp8_scenarios:on_block_gemm"
-    found, log = findings(start(server, *QUANTS, *scenarios))
+    found, log = findings(start(server, *QUANTS, *scenarios, "fp8_scenarios:autotuned"))
+    assert "autotunes only after" in found["fp8_scenarios:autotuned"]["answers"][0]
     assert_the_block_gemm_was_forecast(found["fp8_scenarios:on_block_gemm"])
     assert "vllm preload" in found[packed]
     assert found[cached] == ["TunerExperts", "Shuffling", "Shuffling", "TunerExperts"]

@@ -11,7 +11,10 @@ from quantized_scenarios import compile_projection, serve
 
 
 @contextmanager
-def with_vllms_kernels(block_kernel="TritonFp8BlockScaledMMKernel"):
+def with_vllms_kernels(
+    block_kernel="TritonFp8BlockScaledMMKernel",
+    channel_kernel="ChannelWiseTorchFP8ScaledMMLinearKernel",
+):
     """The interpreter's platform has none. Yields who ran at which numbers of rows."""
     from vllm.model_executor.kernels import linear as kernels
     from vllm.platforms import current_platform
@@ -24,7 +27,7 @@ def with_vllms_kernels(block_kernel="TritonFp8BlockScaledMMKernel"):
         return lambda *args, **kwargs: rows[who].add(len(args[x])) or function(*args, **kwargs)
 
     block = type(block_kernel, (kernels.TritonFp8BlockScaledMMKernel,), {})
-    channel = kernels.ChannelWiseTorchFP8ScaledMMLinearKernel
+    channel = type(channel_kernel, (kernels.ChannelWiseTorchFP8ScaledMMLinearKernel,), {})
     with (
         patch.dict(kernels._POSSIBLE_FP8_BLOCK_KERNELS, {platform: [block]}),
         patch.dict(kernels._POSSIBLE_FP8_KERNELS, {platform: [channel]}),
@@ -66,6 +69,17 @@ def raced():
         patch.object(racing, "settle", settle),
     ):
         return serve("fp8_channel", ask)
+
+
+def autotuned():
+    """Not forced, beside a kernel that vLLM tunes only after the races."""
+    from tuner.integrations.vllm import ENGINE
+
+    with (
+        with_vllms_kernels(channel_kernel="FlashInferFP8ScaledMMLinearKernel"),
+        patch.dict(vars(ENGINE), forced=frozenset()),
+    ):
+        return serve("fp8_channel", log_of)
 
 
 def on_block_gemm():

@@ -33,6 +33,7 @@ _SHARING = {
     "RowWiseTorchFP8ScaledMMLinearKernel", "TritonFP8ScaledMMLinearKernel",
     "TritonFp8BlockScaledMMKernel",
 }  # fmt: skip
+_AUTOTUNED = "FlashInferFP8ScaledMMLinearKernel"  # so a race would time it on its heuristic
 _CUTLASS_ALIGNMENT = 16  # it pads other weights
 _CONTEST, _ROUTE, _THEIRS = "tuner_fp8_contest", "tuner_fp8_route", "vLLM's"
 
@@ -71,6 +72,8 @@ def weights_of(layer: Any, in_blocks: bool) -> dict[str, Any]:
 
 
 def served(layer: Any, kernel: Any) -> Served | str:
+    if type(kernel).__name__ == _AUTOTUNED and "linear" not in ENGINE.forced:
+        return f"they use {_AUTOTUNED}, which vLLM autotunes only after the races"
     weights = partial(weights_of, layer, is_in_blocks(kernel.config.activation_quant_key))
     if _CONTEST not in vars(layer):
         vars(layer)[_CONTEST] = _contest(layer, kernel, *weights()["w"].shape)
