@@ -34,7 +34,7 @@ def caching_in(folder: str) -> AbstractContextManager[None]:
     return nullcontext() if folder == cache_folder() else _knob(triton.knobs.cache, "dir", folder)
 
 
-def keeping_assembly() -> AbstractContextManager[None]:
+def _keeping_assembly() -> AbstractContextManager[None]:
     """Under TRITON_STORE_BINARY_ONLY a compiled kernel has no assembly to inspect."""
     knobs = triton.knobs.compilation
     return _knob(knobs, "store_binary_only", False) if knobs.store_binary_only else nullcontext()
@@ -79,7 +79,7 @@ def target_options(target: Target) -> dict[str, Any]:
 def compile_kernel(kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Compile for the active driver, or fetch from Triton's cache. Nothing is launched."""
     _let_hooks_see_any_constant()
-    with keeping_assembly():
+    with _keeping_assembly():
         return kernel.warmup(*arguments, grid=(1,), **options)
 
 

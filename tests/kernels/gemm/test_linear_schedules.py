@@ -173,12 +173,12 @@ ON_A_LAYER = {
 }
 
 COMPILE = """
-    import re, subprocess
-    from triton import knobs
+    import re
     from tuner import Config, Target
     from tuner.compat.triton import compile_for
     from tuner.kernels.gemm.tunable import TUNABLE
     from tuner.kernels.runtime import binaries, offline
+    from tuner.kernels.runtime.sass import disassemble
 
     compile_for(target := Target.parse("sm_90:132"))
     for name, (quant, config) in {cases}.items():
@@ -192,8 +192,7 @@ COMPILE = """
             found[gemm.signature] = gemm
         assert len(found) == 1, name
         kernel = gemm.compile()
-        cubin = kernel.metadata_group[kernel.name + ".cubin"]
-        sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+        sass = " ".join(disassemble(kernel))
         assert offline.binary_of(kernel).spills == 0, name
         assert re.search(r"memdesc<3x\\d+x\\d+x", kernel.asm["ttgir"]) or name == "quantizing", name
         assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, name

@@ -13,7 +13,7 @@ import torch
 from triton import JITFunction
 
 from tuner.compat.torch import TorchDispatchMode
-from tuner.compat.triton import build_launcher, compile_for, keeping_assembly
+from tuner.compat.triton import build_launcher, compile_for, compile_kernel
 from tuner.core.fields import Shape
 from tuner.core.space import Config
 from tuner.core.target import Target
@@ -62,8 +62,7 @@ def compile_launches(
     binaries = []
     for kernel, args, kwargs in launches:
         if any(kernel is own for own in module.KERNELS):
-            with keeping_assembly():
-                compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
+            compiled = compile_kernel(kernel, args, kwargs)
             build_launcher(compiled, target)
             binaries.append(offline.binary_of(compiled))
     return binaries
