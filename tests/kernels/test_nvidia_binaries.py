@@ -41,6 +41,8 @@ _LOAD = """
         "sound": refusal(application(sound).load),
         "ready": [application(each).is_ready() for each in (racy, sound)],
     }
+    sass.leaves_operands_in_flight = lambda ptx: True  # so that the sound one needs a verdict too
+    application(sound).load()
     with patch.object(sass, "disassemble", side_effect=TunerError("checked twice")):
         found["again"] = [refusal(application(each).load) for each in (racy, sound)]
     binaries.mark_ready(application(racy).signatures[0])  # as by a process with another ptxas
