@@ -40,11 +40,11 @@ from tuner.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_MAX_SEARCHES_PER_DEVICE = 4
+_MAX_SEARCHES_PER_DEVICE = 6
 _MAX_RECHECKS_PER_DEVICE = 128
 # A recheck is a few compiles and a moment on the GPU, so many are needed to fill the compilers.
 _RECHECKS_PER_COMPILER, _IDLE_RECHECKS_PER_COMPILER = 8, 2
-_COMPILERS_PER_JOB = 3
+_COMPILERS_PER_JOB = 2.5
 _MAX_COMPILES_PER_JOB = 10  # any more would be chosen knowing too little of the others
 _MAX_FAULTS = 12  # of the machine, in one attempt at a job, before that attempt fails
 _SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest

@@ -24,8 +24,12 @@ PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
 MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
 
 
+def is_hopper():
+    return local_target().chip.matrix == "wgmma"
+
+
 def need_hopper():
-    if local_target().chip.matrix != "wgmma":
+    if not is_hopper():
         pytest.skip("needs sm_90")
 
 
@@ -48,6 +52,9 @@ def need_hopper():
         (DRAFTS, {"split": 1}, {"dim": 128, "heads": 12, "page": 0, "causal": False}),
         ([(70, 9000), *MIXED], {"split": 1}, {"dim": 128, "heads": 16}),
         ([(70, 9000), *MIXED], {"split": 1, "block_n": 64}, {"dim": 256, "page": 544}),
+        (MIXED[2:], {"split": 1}, {"dim": 128, "heads": 20, "kv_heads": 5}),
+        (PREFILL, {**THREE_CONSUMERS, "split": 1}, {"dim": 64, "heads": 32, "kv_heads": 8}),
+        ([(90, 7000), (80, 90)], {"split": 2}, {"dim": 64, "heads": 20, "kv_heads": 5}),
         (DECODE, {**STREAM_K, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
     ],
 )
@@ -102,9 +109,14 @@ def test_offsets_past_2_to_the_31(config, page):
     assert_close(out[skipped:], batch.answer()[0])
 
 
-@pytest.mark.parametrize("config", [None, MERGE_LAUNCH, PEELED])
-def test_a_graph_follows_the_lengths_that_it_is_replayed_on(config):
-    batch = Batch([(1, 9000)] * 6, heads=8, dim=128)
+@pytest.mark.parametrize(
+    ("queries", "config"),
+    [([1] * 6, None), ([1] * 6, MERGE_LAUNCH), ([1] * 6, PEELED), ([1, 1, 1, 1, 1, 40], None)],
+)
+def test_a_graph_follows_the_lengths_that_it_is_replayed_on(queries, config):
+    """On Hopper, the mixed batch changes between stream-K and whole tiles, which share counters."""
+    batch = Batch([(q_len, 9000) for q_len in queries], heads=8, dim=128)
+    config = config or (TALL_STREAM_K if max(queries) > 1 and is_hopper() else None)
     keys, values = batch.keys, batch.values
     batch.run(config, max_seqlen_k=131072)
     graph = torch.cuda.CUDAGraph()
@@ -112,7 +124,7 @@ def test_a_graph_follows_the_lengths_that_it_is_replayed_on(config):
         out = batch.run(config, max_seqlen_k=131072)
     for counts in ([9000] * 6, [1, 2, 3, 0, 17, 40], [5, 9000, 300, 0, 2000, 1]):
         batch.call["seqused_k"].copy_(indices(counts))
-        batch.lengths = [(1, n) for n in counts]
+        batch.lengths = list(zip(queries, counts, strict=True))
         batch.keys = [k[:n] for k, n in zip(keys, counts, strict=True)]
         batch.values = [v[:n] for v, n in zip(values, counts, strict=True)]
         out.fill_(math.nan)
@@ -147,10 +159,11 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
         ([(1, 8192)], None, GROUPED),
         ([(1, 8192)], {**STREAM_K, "block_n": 32, "num_stages": 2, "split": 2}, GROUPED),
         ([(40, 8192), (1, 900)], TALL_STREAM_K, GROUPED),
+        ([(300, 700), (1, 900)], TALL_STREAM_K, GROUPED),
         ([(40, 8192), (1, 900)], PEELED, GROUPED),
         ([(1, 8192)], {**MERGE_LAUNCH, "split": 1, "swap": True}, LATENT),
     ],
-    ids=["default", "two", "mixed", "peeled", "mla"],
+    ids=["default", "two", "mixed", "whole_tiles", "peeled", "mla"],
 )
 def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options):
     """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""

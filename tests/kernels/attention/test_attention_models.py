@@ -48,10 +48,8 @@ def test_mla_with_the_keys_as_the_first_operand(page):
 def test_a_short_prompt_over_a_long_context_is_split_among_many_decodes():
     step = {"seqs": 64, "q_len": 32, "q_tokens": 95, "kv_len": 16384, "dtype": "bf16"}
     shape = TUNABLE.bucket(TUNABLE.shape({**step, "heads": 32, "kv_heads": 8, "head_dim": 128}))
-    for target in map(Target.parse, ("gfx942:304", "gfx1100:96", "sm_80:108")):
+    for target in map(Target.parse, ("gfx942:304", "gfx1100:96", "sm_80:108", "sm_90:132")):
         assert TUNABLE.default(shape, target)["split"]
-    starts = TUNABLE.space(shape, Target("sm_90", 132)).starts
-    assert any(config.get("schedule") == "specialized" and config["split"] for config in starts)
 
 
 def test_out_is_filled_and_returned():

@@ -180,7 +180,10 @@ class Tiles(TritonConfig):
         Where two programs fit one SM, a dependent launch is resident before this one ends.
         """
         if self.block_m > CONSUMER_ROWS:
-            return (216, 168) if self.block_m == 128 else (152, 128)
+            consumer, average = (216, 168) if self.block_m == 128 else (152, 128)
+            # With both schedulers the producer's loop spills, unless the consumers can spare some.
+            spares = bool(self.split) and self.live_registers(shape) + 44 <= consumer
+            return consumer - 8 * spares, average
         held = self.q_in_registers(shape) * sum(slices(shape["head_dim"])) // 4
         small = 2 * self.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
         return (184, 128) if small and self.live_registers(shape) + held <= 160 else (240, 168)

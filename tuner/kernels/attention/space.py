@@ -28,6 +28,7 @@ from tuner.kernels.runtime.options import is_rdna, vendor_axes, vendor_defaults
 Axes = dict[str, tuple[Any, ...]]
 
 _LARGE_RESULT = 2**13  # of a tile, in elements: one program is slow to merge many of these
+_MAX_UNSPLIT_KEYS = 1024  # merging splits of a tall tile takes about as long as these
 _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 
 
@@ -78,6 +79,9 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         # A graph may be replayed on one long sequence among short ones, whatever it was tuned on.
         if not tiles.split:
             return False
+    elif tiles.schedule == SPECIALIZED:
+        if tiles.split != _may_be_uneven(shape, target):
+            return False
     elif tiles.split and not _may_split(shape, target, tiles.block_m):
         return False
     if (tiles.merge_launch and not tiles.split) or (tiles.peel and tiles.block_m <= SHORT_ROWS):
@@ -85,7 +89,8 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     if tiles.swap and (tiles.block_m > SHORT_ROWS or (target.has_tma and tiles.block_n < 64)):
         return False
     if tiles.schedule == SPECIALIZED:
-        return tiles.live_registers(shape) + 36 <= tiles.registers(shape, target)[0]
+        fits = tiles.live_registers(shape) + 36 <= tiles.registers(shape, target)[0]
+        return fits and tiles.num_warps == 4 and not tiles.decode_split  # it ignores `num_warps`
     threads = tiles.num_warps * target.chip.wave
     held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
     copied = tiles.block_n * key_bytes(shape) // threads
@@ -112,6 +117,14 @@ def _prompt_tiles(shape: Shape, block_m: int) -> int:
 def _may_split(shape: Shape, target: Target, block_m: int) -> bool:
     """Over a context, the low end of a bucket has as many keys for a quarter of the tiles."""
     return _prompt_tiles(shape, block_m) < (8 if _has_context(shape) else 2) * target.units
+
+
+def _may_be_uneven(shape: Shape, target: Target) -> bool:
+    """Whether a few long tiles can hold up a batch of this bucket, so that it needs stream-K."""
+    keys = shape["kv_len"] if _has_context(shape) else shape["kv_len"] // 2
+    if min(keys, shape["window"] or keys) <= _MAX_UNSPLIT_KEYS:
+        return False
+    return _has_context(shape) or _may_split(shape, target, 2 * CONSUMER_ROWS)
 
 
 def _has_context(shape: Shape) -> bool:
@@ -286,23 +299,26 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
     if 2 * _tile_count(shape, tiles[0][0]) <= target.units and shape["kv_len"] > 512:
         return
     for block_m, block_n, stages in tiles:
-        config = make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages)
+        config = _specialized(target, block_m, block_n, stages, _may_be_uneven(shape, target))
         if _promising(Tiles.read(config), shape, target):
             yield config
 
 
 def _stream_k_starts(shape: Shape, target: Target) -> list[Config]:
-    """Rivals to the default, for decodes and for few tiles over many keys."""
-    if not can_specialize(shape, target) or not (shape["batch"] == "decode" or _has_context(shape)):
+    """Rivals to the portable default, for decodes and for few tiles over many keys."""
+    is_split = shape["batch"] == "decode" or _may_be_uneven(shape, target)
+    if not (can_specialize(shape, target) and is_split):
         return []
     if _rows(shape) <= CONSUMER_ROWS:
         tiles = [(64, 128, 3) if key_bytes(shape) <= 256 else (64, 64, 4), (64, 64, 3)]
     else:
         tiles = [(128, 128, 2) if key_bytes(shape) <= 640 else (128, 64, 2)]
-    return [
-        make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages, split=1)
-        for block_m, block_n, stages in tiles
-    ]
+    return [_specialized(target, *each, split=True) for each in tiles]
+
+
+def _specialized(target: Target, block_m: int, block_n: int, stages: int, split: bool) -> Config:
+    options = {"schedule": SPECIALIZED, "num_stages": stages, "split": int(split)}
+    return make_config(target, block_m, block_n, **options)
 
 
 def _specialized_axes(shape: Shape, target: Target) -> Axes:
@@ -311,7 +327,7 @@ def _specialized_axes(shape: Shape, target: Target) -> Axes:
         "backend": (TRITON,),
         "block_m": (64,) if rows <= 64 else (64, 128) if rows <= 256 else (128, 192),
         "block_n": (64, 128),
-        "split": (0, 1) if _stream_k_starts(shape, target) else (0,),
+        "split": (int(_may_be_uneven(shape, target)),),
         "decode_split": (0,),
         "schedule": (SPECIALIZED,),
         "num_warps": (4,),

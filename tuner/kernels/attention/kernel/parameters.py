@@ -72,6 +72,7 @@ class Constants(NamedTuple):
     Q_STAGES: int = 0
     Q_IN_REGISTERS: bool = False
     MIXED: bool = False  # prompts and decodes are claimed in turn
+    WHOLE_TILES: bool = False
     STREAM_K: bool = False
 
     def with_merge(self, tokens: int, block_m: int, threads: int, registers: int) -> "Constants":

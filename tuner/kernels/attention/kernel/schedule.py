@@ -15,6 +15,10 @@ MIN_KEYS_PER_SPLIT = tl.constexpr(256)
 MIN_KEYS_WITH_MERGE_LAUNCH = tl.constexpr(128)
 # A share of 1.6 programs or more becomes 2. So no tile gets over 5/4 of its share.
 ROUND_UP = tl.constexpr(0.4)
+# Stream-K runs this much longer for each key, and a split of a tall tile costs as much as these.
+STREAM_K_SLOWDOWN, KEYS_PER_MERGED_SPLIT = tl.constexpr(1.05), tl.constexpr(256)
+# Tiles with at least this share of the longest one's keys are taken to run in waves.
+LONG_TILE = tl.constexpr(0.75)
 
 
 @triton.jit
@@ -102,6 +106,37 @@ def stream_k_share(batch, offs_seq, programs, window, C: tl.constexpr):
     total = tl.sum(blocks)
     min_share = tl.max(_blocks(tl.sqrt(merged), C))  # the same limit as in `locate`
     return total, tl.maximum(tl.cdiv(total, programs), min_share)
+
+
+@triton.jit
+def stream_k_pays(batch, offs_seq, share, programs, window, C: tl.constexpr):
+    """Whether shares of this many blocks end sooner than whole tiles on `programs` would.
+
+    Times are counted in keys. Whole tiles take as long as the longest of them, as their even part
+    of all keys, or as the waves of the long ones.
+    """
+    total, most = (offs_seq * 0).to(tl.float32), (offs_seq * 0).to(tl.float32)
+    for first in tl.range(0, batch[3], C.BLOCK_SEQS, num_stages=1):
+        tiles, keys, mean_keys = _causal_workload(batch, first + offs_seq, window, C)
+        total += tiles * mean_keys
+        most = tl.maximum(most, tl.where(tiles > 0, keys, 0.0))
+    longest, long_tiles = tl.max(most), offs_seq * 0
+    for first in tl.range(0, batch[3], C.BLOCK_SEQS, num_stages=1):
+        tiles, _, mean_keys = _causal_workload(batch, first + offs_seq, window, C)
+        long_tiles += tl.where(mean_keys >= LONG_TILE * longest, tiles, 0)
+    waves = tl.ceil(tl.sum(long_tiles) / programs) * (1 + LONG_TILE) / 2
+    whole = tl.maximum(tl.maximum(waves, 1.0) * longest, tl.sum(total) / programs)
+    keys_each = share * C.BLOCK_N
+    splits = longest / tl.maximum(keys_each, 1) + 1
+    return keys_each * STREAM_K_SLOWDOWN + splits * KEYS_PER_MERGED_SPLIT < whole
+
+
+@triton.jit
+def _causal_workload(batch, seq, window, C: tl.constexpr):
+    """Each sequence's tiles, and the keys that its last tile and its average tile read."""
+    tiles, _, keys = _workload(batch, seq, window, C.ROW_FILTER, C)
+    _, q_len, _, k_len = lengths(batch, seq)
+    return tiles, keys, tl.minimum(keys, tl.maximum(k_len - q_len // 2, 0).to(tl.float32))
 
 
 @triton.jit

@@ -6,8 +6,6 @@ copies, wgmma and softmax overlap. Each role waits for the previous kernel by it
 set-up is done before that one ends.
 """
 
-import math
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -99,6 +97,7 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
     max_keys = table_width * shape["page"] if shape["page"] else given["k"].shape[0]
     fits_int32 = tile_count * (max_keys // tiles.block_n + 8) < NO_LIMIT
     stream_k = bool(tiles.split) and fits_int32 and not call.options["num_splits"]
+    whole_tiles = not stream_k or shape["batch"] != "decode"
     consumers = tiles.block_m // CONSUMER_ROWS
     registers, average_registers = tiles.registers(shape, target)
     c = constants(call, shape, tiles, row_filter)._replace(
@@ -108,14 +107,17 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
         STAGES=tiles.num_stages,
         Q_STAGES=tiles.q_stages(shape, target),
         Q_IN_REGISTERS=tiles.q_in_registers(shape),
-        MIXED=shape["batch"] == "mixed" and consumers > 1 and not (row_filter or stream_k),
+        MIXED=shape["batch"] == "mixed" and consumers > 1 and not row_filter,
+        WHOLE_TILES=whole_tiles,
         STREAM_K=stream_k,
     )
-    grid, scratch, counters = (min(tile_count * kv_heads, target.units), 1), {}, 4
+    programs, scratch, counters = min(tile_count * kv_heads, target.units), {}, 4
     if stream_k:
         c = c.with_merge(shape["q_len"], CONSUMER_ROWS, threads=128, registers=96)
-        grid = (kv_heads, max(tiles.split * target.units // kv_heads, 1))
-        warpgroups = math.prod(grid) * consumers
+        programs = max(tiles.split * target.units, kv_heads)
+        if not whole_tiles:
+            programs -= programs % kv_heads
+        warpgroups = programs * consumers
         scratch = {
             "partials": Operand.dense("fp32", 2 * warpgroups, CONSUMER_ROWS, c.V_SPAN),
             "partial_lse": Operand.dense("fp32", 2 * warpgroups, CONSUMER_ROWS),
@@ -129,4 +131,5 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
         "C": c,
     }
     options = {**tiles.options(target, 4, 1), "maxnreg": average_registers}
-    return Plan([Launch(hopper_attention_kernel, grid, arguments, options)], scratch, counters)
+    launch = Launch(hopper_attention_kernel, (programs,), arguments, options)
+    return Plan([launch], scratch, counters)

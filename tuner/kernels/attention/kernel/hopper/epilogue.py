@@ -47,7 +47,7 @@ def write_partial(
     partials, partial_lse, counters = scratch
     kv_head, q_start, q_len = desc.kv_head, desc.q_start, desc.q_len
     split, splits = desc.split, desc.splits
-    counter = (kv_head * C.CONSUMERS + CONSUMER) * gl.num_programs(1) + desc.first_program
+    counter = CONSUMER * gl.num_programs(0) + desc.first_program
     partials += counter * (2 * ROWS * C.V_SPAN)
     partial_lse += counter * (2 * ROWS)
     row_count = gl.minimum(q_len * C.GROUP - desc.first_row, ROWS)

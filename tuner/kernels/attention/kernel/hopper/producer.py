@@ -18,7 +18,7 @@ from tuner.kernels.attention.kernel.hopper.scheduler import (
     first_item,
     next_item,
     reset_counters,
-    split_of,
+    stream_k_program,
 )
 from tuner.kernels.attention.kernel.memory import (
     in_bounds,
@@ -48,9 +48,9 @@ class _Tile(NamedTuple):
     q_start: gl.tensor
     q_len: gl.tensor
     k_len: gl.tensor
-    tile_start: gl.tensor
-    tile_end: gl.tensor
-    share: gl.tensor
+    split: gl.tensor
+    splits: gl.tensor
+    first_program: gl.tensor
     first_row: gl.tensor
 
 
@@ -66,7 +66,7 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
     k, k_head_units, v, v_head_units = sources[3], sources[4], sources[5], sources[6]
     q_count, kv_count = 0, 0
     if C.PAGE and C.STREAM_K:
-        _prefetch_table(paging, work[0][3])
+        _prefetch_table(paging, work)
     cursor, item = first_item(work, C)
     tile, span = _resolve(item, work[0], left, right, C)
     current_pages = _load_pages(paging, tile, span, 0, C)
@@ -107,18 +107,19 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
         stage = producer_acquire(q_ring, q_count + consumer)
         write_descriptor(descriptors.index(stage), (0,))  # no blocks: exit
         producer_commit(q_ring, stage)
-    reset_counters(work, C)
+    reset_counters(work, cursor, C)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _prefetch_table(paging, seqs):
+def _prefetch_table(paging, work):
     """Together the programs bring the start of each row into L2, while they still read lengths."""
     table, seq_stride, page_stride, width = paging
     threads = gl.arange(0, 128, replicated(1))
-    seq = gl.program_id(1) + threads % 8 * gl.num_programs(1)
-    entry = (gl.program_id(0) + threads // 8 * gl.num_programs(0)) * 32
+    kv_head, number, programs = stream_k_program(work)
+    seq, seqs = number + threads % 8 * programs, work[0][3]
+    entry = (kv_head + threads // 8 * work[2]) * 32
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
         "=r,l,r",
@@ -142,7 +143,7 @@ def _resolve(item, batch, left, right, C: gl.constexpr):
     blocks = gl.minimum(gl.cdiv(end - start, C.BLOCK_N), item.end_block) - first_block
     tile = _Tile(
         gl.where(found, gl.maximum(blocks, 1), 0), start + first_block * C.BLOCK_N, seq,
-        item.kv_head, q_start, q_len, k_len, item.tile_start, item.tile_end, item.share, first_row,
+        item.kv_head, q_start, q_len, k_len, item.split, item.splits, item.first_program, first_row,
     )  # fmt: skip
     return tile, (gl.to_tensor(low), gl.where(found, end, 0), gl.to_tensor(k_start))
 
@@ -177,13 +178,12 @@ def _copy_queries(shared, count, sources, tile, C: gl.constexpr):
     q_ring, descriptors = shared[0], shared[3]
     q, token_units, head_units = sources[0], sources[1], sources[2]
     kv_head, q_start, q_len = tile.kv_head, tile.q_start, tile.q_len
-    split, splits, first_program = split_of(tile.tile_start, tile.tile_end, tile.share, C)
     for consumer in range(C.CONSUMERS):
         first_row = tile.first_row + consumer * ROWS
         stage = producer_acquire(q_ring, count + consumer)
         desc = WorkDescriptor(
             tile.blocks, tile.first_key, tile.seq, kv_head, q_start, q_len, tile.k_len,
-            split, splits, first_program, first_row,
+            tile.split, tile.splits, tile.first_program, first_row,
         )  # fmt: skip
         write_descriptor(descriptors.index(stage), desc)
         rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY_LAYOUT))

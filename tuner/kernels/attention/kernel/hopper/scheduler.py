@@ -1,8 +1,8 @@
 """The tile scheduler: how a persistent program gets its next work item.
 
-Programs claim whole tiles through the atomic counters[0] and counters[1]. With STREAM_K, the key
-blocks of all tiles are numbered consecutively instead, and each program of a KV head takes an equal
-share of that range. The grid is then (KV heads, programs for each).
+With WHOLE_TILES, programs claim tiles through the atomic counters[0] and counters[1]. With STREAM_K,
+the key blocks of all tiles are numbered consecutively, and each program of a KV head takes an equal
+share of that range. With both, every program picks the same one of the two from the real lengths.
 
 `work` is (batch, counters, kv_heads, window).
 """
@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tuner.kernels.attention.kernel.hopper.queue import ROWS, replicated
-from tuner.kernels.attention.kernel.schedule import locate, stream_k_share
+from tuner.kernels.attention.kernel.schedule import locate, stream_k_pays, stream_k_share
 
 _ALL_BLOCKS = gl.constexpr(2**30)
 
@@ -27,72 +27,97 @@ class WorkItem(NamedTuple):
     kv_head: gl.tensor
     first_block: gl.tensor
     end_block: gl.tensor
-    # In stream-K's numbering of blocks:
-    tile_start: gl.tensor
-    tile_end: gl.tensor
+    split: gl.tensor
+    splits: gl.tensor
+    first_program: gl.tensor  # the one that has split 0, if programs are numbered head by head
+
+
+class Cursor(NamedTuple):
+    """What is left of a program's share of stream-K. A share of 0 stands for whole tiles.
+
+    `position` is then the counter that a mixed batch uses next: the producer is short of registers.
+    """
+
+    position: gl.tensor
+    stop: gl.tensor
     share: gl.tensor
+
+
+@gluon.jit
+def stream_k_program(work):
+    """This program's KV head, its number among that head's programs, and how many those are.
+
+    Heads are adjacent, because they share pages. Programs past the last full set get no share.
+    """
+    program, kv_heads = gl.program_id(0), work[2]
+    return program % kv_heads, program // kv_heads, gl.num_programs(0) // kv_heads
 
 
 @gluon.jit
 def first_item(work, C: gl.constexpr):
     """The cursor for `next_item`, and a work item."""
-    batch, _counters, _kv_heads, window = work
+    batch, _counters, kv_heads, window = work
+    position, stop, share = gl.program_id(0) % 2, gl.to_tensor(0), gl.to_tensor(0)
     if C.STREAM_K:
-        total, share = stream_k_share(batch, _offs_seq(C), gl.num_programs(1), window, C)
-        position = gl.program_id(1) * share
-        return next_item(work, (position, gl.minimum(position + share, total), share), C)
-    elif C.MIXED:
-        return next_item(work, gl.program_id(0) % 2, C)
-    else:
-        return gl.to_tensor(0), _whole_tile(work, gl.program_id(0), C.ROW_FILTER, C)
+        _kv_head, number, programs = stream_k_program(work)
+        total, share = stream_k_share(batch, _offs_seq(C), programs, window, C)
+        if C.WHOLE_TILES:
+            claimants = gl.num_programs(0).to(gl.float32) / kv_heads
+            share *= stream_k_pays(batch, _offs_seq(C), share, claimants, window, C).to(gl.int32)
+        position = gl.where(share > 0, number * share, position)
+        stop = gl.minimum(position + share, total)
+    return next_item(work, Cursor(position, stop, share), C, True)
 
 
 @gluon.jit
-def next_item(work, cursor, C: gl.constexpr):
-    """A mixed batch has a counter for prompts and one for decodes, which a program uses in turn.
-
-    Decodes are memory-bound and prompts compute-bound, so the two overlap across the card.
-    """
-    counters = work[1]
-    if C.STREAM_K:
-        return _next_stream_k(work, cursor, C)
-    elif C.MIXED:
-        found, seq, tile, kv_head, tries = False, 0, 0, 0, 0
-        while (tries < 2) & ~found:
-            claimed = gl.atomic_add(counters + cursor, 1, sem="relaxed")
-            item = _whole_tile(work, claimed, gl.where(cursor == 0, ROWS, -ROWS), C)
-            found, seq, tile, kv_head = item.found, item.seq, item.tile, item.kv_head
-            cursor, tries = cursor ^ 1, tries + 1
-        return cursor, _unsplit(found, seq, tile, kv_head)
+def next_item(work, cursor, C: gl.constexpr, IS_FIRST: gl.constexpr = False):
+    if not C.STREAM_K:
+        cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
+    elif not C.WHOLE_TILES:
+        cursor, item = _next_stream_k(work, cursor, C)
+    elif cursor.share > 0:
+        cursor, item = _next_stream_k(work, cursor, C)
     else:
-        claimed = gl.num_programs(0) + gl.atomic_add(counters, 1, sem="relaxed")
-        return cursor, _whole_tile(work, claimed, C.ROW_FILTER, C)
+        cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
+    return cursor, item
 
 
 @gluon.jit
-def split_of(tile_start, tile_end, share, C: gl.constexpr):
-    """Which of the tile's splits this program has, how many there are, and who has the first."""
-    if C.STREAM_K:
-        first_program = tile_start // share
-        splits = (tile_end - 1) // share - first_program + 1
-        return gl.program_id(1) - first_program, splits, first_program
-    else:
-        return tile_start, tile_start + 1, tile_start
-
-
-@gluon.jit
-def reset_counters(work, C: gl.constexpr):
+def reset_counters(work, cursor, C: gl.constexpr):
     """counters[2] counts the programs that are done. The last of them zeroes all three."""
     counters = work[1]
-    if not C.STREAM_K:
-        if gl.atomic_add(counters + 2, 1, sem="acq_rel") == gl.num_programs(0) - 1:
-            for i in gl.static_range(3):
-                gl.store(counters + i, 0)
+    if C.WHOLE_TILES:
+        if cursor.share == 0:
+            if gl.atomic_add(counters + 2, 1, sem="acq_rel") == gl.num_programs(0) - 1:
+                for i in gl.static_range(3):
+                    gl.store(counters + i, 0)
 
 
 @gluon.jit
 def _offs_seq(C: gl.constexpr):
     return gl.arange(0, C.BLOCK_SEQS, replicated(C.BLOCK_SEQS // 32))
+
+
+@gluon.jit
+def _next_whole_tile(work, cursor, IS_FIRST: gl.constexpr, C: gl.constexpr):
+    """A mixed batch has a counter for prompts and one for decodes, which a program uses in turn.
+
+    Decodes are memory-bound and prompts compute-bound, so the two overlap across the card.
+    """
+    counters = work[1]
+    if C.MIXED:
+        found, seq, tile, kv_head, tries, counter = False, 0, 0, 0, 0, cursor.position
+        while (tries < 2) & ~found:
+            claimed = gl.atomic_add(counters + counter, 1, sem="relaxed")
+            item = _whole_tile(work, claimed, gl.where(counter == 0, ROWS, -ROWS), C)
+            found, seq, tile, kv_head = item.found, item.seq, item.tile, item.kv_head
+            counter, tries = counter ^ 1, tries + 1
+        return Cursor(counter, cursor.stop, cursor.share), _unsplit(found, seq, tile, kv_head)
+    elif IS_FIRST:
+        return cursor, _whole_tile(work, gl.program_id(0), C.ROW_FILTER, C)
+    else:
+        claimed = gl.num_programs(0) + gl.atomic_add(counters, 1, sem="relaxed")
+        return cursor, _whole_tile(work, claimed, C.ROW_FILTER, C)
 
 
 @gluon.jit
@@ -107,7 +132,7 @@ def _whole_tile(work, claimed, row_filter, C: gl.constexpr):
 @gluon.jit
 def _unsplit(found, seq, tile, kv_head):
     zero = gl.to_tensor(0)
-    return WorkItem(found, seq, tile, kv_head, zero, zero + _ALL_BLOCKS, zero, zero, zero)
+    return WorkItem(found, seq, tile, kv_head, zero, zero + _ALL_BLOCKS, zero, zero + 1, zero)
 
 
 @gluon.jit
@@ -124,7 +149,10 @@ def _next_stream_k(work, cursor, C: gl.constexpr):
         start = position - first
         position = start + blocks
         end_block = gl.where(position <= stop, _ALL_BLOCKS, stop - start)
+        kv_head, number, programs = stream_k_program(work)
+        lowest, highest = start // share, (position - 1) // share
         item = WorkItem(
-            item.found, seq, tile, gl.program_id(0), first, end_block, start, position, share
-        )
-    return (position, stop, share), item
+            item.found, seq, tile, kv_head, first, end_block,
+            number - lowest, highest - lowest + 1, kv_head * programs + lowest,
+        )  # fmt: skip
+    return Cursor(position, stop, share), item

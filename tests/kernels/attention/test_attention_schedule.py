@@ -1,0 +1,61 @@
+"""How Hopper's kernel chooses its tile scheduler. The choice is plain Triton, so it runs anywhere."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support.attention import indices
+
+from tuner.core.space import Config
+from tuner.core.target import Target
+from tuner.kernels.attention.arguments import NO_LIMIT
+from tuner.kernels.attention.kernel.schedule import stream_k_pays, stream_k_share
+from tuner.kernels.attention.tunable import TUNABLE
+
+HOPPER = Target("sm_90", 132)
+PROGRAMS = 33  # for each of 4 KV heads
+
+
+class Tile(NamedTuple):
+    BLOCK_M: int = 128
+    BLOCK_N: int = 128
+    GROUP: int = 8
+    ROW_FILTER: int = 0
+    BLOCK_SEQS: int = 256
+
+
+@triton.jit
+def choose(cu_q, used_k, seqs, programs, window, chosen, C: tl.constexpr):
+    batch, offs_seq = (cu_q, None, used_k, seqs), tl.arange(0, C.BLOCK_SEQS)
+    _, share = stream_k_share(batch, offs_seq, programs, window, C)
+    tl.store(chosen, stream_k_pays(batch, offs_seq, share, programs, window, C).to(tl.int32))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "is_split"),
+    [
+        ([(32, 16384), *[(1, 1500)] * 63], NO_LIMIT, True),
+        ([(32, 16384), *[(1, 1500)] * 63], 512, False),
+        ([(2048, 2048), *[(1, 300)] * 280, (1, 60000)], NO_LIMIT, True),
+        ([(560, 16384)], NO_LIMIT, True),  # a second wave of two tiles
+        ([(512, 16384)], NO_LIMIT, False),
+        ([(4096, 4096)], NO_LIMIT, False),
+        ([(129, 513), *[(1, 200)] * 4], NO_LIMIT, False),
+        ([(0, 9000), (20, 20)], NO_LIMIT, False),
+    ],
+)
+def test_keys_are_split_only_where_whole_tiles_would_leave_the_card_idle(lengths, window, is_split):
+    queries, keys = zip(*lengths, strict=True)
+    chosen, starts = indices([-1]), indices([0, *accumulate(queries)])
+    choose[(1,)](starts, indices(keys), len(keys), PROGRAMS, window, chosen, Tile())
+    assert torch.equal(chosen, indices([int(is_split)]))
+
+
+def test_the_space_has_no_specialized_configs_that_differ_only_in_warps():
+    step = {"seqs": 8, "q_len": 1, "kv_len": 8192, "heads": 32, "kv_heads": 4, "head_dim": 128}
+    space = TUNABLE.space(TUNABLE.shape({**step, "dtype": "bf16"}), HOPPER)
+    start = next(c for c in map(Config, space.starts) if c.get("schedule") == "specialized")
+    assert [warps for warps in (2, 4, 8) if space.keep(start.but(num_warps=warps))] == [4]
