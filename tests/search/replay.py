@@ -22,8 +22,8 @@ from tuner.settings import Settings
 
 SWEEPS = Path(__file__).with_name("sweeps")
 
-# How many configs the daemon asks for at once on 16 cores: beside three other jobs, and alone.
-_AT_ONCE = (6, 10)
+# How many configs the daemon asks for at once on 16 cores: beside five other jobs, and alone.
+_AT_ONCE = (4, 10)
 # A job's seconds for each trial, from a cold cache. They decide when a stalled search stops.
 _TRIAL_SECONDS = {"linear": 0.2, "moe": 0.4, "attention": 0.8}
 

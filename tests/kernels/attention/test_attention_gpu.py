@@ -65,6 +65,11 @@ def test_the_specialized_schedule(lengths, config, options):
     assert all(torch.equal(batch.check(config, with_lse=True), first) for _ in range(3))
 
 
+@pytest.mark.parametrize("num_splits", [1, 2, 32])
+def test_the_default_takes_a_limit_on_splits(num_splits):
+    Batch(DECODE, dim=64).check(num_splits=num_splits)
+
+
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [

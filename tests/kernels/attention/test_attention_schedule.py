@@ -1,10 +1,9 @@
-"""How Hopper's kernel chooses its tile scheduler. The choice is plain Triton, so it runs anywhere."""
+"""How Hopper's kernel chooses its tile scheduler. That is plain Triton, and runs anywhere."""
 
 from itertools import accumulate
 from typing import NamedTuple
 
 import pytest
-import torch
 import triton
 import triton.language as tl
 from support.attention import indices
@@ -28,10 +27,19 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def choose(cu_q, used_k, seqs, programs, window, chosen, C: tl.constexpr):
+def choose(cu_q, used_k, seqs, programs, max_splits, window, chosen, C: tl.constexpr):
     batch, offs_seq = (cu_q, None, used_k, seqs), tl.arange(0, C.BLOCK_SEQS)
-    _, share = stream_k_share(batch, offs_seq, programs, window, C)
+    _, share = stream_k_share(batch, offs_seq, programs, max_splits, window, C)
+    tl.store(chosen + 1, share)
     tl.store(chosen, stream_k_pays(batch, offs_seq, share, programs, window, C).to(tl.int32))
+
+
+def chosen_for(lengths, window=NO_LIMIT, max_splits=None):
+    """Whether it is stream-K, and the blocks in a share of that."""
+    queries, keys = zip(*lengths, strict=True)
+    chosen, starts = indices([-1, -1]), indices([0, *accumulate(queries)])
+    choose[(1,)](starts, indices(keys), len(keys), PROGRAMS, max_splits, window, chosen, Tile())
+    return chosen.tolist()
 
 
 @pytest.mark.parametrize(
@@ -48,10 +56,12 @@ def choose(cu_q, used_k, seqs, programs, window, chosen, C: tl.constexpr):
     ],
 )
 def test_keys_are_split_only_where_whole_tiles_would_leave_the_card_idle(lengths, window, is_split):
-    queries, keys = zip(*lengths, strict=True)
-    chosen, starts = indices([-1]), indices([0, *accumulate(queries)])
-    choose[(1,)](starts, indices(keys), len(keys), PROGRAMS, window, chosen, Tile())
-    assert torch.equal(chosen, indices([int(is_split)]))
+    assert chosen_for(lengths, window)[0] == is_split
+
+
+@pytest.mark.parametrize(("max_splits", "share"), [(None, 16), (64, 16), (5, 128), (2, 512)])
+def test_a_share_is_long_enough_for_the_callers_limit_on_splits(max_splits, share):
+    assert chosen_for([(1, 300), (1, 512 * 128)], max_splits=max_splits)[1] == share
 
 
 def test_the_space_has_no_specialized_configs_that_differ_only_in_warps():

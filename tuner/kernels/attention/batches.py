@@ -62,11 +62,18 @@ def low_end(bucket: Shape) -> Shape:
 
 
 def shapes_to_race(bucket: Shape) -> list[Shape]:
-    """The low end, the middle, and the two corners where parallelism and work differ most."""
+    """The low end, the middle, and the two corners where parallelism and work differ most.
+
+    A mixed batch is also raced with several prompts, which fill the card where one does not.
+    """
     low = low_end(bucket)
     middle = {name: cdiv(low[name] + bucket[name], 2) for name in ("seqs", "q_len", "kv_len")}
     corners = [{"seqs": low["seqs"]}, {"q_len": low["q_len"]}]
-    return [low, *(_with_tokens({**bucket, **sizes}) for sizes in (middle, *corners))]
+    shapes = [low, *(_with_tokens({**bucket, **sizes}) for sizes in (middle, *corners))]
+    if bucket["batch"] == "mixed":
+        tokens = min(bucket["q_tokens"] + 3 * bucket["q_len"] // 2, _MAX_TOKENS)
+        shapes.append({**bucket, "q_tokens": tokens})
+    return shapes
 
 
 def _round_up(steps: tuple[int, ...], value: int) -> int:

@@ -129,7 +129,8 @@ def _key_length(shape: Shape, q_len: int, rng: random.Random) -> int:
     if longest >= _LONG_CONTEXT:
         # Graphs are captured with the model's limit here, and most requests are far below it.
         drawn = 256 * 8 ** rng.random()
-    elif shape["batch"] == "mixed":
+    elif shape["batch"] == "mixed" or longest.bit_count() > 1:
+        # Only a bucket's top is nearly even, so that its races see both kinds of batch.
         drawn = longest / 16 ** rng.random()
     else:
         drawn = longest * rng.uniform(0.75, 1)

@@ -48,15 +48,13 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    is_specialized = any(_specialized_starts(shape, target))
+    is_specialized = any(_specialized_starts(shape, target)) and not _is_split(shape, target)
 
     def starts() -> Iterator[Config]:
         yield from other_configs(shape, target)
-        if is_specialized:
-            yield from dict.fromkeys(_specialized_starts(shape, target))
-        else:
+        yield from _specialized_starts(shape, target)
+        if not is_specialized:
             yield from filter(keep, _portable_starts(shape, target))
-        yield from filter(keep, _stream_k_starts(shape, target))
 
     if not is_specialized:
         return Space(_portable_axes(shape, target), keep, starts())
@@ -127,6 +125,12 @@ def _may_be_uneven(shape: Shape, target: Target) -> bool:
     return _has_context(shape) or _may_split(shape, target, 2 * CONSUMER_ROWS)
 
 
+def _is_split(shape: Shape, target: Target) -> bool:
+    """Whether even the top of the bucket has too few tiles for the card, or is a decode."""
+    is_sparse = 2 * _tile_count(shape, 2 * CONSUMER_ROWS) <= target.units and shape["kv_len"] > 512
+    return is_sparse or shape["batch"] == "decode"
+
+
 def _has_context(shape: Shape) -> bool:
     return bool(shape["kv_len"] > max(shape["q_len"], 512))
 
@@ -188,6 +192,9 @@ def _portable_starts(shape: Shape, target: Target) -> list[Config]:
         return [*_amd_starts(usual, target), *flipped]
     if "swap" in usual:
         return [*_hopper_latent_starts(usual, shape), *flipped]
+    if can_specialize(shape, target):  # these win where a few tiles have many rows to merge
+        short = usual.but(block_m=min(usual["block_m"], CONSUMER_ROWS), num_warps=4, split=1)
+        flipped += [usual, short.but(merge_launch=True)] if "merge_launch" in usual else [usual]
     return [*_nvidia_starts(usual), *flipped]
 
 
@@ -285,40 +292,32 @@ def _nvidia_axes(target: Target) -> Axes:
 
 
 def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    """The first is the default. There are none for a batch whose keys must be split."""
-    if not can_specialize(shape, target) or shape["batch"] == "decode":
+    """The first is the default."""
+    if not can_specialize(shape, target):
         return
+    split = int(shape["batch"] == "decode" or _may_be_uneven(shape, target))
+    starts = [
+        make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages, split=split)
+        for block_m, block_n, stages in dict.fromkeys(_specialized_tiles(shape, target))
+    ]
+    if shape["batch"] == "decode" and key_bytes(shape) <= 512:  # two programs fit one SM
+        starts.append(starts[0].but(block_m=CONSUMER_ROWS, block_n=64, num_stages=2, split=2))
+    yield from (config for config in starts if _promising(Tiles.read(config), shape, target))
+
+
+def _specialized_tiles(shape: Shape, target: Target) -> list[tuple[int, int, int]]:
+    """Rows, keys and stages. Short tiles have half as much to merge, and tall ones reuse keys."""
+    short = [(64, 64, 4), (64, 64, 3), (64, 128, 3 if key_bytes(shape) <= 256 else 2)]
     if _rows(shape) <= CONSUMER_ROWS:
-        tiles = [(64, 64, 4), (64, 64, 3), (64, 128, 3)]
-    else:
-        tiles = [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
-        if shape["causal"] and shape["kv_len"] <= 512:  # where much of a wide block is masked
-            tiles.insert(0, (128, 64, 4))
-        if key_bytes(shape) > 640:
-            tiles.append((128, 64, 2))
-    if 2 * _tile_count(shape, tiles[0][0]) <= target.units and shape["kv_len"] > 512:
-        return
-    for block_m, block_n, stages in tiles:
-        config = _specialized(target, block_m, block_n, stages, _may_be_uneven(shape, target))
-        if _promising(Tiles.read(config), shape, target):
-            yield config
-
-
-def _stream_k_starts(shape: Shape, target: Target) -> list[Config]:
-    """Rivals to the portable default, for decodes and for few tiles over many keys."""
-    is_split = shape["batch"] == "decode" or _may_be_uneven(shape, target)
-    if not (can_specialize(shape, target) and is_split):
-        return []
-    if _rows(shape) <= CONSUMER_ROWS:
-        tiles = [(64, 128, 3) if key_bytes(shape) <= 256 else (64, 64, 4), (64, 64, 3)]
-    else:
-        tiles = [(128, 128, 2) if key_bytes(shape) <= 640 else (128, 64, 2)]
-    return [_specialized(target, *each, split=True) for each in tiles]
-
-
-def _specialized(target: Target, block_m: int, block_n: int, stages: int, split: bool) -> Config:
-    options = {"schedule": SPECIALIZED, "num_stages": stages, "split": int(split)}
-    return make_config(target, block_m, block_n, **options)
+        return short
+    is_wide = key_bytes(shape) > 640
+    tall = [(128, 64, 2)] if is_wide else [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
+    if shape["causal"] and shape["kv_len"] <= 512 and not is_wide:
+        tall.insert(0, (128, 64, 4))  # much of a wide block would be masked
+    short, tiles = [(64, 64, 4 - is_wide)], _prompt_tiles(shape, 2 * CONSUMER_ROWS)
+    if (2 if is_wide else 4) * tiles <= target.units:
+        return short + tall
+    return tall + short * (tiles <= target.units)
 
 
 def _specialized_axes(shape: Shape, target: Target) -> Axes:

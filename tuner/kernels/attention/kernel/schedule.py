@@ -95,16 +95,23 @@ def locate(
 
 
 @triton.jit
-def stream_k_share(batch, offs_seq, programs, window, C: tl.constexpr):
-    """The number of key blocks in all tiles, and how many of them each program takes."""
+def stream_k_share(batch, offs_seq, programs, max_splits, window, C: tl.constexpr):
+    """The number of key blocks in all tiles, and how many of them each program takes.
+
+    `max_splits` is None, or 2 or more.
+    """
     tiles, rows, keys = _workload(batch, offs_seq, window, C.ROW_FILTER, C)
     blocks, merged = tiles * _blocks(keys, C), tl.where(tiles > 0, keys * rows, 0.0)
+    longest = keys
     for first in tl.range(C.BLOCK_SEQS, batch[3], C.BLOCK_SEQS, num_stages=1):
         tiles, rows, keys = _workload(batch, first + offs_seq, window, C.ROW_FILTER, C)
         blocks += tiles * _blocks(keys, C)
         merged = tl.maximum(merged, tl.where(tiles > 0, keys * rows, 0.0))
+        longest = tl.maximum(longest, keys)
     total = tl.sum(blocks)
     min_share = tl.max(_blocks(tl.sqrt(merged), C))  # the same limit as in `locate`
+    if max_splits is not None:  # a tile may begin with the last block of a share
+        min_share = tl.maximum(min_share, tl.cdiv(tl.max(_blocks(longest, C)), max_splits - 1))
     return total, tl.maximum(tl.cdiv(total, programs), min_share)
 
 

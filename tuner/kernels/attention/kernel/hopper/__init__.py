@@ -29,7 +29,8 @@ from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Po
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "table_width"])
 def hopper_attention_kernel(
     q, k, v, out, lse, cu_q, cu_k, used_k, table, sinks, slopes, q_descale, k_descale, v_descale,
-    partials, partial_lse, counters, seqs, kv_heads, window, left, right, scale, softcap,
+    partials, partial_lse, counters,
+    seqs, kv_heads, max_splits, window, left, right, scale, softcap,
     q_token_units, q_head_units, out_token_units, out_head_units, k_head_units, v_head_units,
     lse_stride, table_width, table_seq_stride, table_page_stride,
     slopes_seq_stride, slopes_head_stride,
@@ -55,7 +56,7 @@ def hopper_attention_kernel(
 
     shared = (q_ring, k_ring, v_ring, descriptors, ping_pong)
     sources = (q, q_token_units, q_head_units, k, k_head_units, v, v_head_units)
-    work = ((cu_q, cu_k, used_k, seqs), counters, kv_heads, window)
+    work = ((cu_q, cu_k, used_k, seqs), counters, kv_heads, window, max_splits)
     paging = (table, table_seq_stride, table_page_stride, table_width)
     token_stride = out_token_units.to(gl.int64) * C.STRIDE_UNIT
     head_stride = out_head_units.to(gl.int64) * C.STRIDE_UNIT
@@ -96,7 +97,8 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
     table_width = given["block_table"].shape[1] if shape["page"] else 0
     max_keys = table_width * shape["page"] if shape["page"] else given["k"].shape[0]
     fits_int32 = tile_count * (max_keys // tiles.block_n + 8) < NO_LIMIT
-    stream_k = bool(tiles.split) and fits_int32 and not call.options["num_splits"]
+    max_splits = call.options["num_splits"]
+    stream_k = bool(tiles.split) and fits_int32 and max_splits != 1
     whole_tiles = not stream_k or shape["batch"] != "decode"
     consumers = tiles.block_m // CONSUMER_ROWS
     registers, average_registers = tiles.registers(shape, target)
@@ -127,6 +129,7 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
         **common_arguments(call, shape),
         **{name: Pointer(name) if stream_k else None for name in ("partials", "partial_lse")},
         "counters": Pointer(COUNTERS),
+        "max_splits": min(max_splits, programs + 1) if stream_k and max_splits else None,
         "table_width": table_width,
         "C": c,
     }

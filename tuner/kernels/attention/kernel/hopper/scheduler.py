@@ -1,10 +1,10 @@
 """The tile scheduler: how a persistent program gets its next work item.
 
-With WHOLE_TILES, programs claim tiles through the atomic counters[0] and counters[1]. With STREAM_K,
-the key blocks of all tiles are numbered consecutively, and each program of a KV head takes an equal
-share of that range. With both, every program picks the same one of the two from the real lengths.
+With WHOLE_TILES, programs claim tiles through the atomic counters[0] and counters[1]. With
+STREAM_K, the key blocks of all tiles are numbered consecutively, and each program of a KV head
+takes an equal share of that range. With both, the real lengths decide, for all programs alike.
 
-`work` is (batch, counters, kv_heads, window).
+`work` is (batch, counters, kv_heads, window, max_splits).
 """
 
 from typing import NamedTuple
@@ -56,11 +56,11 @@ def stream_k_program(work):
 @gluon.jit
 def first_item(work, C: gl.constexpr):
     """The cursor for `next_item`, and a work item."""
-    batch, _counters, kv_heads, window = work
+    batch, _counters, kv_heads, window, max_splits = work
     position, stop, share = gl.program_id(0) % 2, gl.to_tensor(0), gl.to_tensor(0)
     if C.STREAM_K:
         _kv_head, number, programs = stream_k_program(work)
-        total, share = stream_k_share(batch, _offs_seq(C), programs, window, C)
+        total, share = stream_k_share(batch, _offs_seq(C), programs, max_splits, window, C)
         if C.WHOLE_TILES:
             claimants = gl.num_programs(0).to(gl.float32) / kv_heads
             share *= stream_k_pays(batch, _offs_seq(C), share, claimants, window, C).to(gl.int32)
@@ -73,9 +73,7 @@ def first_item(work, C: gl.constexpr):
 def next_item(work, cursor, C: gl.constexpr, IS_FIRST: gl.constexpr = False):
     if not C.STREAM_K:
         cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
-    elif not C.WHOLE_TILES:
-        cursor, item = _next_stream_k(work, cursor, C)
-    elif cursor.share > 0:
+    elif not C.WHOLE_TILES or cursor.share > 0:
         cursor, item = _next_stream_k(work, cursor, C)
     else:
         cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
@@ -122,7 +120,7 @@ def _next_whole_tile(work, cursor, IS_FIRST: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _whole_tile(work, claimed, row_filter, C: gl.constexpr):
-    batch, _counters, kv_heads, _window = work
+    batch, kv_heads = work[0], work[2]
     seq, tile, found, _ = locate(
         batch, claimed // kv_heads, _offs_seq(C), 0, 0, 0, row_filter, False, False, C
     )
@@ -138,7 +136,7 @@ def _unsplit(found, seq, tile, kv_head):
 @gluon.jit
 def _next_stream_k(work, cursor, C: gl.constexpr):
     """A tile's count of blocks is an estimate here, so its last item takes all that are left."""
-    batch, _counters, _kv_heads, window = work
+    batch, window = work[0], work[3]
     position, stop, share = cursor
     item = _unsplit(position < stop, gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
     if position < stop:
