@@ -7,6 +7,7 @@ down, where its last wave of tiles is nearly empty.
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby, pairwise
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from tuner.core.space import TRITON, Config, Override, Overrides
@@ -15,9 +16,9 @@ from tuner.core.space import TRITON, Config, Override, Overrides
 _CAPTURE_STEP, _MAX_CAPTURED = 8, 512
 _HOT_WEIGHT = 4
 _WORST_CASE_WEIGHT = 0.25
-# A bucket with several sizes is sampled first where all are least. Hardly any call is that small in
-# every way, so a config that gains everywhere else may lose a little more there.
-_MAX_SAMPLES_ON_A_LINE, _CORNER_SLACK = 3, 1.05
+# A bucket with several sizes is sampled first where all are least. Few calls are that small in every
+# way, so a config that gains much at the other samples may lose a little more there.
+_MAX_SAMPLES_ON_A_LINE, _CORNER_SLACK, _GAIN_FOR_SLACK = 3, 1.05, 1.15
 _MAX_STEP_LOSS = 1.03  # between two samples, under the bound in `_holds_between`
 
 
@@ -105,7 +106,8 @@ class Judge(NamedTuple):
 
 def _worst_loss(config: Config, baseline: Config, samples: Sequence[Sample]) -> float:
     losses = [sample.times[config] / sample.times[baseline] for sample in samples]
-    if samples[0].size is None and len(samples) > _MAX_SAMPLES_ON_A_LINE:
+    has_corner = samples[0].size is None and len(samples) > _MAX_SAMPLES_ON_A_LINE
+    if has_corner and geometric_mean(losses[1:]) * _GAIN_FOR_SLACK <= 1:
         losses[0] /= _CORNER_SLACK
     return max(losses)
 
