@@ -16,8 +16,8 @@ from tuner.core.space import TRITON, Config, Override, Overrides
 _CAPTURE_STEP, _MAX_CAPTURED = 8, 512
 _HOT_WEIGHT = 4
 _WORST_CASE_WEIGHT = 0.25
-# A bucket with several sizes is sampled first where all are least. Few calls are that small in every
-# way, so a config that gains much at the other samples may lose a little more there.
+# A bucket with several sizes is sampled first where all are least. Few calls are that small in
+# every way, so a config that gains much at the other samples may lose a little more there.
 _MAX_SAMPLES_ON_A_LINE, _CORNER_SLACK, _GAIN_FOR_SLACK = 3, 1.05, 1.15
 _MAX_STEP_LOSS = 1.03  # between two samples, under the bound in `_holds_between`
 

@@ -128,7 +128,7 @@ def _may_be_uneven(shape: Shape, target: Target) -> bool:
 def _is_split(shape: Shape, target: Target) -> bool:
     """Whether even the top of the bucket has too few tiles for the card, or is a decode."""
     is_sparse = 2 * _tile_count(shape, 2 * CONSUMER_ROWS) <= target.units and shape["kv_len"] > 512
-    return is_sparse or shape["batch"] == "decode"
+    return bool(is_sparse or shape["batch"] == "decode")
 
 
 def _has_context(shape: Shape) -> bool:
