@@ -80,6 +80,7 @@ def test_a_small_loss_is_allowed_only_in_the_least_corner(at_corner, expected):
     assert Judge([DEFAULT], 1.02).choose(samples[::-1], WIDE) == DEFAULT
 
 
-def test_a_small_gain_buys_no_loss_in_that_corner():
-    samples = [Sample({DEFAULT: 10, WIDE: time}) for time in (10.6, 9.5, 9.5, 9)]
-    assert Judge([DEFAULT], 1.02).choose(samples, WIDE) == DEFAULT
+@pytest.mark.parametrize(("at_corner", "expected"), [(10.35, WIDE), (10.6, DEFAULT)])
+def test_a_smaller_gain_elsewhere_allows_a_smaller_loss_there(at_corner, expected):
+    samples = [Sample({DEFAULT: 10, WIDE: time}) for time in (at_corner, 9.5, 9.5, 9)]
+    assert Judge([DEFAULT], 1.02).choose(samples, WIDE) == expected

@@ -17,8 +17,8 @@ _CAPTURE_STEP, _MAX_CAPTURED = 8, 512
 _HOT_WEIGHT = 4
 _WORST_CASE_WEIGHT = 0.25
 # A bucket with several sizes is sampled first where all are least. Few calls are that small in
-# every way, so a config that gains much at the other samples may lose a little more there.
-_MAX_SAMPLES_ON_A_LINE, _CORNER_SLACK, _GAIN_FOR_SLACK = 3, 1.05, 1.15
+# every way, so a config may lose there a share of what it gains at the other samples.
+_MAX_SAMPLES_ON_A_LINE, _SLACK_PER_GAIN, _MAX_CORNER_SLACK = 3, 1 / 3, 0.05
 _MAX_STEP_LOSS = 1.03  # between two samples, under the bound in `_holds_between`
 
 
@@ -106,9 +106,9 @@ class Judge(NamedTuple):
 
 def _worst_loss(config: Config, baseline: Config, samples: Sequence[Sample]) -> float:
     losses = [sample.times[config] / sample.times[baseline] for sample in samples]
-    has_corner = samples[0].size is None and len(samples) > _MAX_SAMPLES_ON_A_LINE
-    if has_corner and geometric_mean(losses[1:]) * _GAIN_FOR_SLACK <= 1:
-        losses[0] /= _CORNER_SLACK
+    if samples[0].size is None and len(samples) > _MAX_SAMPLES_ON_A_LINE:
+        gain = max(1 / geometric_mean(losses[1:]) - 1, 0)
+        losses[0] /= 1 + min(_SLACK_PER_GAIN * gain, _MAX_CORNER_SLACK)
     return max(losses)
 
 

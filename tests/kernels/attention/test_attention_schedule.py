@@ -1,4 +1,7 @@
-"""How Hopper's kernel chooses its tile scheduler. That is plain Triton, and runs anywhere."""
+"""What Hopper's kernel is tuned with and on, and how it chooses its tile scheduler.
+
+That choice is plain Triton, so it runs on the interpreter too.
+"""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,6 +13,7 @@ from support.attention import indices
 
 from tuner.core.space import Config
 from tuner.core.target import Target
+from tuner.kernels.attention import examples
 from tuner.kernels.attention.arguments import NO_LIMIT
 from tuner.kernels.attention.kernel.schedule import stream_k_pays, stream_k_share
 from tuner.kernels.attention.tunable import TUNABLE
@@ -64,8 +68,35 @@ def test_a_share_is_long_enough_for_the_callers_limit_on_splits(max_splits, shar
     assert chosen_for([(1, 300), (1, 512 * 128)], max_splits=max_splits)[1] == share
 
 
-def test_the_space_has_no_specialized_configs_that_differ_only_in_warps():
-    step = {"seqs": 8, "q_len": 1, "kv_len": 8192, "heads": 32, "kv_heads": 4, "head_dim": 128}
-    space = TUNABLE.space(TUNABLE.shape({**step, "dtype": "bf16"}), HOPPER)
+def bucket(**sizes):
+    layer = {"heads": 32, "kv_heads": 4, "head_dim": 128, "dtype": "bf16"}
+    return TUNABLE.bucket(TUNABLE.shape({**layer, **sizes}))
+
+
+def test_the_space_has_no_specialized_configs_that_run_like_another():
+    space = TUNABLE.space(bucket(seqs=8, q_len=1, kv_len=8192), HOPPER)
     start = next(c for c in map(Config, space.starts) if c.get("schedule") == "specialized")
     assert [warps for warps in (2, 4, 8) if space.keep(start.but(num_warps=warps))] == [4]
+    assert [n for n in (1, 2, 3) if space.keep(start.but(split=n, num_stages=4))] == [1]
+    assert [n for n in (1, 2, 3) if space.keep(start.but(split=n, num_stages=2))] == [1, 2]
+
+
+@pytest.mark.parametrize(("window", "block_n", "split"), [(0, 128, 1), (128, 64, 0)])
+def test_a_narrow_window_gets_narrow_blocks_and_whole_tiles(window, block_n, split):
+    default = TUNABLE.default(bucket(seqs=1, q_len=2048, kv_len=16384, window=window), HOPPER)
+    assert (default["block_n"], default["split"]) == (block_n, split)
+
+
+@pytest.mark.parametrize("kv_len", [2048, 16384, 32768])
+def test_a_decode_bucket_is_raced_on_light_and_on_heavy_batches(kv_len):
+    """A config that won on one long sequence among short ones lost 23% where all were long."""
+    top = bucket(seqs=16, q_len=8, kv_len=kv_len)
+    batches = [examples.lengths(shape).keys for shape in (top, *TUNABLE.shapes_to_race(top))]
+    others = [sum(keys[1:]) / len(keys[1:]) / keys[0] for keys in batches]
+    assert max(others) > 0.25 and max(others) > 2 * min(others)
+
+
+def test_a_mixed_bucket_is_raced_with_several_prompts():
+    shapes = TUNABLE.shapes_to_race(bucket(seqs=40, q_len=500, q_tokens=539, kv_len=2000))
+    prompts = [sum(n > 1 for n in examples.lengths(shape).queries) for shape in shapes]
+    assert set(prompts) == {1, 3}

@@ -126,12 +126,12 @@ def _key_length(shape: Shape, q_len: int, rng: random.Random) -> int:
     longest: int = shape["kv_len"]
     if q_len > MAX_DECODE_QUERIES and longest <= shape["q_len"]:
         return min(q_len, longest)  # a new prompt
-    if longest >= _LONG_CONTEXT:
+    is_top = longest.bit_count() == 1  # a bucket is searched there, and raced at other sizes too
+    if is_top and longest >= _LONG_CONTEXT:
         # Graphs are captured with the model's limit here, and most requests are far below it.
         drawn = 256 * 8 ** rng.random()
-    elif shape["batch"] == "mixed" or longest.bit_count() > 1:
-        # Only a bucket's top is nearly even, so that its races see both kinds of batch.
-        drawn = longest / 16 ** rng.random()
-    else:
+    elif is_top and shape["batch"] != "mixed":
         drawn = longest * rng.uniform(0.75, 1)
+    else:
+        drawn = longest / 16 ** rng.random()
     return min(max(int(drawn), q_len, 1), longest)

@@ -88,7 +88,9 @@ def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
         return False
     if tiles.schedule == SPECIALIZED:
         fits = tiles.live_registers(shape) + 36 <= tiles.registers(shape, target)[0]
-        return fits and tiles.num_warps == 4 and not tiles.decode_split  # it ignores `num_warps`
+        is_resident = tiles.split * tiles.shared_bytes(shape, target) <= target.chip.shared_bytes
+        is_plain = tiles.num_warps == 4 and not tiles.decode_split  # it ignores `num_warps`
+        return fits and is_resident and is_plain
     threads = tiles.num_warps * target.chip.wave
     held = tiles.block_m * (sum(slices(shape["v_dim"])) + tiles.block_n) // threads
     copied = tiles.block_n * key_bytes(shape) // threads
@@ -120,7 +122,7 @@ def _may_split(shape: Shape, target: Target, block_m: int) -> bool:
 def _may_be_uneven(shape: Shape, target: Target) -> bool:
     """Whether a few long tiles can hold up a batch of this bucket, so that it needs stream-K."""
     keys = shape["kv_len"] if _has_context(shape) else shape["kv_len"] // 2
-    if min(keys, shape["window"] or keys) <= _MAX_UNSPLIT_KEYS:
+    if _keys_seen(shape, keys) <= _MAX_UNSPLIT_KEYS:
         return False
     return _has_context(shape) or _may_split(shape, target, 2 * CONSUMER_ROWS)
 
@@ -129,6 +131,11 @@ def _is_split(shape: Shape, target: Target) -> bool:
     """Whether even the top of the bucket has too few tiles for the card, or is a decode."""
     is_sparse = 2 * _tile_count(shape, 2 * CONSUMER_ROWS) <= target.units and shape["kv_len"] > 512
     return bool(is_sparse or shape["batch"] == "decode")
+
+
+def _keys_seen(shape: Shape, keys: int) -> int:
+    seen: int = min(keys, shape["window"] or keys)
+    return seen
 
 
 def _has_context(shape: Shape) -> bool:
@@ -312,7 +319,7 @@ def _specialized_tiles(shape: Shape, target: Target) -> list[tuple[int, int, int
         return short
     is_wide = key_bytes(shape) > 640
     tall = [(128, 64, 2)] if is_wide else [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
-    if shape["causal"] and shape["kv_len"] <= 512 and not is_wide:
+    if shape["causal"] and _keys_seen(shape, shape["kv_len"]) <= 512 and not is_wide:
         tall.insert(0, (128, 64, 4))  # much of a wide block would be masked
     short, tiles = [(64, 64, 4 - is_wide)], _prompt_tiles(shape, 2 * CONSUMER_ROWS)
     if (2 if is_wide else 4) * tiles <= target.units:
