@@ -7,9 +7,7 @@ import signal
 import pytest
 from support.installation import PLUGINS, finish, is_alive, until
 
-from tuner.core.space import config_at
-
-LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default is slower beyond any noise
+LINEAR = "linear m=16 n=1024 k=32 dtype=bf16"  # whose default has more programs than it needs
 
 APPLICATION = """
 import sys, time, torch, tuner
@@ -35,9 +33,9 @@ def config_after_a_pause(application):
 
 
 @pytest.mark.slow
-def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site):
+def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site, counting_clock):
     site.configure(trials=4)
-    assert "interpreter" in site.run("daemon start").stdout
+    assert "interpreter" in site.run("daemon start", **counting_clock(site)).stdout
     default = site.json(f"lookup {LINEAR}")
     application = site.spawn("-c", APPLICATION)
     assert json.loads(application.stdout.readline()) == default["config"]
@@ -51,10 +49,7 @@ def test_a_running_process_moves_to_the_winner_and_off_a_revoked_one(site):
         "config": winner["config"],
         "source": "tuned",
     }
-    # Times are real, so another config may have won at the application's 13 rows.
-    ranges = [(each["first"], each["last"], each["config"]) for each in winner["overrides"]]
-    expected = config_at(13, winner["config"], ranges)
-    assert config_after_a_pause(application) == expected != default["config"]
+    assert config_after_a_pause(application) == winner["config"]
 
     shown = site.json(f"show {LINEAR}")
     assert {trial["phase"] for trial in shown["trials"]} == {"search", "final", "audit"}
