@@ -28,6 +28,15 @@ def local_target():
     return target_of(0)
 
 
+def is_hopper():
+    return local_target().chip.matrix == "wgmma"
+
+
+def need_hopper():
+    if not is_hopper():
+        pytest.skip("needs sm_90")
+
+
 def without_fp8(monkeypatch):
     """The interpreter loses its fp8, and the kernels what they have planned for it."""
     if DEVICE != "cpu":

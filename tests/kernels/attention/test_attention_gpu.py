@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.attention import Batch, assert_close, indices
-from support.kernels import local_target, relative_error
+from support.kernels import is_hopper, need_hopper, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -22,15 +22,6 @@ DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
 DRAFTS = [(16, 4000), (0, 7), (5, 0), (16, 9), *[(3, 40 * n) for n in range(140)]]
 PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
 MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
-
-
-def is_hopper():
-    return local_target().chip.matrix == "wgmma"
-
-
-def need_hopper():
-    if not is_hopper():
-        pytest.skip("needs sm_90")
 
 
 @pytest.mark.parametrize(

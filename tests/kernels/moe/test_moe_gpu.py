@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.kernels import local_target
+from support.kernels import is_hopper, need_hopper
 from support.moe import (
     assert_matches,
     assert_right,
@@ -19,14 +19,9 @@ from tuner import kernels
 pytestmark = pytest.mark.gpu
 
 
-def needs_hopper():
-    if local_target().chip.matrix != "wgmma":
-        pytest.skip("needs Hopper")
-
-
 def large_tiles():
     """The default, and the streamed path where there is one."""
-    return [None, streamed()] if local_target().chip.matrix == "wgmma" else [None]
+    return [None, streamed()] if is_hopper() else [None]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +33,7 @@ def large_tiles():
     ],
 )
 def test_streamed_on_seeded_layers(activation, dtype, biased, config):
-    needs_hopper()
+    need_hopper()
     for m, experts, n, k in ((1, 4, 16, 1024), (70, 9, 352, 2880), (9000, 60, 80, 528)):
         call = layer(m, experts, n, k, 2, dtype, activation, biased)
         call["topk_ids"][1::5, 0] = -1
@@ -49,7 +44,7 @@ def test_streamed_on_seeded_layers(activation, dtype, biased, config):
 
 @pytest.mark.parametrize("block_m", [64, 128])
 def test_streamed_fp8(block_m):
-    needs_hopper()
+    need_hopper()
     for m, experts, n, k in ((5, 4, 256, 384), (900, 7, 384, 1040)):
         call = quantized(layer(m, experts, n, k, 2), "block")
         assert_right(call, streamed(block_m=block_m, depth=128))
@@ -67,7 +62,7 @@ def test_qwen3_235b_at_tp4(m):
 def test_graphs_side_by_side_repeat_bit_for_bit(path):
     """Each call takes the result of the one before it, alongside which it is started."""
     if path != "sorted":
-        needs_hopper()
+        need_hopper()
     m, config = {
         "sorted": (300, tiles()),
         "joined": (3, tokenwise("joined", up_n=8, down_n=8)),

@@ -48,7 +48,7 @@ def space(shape: Shape, target: Target) -> Space:
     def keep(config: Config) -> bool:
         return _promising(Tiles.read(config), shape, target)
 
-    is_specialized = any(_specialized_starts(shape, target)) and not _is_split(shape, target)
+    is_specialized = _fills_the_card(shape, target) and any(_specialized_starts(shape, target))
 
     def starts() -> Iterator[Config]:
         yield from other_configs(shape, target)
@@ -127,10 +127,10 @@ def _may_be_uneven(shape: Shape, target: Target) -> bool:
     return _has_context(shape) or _may_split(shape, target, 2 * CONSUMER_ROWS)
 
 
-def _is_split(shape: Shape, target: Target) -> bool:
-    """Whether even the top of the bucket has too few tiles for the card, or is a decode."""
+def _fills_the_card(shape: Shape, target: Target) -> bool:
+    """Whether the top of the bucket needs no split-KV. A decode always may."""
     is_sparse = 2 * _tile_count(shape, 2 * CONSUMER_ROWS) <= target.units and shape["kv_len"] > 512
-    return bool(is_sparse or shape["batch"] == "decode")
+    return not (is_sparse or shape["batch"] == "decode")
 
 
 def _keys_seen(shape: Shape, keys: int) -> int:
@@ -303,28 +303,27 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
     if not can_specialize(shape, target):
         return
     split = int(shape["batch"] == "decode" or _may_be_uneven(shape, target))
-    starts = [
-        make_config(target, block_m, block_n, schedule=SPECIALIZED, num_stages=stages, split=split)
-        for block_m, block_n, stages in dict.fromkeys(_specialized_tiles(shape, target))
-    ]
+    starts = [(*tile, split) for tile in dict.fromkeys(_specialized_tiles(shape, target))]
     if shape["batch"] == "decode" and key_bytes(shape) <= 512:  # two programs fit one SM
-        starts.append(starts[0].but(block_m=CONSUMER_ROWS, block_n=64, num_stages=2, split=2))
-    yield from (config for config in starts if _promising(Tiles.read(config), shape, target))
+        starts.append((64, 64, 2, 2))
+    for m, n, stages, split in starts:
+        config = make_config(target, m, n, schedule=SPECIALIZED, num_stages=stages, split=split)
+        if _promising(Tiles.read(config), shape, target):
+            yield config
 
 
 def _specialized_tiles(shape: Shape, target: Target) -> list[tuple[int, int, int]]:
     """Rows, keys and stages. Short tiles have half as much to merge, and tall ones reuse keys."""
-    short = [(64, 64, 4), (64, 64, 3), (64, 128, 3 if key_bytes(shape) <= 256 else 2)]
     if _rows(shape) <= CONSUMER_ROWS:
-        return short
+        return [(64, 64, 4), (64, 64, 3), (64, 128, 3 if key_bytes(shape) <= 256 else 2)]
     is_wide = key_bytes(shape) > 640
     tall = [(128, 64, 2)] if is_wide else [(128, 128, 2), (128, 64, 4), (192, 64, 4)]
     if shape["causal"] and _keys_seen(shape, shape["kv_len"]) <= 512 and not is_wide:
         tall.insert(0, (128, 64, 4))  # much of a wide block would be masked
-    short, tiles = [(64, 64, 4 - is_wide)], _prompt_tiles(shape, 2 * CONSUMER_ROWS)
+    short, tiles = (64, 64, 3 if is_wide else 4), _prompt_tiles(shape, 2 * CONSUMER_ROWS)
     if (2 if is_wide else 4) * tiles <= target.units:
-        return short + tall
-    return tall + short * (tiles <= target.units)
+        return [short, *tall]
+    return [*tall, short] if tiles <= target.units else tall
 
 
 def _specialized_axes(shape: Shape, target: Target) -> Axes:
