@@ -135,22 +135,26 @@ def _unsplit(found, seq, tile, kv_head):
 
 @gluon.jit
 def _next_stream_k(work, cursor, C: gl.constexpr):
-    """A tile's count of blocks is an estimate here, so its last item takes all that are left."""
+    """A share's tiles are taken from last to first, so that it begins at some tile's first key and
+    ends at another's last. Tiles that share keys, as through a cached prefix, then read them at
+    about the same time, and all but the first find them in L2.
+
+    A tile's count of blocks is an estimate here, so its last item takes all that are left.
+    """
     batch, window = work[0], work[3]
     position, stop, share = cursor
     item = _unsplit(position < stop, gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
     if position < stop:
         seq, rank, blocks, _ = locate(
-            batch, position, _offs_seq(C), 0, 0, window, C.ROW_FILTER, False, True, C
+            batch, stop - 1, _offs_seq(C), 0, 0, window, C.ROW_FILTER, False, True, C
         )
-        tile, first = rank // blocks, rank % blocks
-        start = position - first
-        position = start + blocks
-        end_block = gl.where(position <= stop, _ALL_BLOCKS, stop - start)
+        tile, end = rank // blocks, rank % blocks + 1
+        stop -= end  # where the tile begins
+        first_block = gl.maximum(position - stop, 0)
         kv_head, number, programs = stream_k_program(work)
-        lowest, highest = start // share, (position - 1) // share
+        lowest, highest = stop // share, (stop + blocks - 1) // share
         item = WorkItem(
-            item.found, seq, tile, kv_head, first, end_block,
+            item.found, seq, tile, kv_head, first_block, gl.where(end < blocks, end, _ALL_BLOCKS),
             number - lowest, highest - lowest + 1, kv_head * programs + lowest,
         )  # fmt: skip
     return Cursor(position, stop, share), item
