@@ -8,6 +8,8 @@ vLLM's own kernels, by whether a request found their binary warm.
 import json
 import sys
 import tempfile
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
@@ -82,7 +84,10 @@ def allow_short_drafts():
 
 
 def mla(folder):
-    """With DeepSeek's MTP. The prompt's context comes in two chunks, of more rows than a step."""
+    """With DeepSeek's MTP. The prompt's context comes in two chunks, of more rows than a step.
+
+    Its last step has prompts without any context, and those come first.
+    """
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 
     sizes = MLA | {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "v_head_dim": 32}
@@ -101,9 +106,22 @@ def mla(folder):
     (folder / "config.json").write_text(json.dumps(config | layers))
     register("DeepSeekMTPModel")
     chunk = staticmethod(lambda _config: 32)
-    with patch.object(MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", chunk):
+    older = "vllm.v1.worker.gpu_model_runner"
+    reorder = patch(f"{older}.GPUModelRunner._may_reorder_batch", shortest_first)
+    with (
+        patch.object(MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", chunk),
+        reorder if find_spec(older) else nullcontext(),
+    ):
         draft = {"method": "mtp", "num_speculative_tokens": 2}
-        return serve(folder, twin, [[*range(3, 52)], [7]], draft, max_model_len=64)
+        return serve(folder, twin, [[*range(3, 52)], [7], [8, 9, 2, 5]], draft, max_model_len=64)
+
+
+def shortest_first(runner, step):
+    """The order of vLLM's newer model runner."""
+    batch = runner.input_batch
+    for place, request in enumerate(sorted(batch.req_ids, key=step.num_scheduled_tokens.get)):
+        if batch.req_id_to_index[request] != place:
+            batch.swap_states(place, batch.req_id_to_index[request])
 
 
 def model(kind, sizes):

@@ -125,12 +125,16 @@ class TunerMLAPrefill(MLAPrefillBackend):  # type: ignore[misc]
         if chunk is None:  # vLLM 0.24 gives each chunk all the prompts
             prompts, context = self._prefill_metadata, self._prefill_metadata.chunked_context
             k_starts, kv_len = context.cu_seq_lens[chunk_idx], context.max_seq_lens[chunk_idx]
+            # It takes those with a context to come first, but its newer runner sorts by length.
+            context.prefill_tokens_with_context = None
         else:
             prompts, k_starts, kv_len = chunk, chunk.cu_seq_lens, chunk.max_seq_len
-        return self._attend(
+        result, lse = self._attend(
             q, k, v, prompts.query_start_loc, k_starts, prompts.max_query_len, kv_len,
             context_of(self.vllm_config), return_softmax_lse=True, out=out,
         )  # fmt: skip
+        # vLLM's Triton merge makes NaN of a prompt that has no keys in two chunks.
+        return result, lse.clamp_(min=torch.finfo(lse.dtype).min)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, q_len: int,
