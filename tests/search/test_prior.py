@@ -49,6 +49,15 @@ def test_trials_overrule_a_model_that_is_wrong():
     assert Bowl(BEST).time(ranking[0]) < 1.05
 
 
+@pytest.mark.parametrize(("model", "tried"), [(Bowl(BEST), 25), (None, 40)])
+def test_only_a_search_with_a_model_ends_after_24_trials_in_vain(model, tried):
+    explorer, count = Explorer(Space(AXES), [BEST], lambda _: True, 40, model), 0
+    while not explorer.is_late(0) and (config := explorer.ask()):
+        explorer.tell(config, Bowl(BEST).time(config))
+        count += 1
+    assert count == tried
+
+
 def test_other_shapes_teach_what_the_model_lacks():
     blind, draw = Bowl({name: BEST[name] for name in "abcde"}), random.Random(0)
     configs = [BEST.but(a=draw.choice(AXES["a"]), f=draw.choice(AXES["f"])) for _ in range(60)]

@@ -18,6 +18,8 @@ _RANDOM_DRAWS = 24
 _DRAWS_WHEN_STUCK = 4000
 _PATIENCE, _WORTHWHILE_GAIN = 8, 1.01
 _STALLED_SHARE = 0.25
+# Of the trials. A cost model puts the likeliest first, so after so many in vain none is likely.
+_FRUITLESS_SHARE = 0.6
 _GAIN_WORTH_A_JOB = 0.03  # so a trial that takes 1% of a job's time must promise 0.03%
 _MIN_RESULTS = 4  # before these are in, a step without a cost model would be a guess
 _SURVEYED, _SHORTLISTED = 512, 128  # points that the cost model rates, and that stay candidates
@@ -85,14 +87,13 @@ class Explorer:
     @property
     def has_stalled(self) -> bool:
         """Whether every seed has been asked for, and the latest results have gained nothing."""
-        times = [time or math.inf for time in self._times.values()]
-        earlier, latest = times[:-_PATIENCE], times[-_PATIENCE:]
-        if not earlier or self.has_seeds_left:
-            return False
-        return min(latest) > min(earlier) / _WORTHWHILE_GAIN
+        return self._has_stalled_for(_PATIENCE)
 
     def is_late(self, share_of_time: float) -> bool:
         """Whether to stop: time is up, or trials neither gain nor promise what they cost."""
+        fruitless = max(round(_FRUITLESS_SHARE * self._trials), 2 * _PATIENCE)
+        if self._prior and self._has_stalled_for(fruitless):
+            return True
         if not _STALLED_SHARE < share_of_time <= 1:
             return share_of_time > 1
         price = _GAIN_WORTH_A_JOB * share_of_time / max(len(self._times), 1)
@@ -102,6 +103,13 @@ class Explorer:
         """The configs that worked, fastest first."""
         timed = {config: time for config, time in self._times.items() if time is not None}
         return sorted(timed, key=timed.__getitem__)
+
+    def _has_stalled_for(self, results: int) -> bool:
+        times = [time or math.inf for time in self._times.values()]
+        earlier, latest = times[:-results], times[-results:]
+        if not earlier or self.has_seeds_left:
+            return False
+        return min(latest) > min(earlier) / _WORTHWHILE_GAIN
 
     def _step(self) -> Config | None:
         parents = [self._point(config) for config in self.ranking() if self._on_axes(config)]
