@@ -1,6 +1,8 @@
 """Winners are compiled into the cache of each application that missed them."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support.installation import finish
@@ -11,6 +13,19 @@ from tuner.core.miss import Miss
 from tuner.db import Store
 
 pytestmark = pytest.mark.slow
+
+
+def test_tune_compiles_a_winner_for_the_user_while_later_shapes_are_tuned(gpu_site, tmp_path):
+    gpu_site.configure(wait_for_idle=False, compile_workers=2)  # so one job runs at a time
+    (tmp_path / "triton").mkdir()
+    for n in range(1, 5):
+        gpu_site.miss("fragile", n=n)
+    gpu_site.run("tune --queued")
+    (binary,) = (tmp_path / "triton").iterdir()
+    assert {f"step-{each['config']['step']}" for each in gpu_site.json("list")} == {binary.name}
+    with closing(sqlite3.connect(gpu_site.home / "tuner.db")) as database:
+        (last,) = database.execute("SELECT max(tuned_at) FROM winners").fetchone()
+    assert binary.stat().st_mtime < last
 
 
 def test_reports_that_an_earlier_daemon_left_pending_are_served(gpu_site, tmp_path):

@@ -22,7 +22,7 @@ from tuner.daemon.compilers import Compilers
 from tuner.daemon.intake import Intake, unread
 from tuner.daemon.jobstore import LocalJobStore
 from tuner.daemon.outdated import Survey
-from tuner.daemon.precompile import Precompiler
+from tuner.daemon.precompile import OwnCache, Precompiler
 from tuner.daemon.scheduler import Scheduler
 from tuner.db import Store
 from tuner.db.queue import IDLE, RECHECKS, RENEW_SECONDS, Job, Priority, State
@@ -88,13 +88,19 @@ def tune(
 ) -> Mapping[Key, Job]:
     """Start `keys` in order, and return their jobs once all have ended or `seconds` have passed.
 
-    Their winners, and those of `also_compile`, are then compiled into the user's Triton cache.
+    Their winners, and those of `also_compile`, are compiled into the user's Triton cache.
     """
     store.queue.request(keys, anew=True)
     store.queue.note_sizes(sizes or {})
     with scheduler_for(store, settings, devices, keys) as scheduler:
-        _run(store, scheduler, keys, seconds, show)
-        _precompile(store, scheduler, {*keys, *also_compile})
+        cache = OwnCache(store, scheduler.compilers)
+
+        def compile_and_show(progress: Progress) -> None:
+            cache.add(job.key for job in progress.ended)
+            show(progress)
+
+        _run(store, scheduler, keys, seconds, compile_and_show)
+        _precompile(store, scheduler, cache, {*keys, *also_compile})
     return store.queue.find(keys)
 
 
@@ -121,7 +127,7 @@ def recheck(
         store.publisher.publish()
         on_checked()
         if time.monotonic() < deadline:  # or else the compilers are still busy with the others
-            _precompile(store, scheduler, keys)
+            _precompile(store, scheduler, OwnCache(store, scheduler.compilers), keys)
 
 
 def queued(store: Store, settings: Settings, devices: Sequence[Device]) -> list[Job]:
@@ -189,10 +195,10 @@ def _run(
     scheduler.interrupt()
 
 
-def _precompile(store: Store, scheduler: Scheduler, keys: Iterable[Key]) -> None:
-    precompiler = Precompiler(store, scheduler.compilers)
-    precompiler.run()
-    precompiler.warm_own_cache(store.results.winners_of(keys).values())
+def _precompile(store: Store, scheduler: Scheduler, cache: OwnCache, keys: Iterable[Key]) -> None:
+    Precompiler(store, scheduler.compilers).run()
+    cache.add(keys)
+    cache.finish()
 
 
 def _if_writable(folder: Path) -> Path | None:

@@ -7,8 +7,8 @@ compiler. Its miss report names its cache and its arguments' layout, and is kept
 
 import logging
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -69,19 +69,6 @@ class Precompiler:
                 for report, compiling in list(self._start(folders)):
                     self._finish(report, compiling)
 
-    def warm_own_cache(self, winners: Iterable[Winner]) -> None:
-        """For applications yet to start."""
-        folder, started = str(own_cache()), []
-        for winner in winners:
-            key, target = winner.key, Target.parse(winner.key.target)
-            for config in _to_compile(winner) if target != CPU else ():
-                tunable = registry.of(key)
-                submit = partial(self._compilers.submit, key, config, cache=folder)
-                calls = [None, *tunable.likely_calls(key.bucket, target)]
-                started += [submit(call=call, kind=kind) for kind, call in enumerate(calls)]
-                started += [submit(shape=variant) for variant in tunable.variants(key.bucket)]
-        wait(started)
-
     def _start(self, folders: list[Path]) -> Iterator[tuple[Path, list[Future[Compiled]]]]:
         self._keys = {
             folder: key for folder in folders if (key := self._keys.get(folder) or _key_in(folder))
@@ -128,6 +115,39 @@ class Precompiler:
         report.unlink(missing_ok=True)
         self._faults.pop(report, None)
         self._retry_at.pop(report, None)
+
+
+class OwnCache:
+    """Compiles winners into the user's Triton cache, for applications yet to start."""
+
+    def __init__(self, store: Store, compilers: Compilers) -> None:
+        self._store, self._compilers = store, compilers
+        self._added: set[tuple[Key, Config]] = set()
+        self._waiting: deque[Callable[[], Future[Compiled]]] = deque()
+        self._started: list[Future[Compiled]] = []
+
+    def add(self, keys: Iterable[Key]) -> None:
+        """Only compilers that no search needs are put to work. Call it again to go on."""
+        for key, winner in self._store.results.winners_of(keys).items():
+            for config in _to_compile(winner) if Target.parse(key.target) != CPU else ():
+                if (key, config) not in self._added:
+                    self._added.add((key, config))
+                    self._waiting += self._requests(key, config)
+        self._start(min(self._compilers.idle, len(self._waiting)))
+
+    def finish(self) -> None:
+        self._start(len(self._waiting))
+        wait(self._started)
+
+    def _start(self, count: int) -> None:
+        self._started += (self._waiting.popleft()() for _ in range(count))
+
+    def _requests(self, key: Key, config: Config) -> Iterator[Callable[[], Future[Compiled]]]:
+        tunable = registry.of(key)
+        submit = partial(self._compilers.submit, key, config, cache=str(own_cache()))
+        calls = [None, *tunable.likely_calls(key.bucket, Target.parse(key.target))]
+        yield from (partial(submit, call=call, kind=kind) for kind, call in enumerate(calls))
+        yield from (partial(submit, shape=variant) for variant in tunable.variants(key.bucket))
 
 
 def _to_compile(winner: Winner) -> list[Config]:

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 import socket
+import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -50,6 +51,7 @@ _MAX_FAULTS = 12  # of the machine, in one attempt at a job, before that attempt
 _SEARCH_SHARE = 0.9  # of a job's time; the race and the audit take the rest
 _STALL_SECONDS = 600.0  # beyond the limits in the settings: for a worker to start, and make inputs
 _TRIALS_PER_REQUEST = 16
+_SWITCH_SECONDS = 5e-4
 
 
 def card_of(device: Device) -> str:
@@ -80,6 +82,8 @@ class Scheduler:
     ) -> None:
         # The search's matrices are small, and BLAS threads would spin on the compilers' cores.
         threadpool_limits(1, "blas")
+        # The GPU idles while a reply from its worker waits for a searching thread to yield.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self.store, self.home, self.settings = store, home, settings
         self._only, self.is_background = only, only is None
         self.only_rechecks, self.pace = only_rechecks, pace or Pace()

@@ -99,7 +99,9 @@ class TimingClient:
         return Config(reply["config"])
 
     def trial(self, key: Key, config: Config, seconds: float) -> Trial:
-        return _trial(config, Phase.SEARCH, self._ask("trial", key, seconds, config=config))
+        patient = self._admission.waits_for_idle
+        reply = self._ask("trial", key, seconds, config=config, patient=patient)
+        return _trial(config, Phase.SEARCH, reply)
 
     def audit(self, key: Key, config: Config, seconds: float) -> Trial:
         return _trial(config, Phase.AUDIT, self._ask("audit", key, seconds, config=config))

@@ -64,10 +64,13 @@ class TimingWorker:
         known = Key(*key)
         return {"config": tunable_of(known).incumbent(known.bucket)}
 
-    def trial(self, key: list[str], config: dict[str, Any]) -> Reply:
+    def trial(self, key: list[str], config: dict[str, Any], patient: bool = True) -> Reply:
+        """The probe takes as long as the timing, so it is only for those who would wait."""
+
         def attempt(harness: Harness) -> Reply:
             error, time_us = harness.check(Config(config)), harness.time(Config(config))
-            return {"error": error, "time_us": time_us, **self.probe()}
+            is_disturbed = patient and self._is_contended()
+            return {"error": error, "time_us": time_us, "disturbed": is_disturbed}
 
         return self._guarded(Key(*key), attempt)
 
