@@ -107,6 +107,25 @@ def test_switches(ship, monkeypatch, name, value, expected):
     assert ask() == expected
 
 
+def test_hoppers_attention_default_yields_only_to_the_shapes_own_winner(site, ship):
+    attention, target = registry.find("attention"), tuner.Target.parse(H100)
+    layer = {"seqs": 8, "q_len": 1, "heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": "bf16"}
+
+    def source(kv_len, kv_dtype):
+        given = {**layer, "kv_len": kv_len, "kv_dtype": kv_dtype}
+        return tuner.lookup("attention", **given, device=H100).source
+
+    def won(kv_len, kv_dtype):
+        shape = attention.shape({**layer, "kv_len": kv_len, "kv_dtype": kv_dtype})
+        config = attention.default(shape, target).but(num_stages=2)
+        return Winner(Key.of(attention, shape, target), config, 1.0, 2.0, 0.0, "")
+
+    ship(won(2048, "bf16"))
+    put(site, won(8192, "bf16"), won(8192, "fp8"))
+    assert [source(n, "bf16") for n in (2048, 4096, 8192)] == ["nearest", "default", "tuned"]
+    assert source(4096, "fp8") == "nearest"  # whose default is the portable kernel's
+
+
 def test_a_shape_s_own_overrides_are_served_and_not_lent(site, ship):
     own = replace(winner(7, m=64), overrides=(Override(33, 40, winner(3).config),))
     ship(own)

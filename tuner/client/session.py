@@ -166,7 +166,8 @@ class Site:
         stock = stock_config(tunable, self.bucket, self._target)
         stock = None if stock in bans else stock
         if self._session.mode != "off":
-            for each in candidates(snapshot, tunable, self.key, only_trusted=stock is not None):
+            is_wary = stock is not None or tunable.has_measured_default(self.bucket, self._target)
+            for each in candidates(snapshot, tunable, self.key, only_trusted=is_wary):
                 if is_allowed(each.config):
                     return Choice(each.config, "nearest"), each.overrides
         default = stock or Config(tunable.default(self.bucket, self._target))

@@ -122,8 +122,12 @@ class Tunable(ABC):
         """The library that the user would call without tuner. It serves until a winner beats it."""
         return None
 
+    def has_measured_default(self, shape: Shape, target: Target) -> bool:
+        """Whether the default has proved a safer choice here than another shape's winner."""
+        return False
+
     def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
-        """Whether the winner of `other` is a safer choice for `bucket` than the library."""
+        """Whether the winner of `other` is safer for `bucket` than a library or such a default."""
         return other == bucket
 
     @property

@@ -44,9 +44,10 @@ class Tuning:
         borrowed = list(islice(known, NEIGHBOURS))
         incumbent = next(iter(borrowed), self._default)
         stock = self._tunable.stock_library(self._shape, self._target)
-        if stock is not None and trials.is_allowed(stock):
+        stock = stock if stock is not None and trials.is_allowed(stock) else None
+        if stock is not None or self._tunable.has_measured_default(self._shape, self._target):
             trusted = filter(None, [history.winner, *history.trusted])
-            incumbent = next(filter(trials.is_allowed, trusted), stock)
+            incumbent = next(filter(trials.is_allowed, trusted), stock or self._default)
         if self._tunable.has_own_incumbent:  # its applications borrow nothing
             self._default = self._own_incumbent()
             incumbent = incumbent if incumbent == history.winner else self._default

@@ -9,7 +9,7 @@ from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.kernels.attention import arguments, backend_rules, batches, examples, space
-from tuner.kernels.attention.config import Tiles
+from tuner.kernels.attention.config import Tiles, can_specialize
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call
 
@@ -80,6 +80,10 @@ class Attention(Family):
 
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
         backend_rules.check_call(config.backend, call, self.shape_of(call), target)
+
+    def has_measured_default(self, shape: Shape, target: Target) -> bool:
+        """On Hopper, winners gain a few percent on it, and borrowed ones have lost a third."""
+        return can_specialize(shape, target)
 
     def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
