@@ -16,6 +16,7 @@ SPLIT = {"block_m": 16, "block_n": 64, "split": 4}
 TALL_STREAM_K = {**SPECIALIZED, "split": 1}
 MERGE_LAUNCH = {**SPLIT, "merge_launch": True}
 APART = {"split": 1, "merge_launch": True}
+HALVES = {**STREAM_K, **APART, "num_stages": 2}
 PEELED = {"block_m": 64, "block_n": 32, "peel": True, "split": 2}
 GROUPED = {"heads": 32, "kv_heads": 8, "dim": 128}
 LATENT = {"heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}
@@ -52,8 +53,15 @@ MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
         (DRAFTS, {**APART, "block_n": 64}, {"dim": 256, "heads": 6, "kv_heads": 1}),
         ([(70, 9000), *MIXED], APART, {"dim": 128, "heads": 20, "kv_heads": 5, "alibi": True}),
         (PREFILL, {**THREE_CONSUMERS, **APART}, {"dim": 64, "heads": 32, "kv_heads": 8}),
+        pytest.param(DECODE, HALVES, {**LATENT, "page": 64}, id="mla"),
+        pytest.param(DRAFTS, HALVES, {**LATENT, "heads": 20, "sinks": True}, id="mla_drafts"),
+        pytest.param(MIXED, HALVES, {**LATENT, "heads": 72, "window": (900, 0)}, id="mla_mixed"),
+        pytest.param(
+            DECODE, {**HALVES, "block_n": 32, "num_stages": 4},
+            {**LATENT, "dim": 288, "v_dim": 256, "dtype": torch.float16, "page": 0}, id="mla_small",
+        ),
     ],
-)
+)  # fmt: skip
 def test_the_specialized_schedule(lengths, config, options):
     need_hopper()
     batch, config = Batch(lengths, **options), {**SPECIALIZED, **config}
@@ -114,13 +122,15 @@ def test_offsets_past_2_to_the_31(config, page):
     ("queries", "config"),
     [
         *(([1] * 6, config) for config in (None, MERGE_LAUNCH, PEELED)),
+        pytest.param([1] * 6, HALVES, id="mla"),
         *(([1, 1, 1, 1, 1, 40], config) for config in (TALL_STREAM_K, {**SPECIALIZED, **APART})),
         ([1, 1, 1, 1, 1, 40], None),
     ],
 )
 def test_a_graph_follows_the_lengths_that_it_is_replayed_on(queries, config):
     """On Hopper, the mixed batch changes between stream-K and whole tiles, which share counters."""
-    batch = Batch([(q_len, 9000) for q_len in queries], heads=8, dim=128)
+    layer = LATENT if config is HALVES else {"heads": 8, "dim": 128}
+    batch = Batch([(q_len, 9000) for q_len in queries], **layer)
     if "schedule" in (config or {}):
         need_hopper()
     keys, values = batch.keys, batch.values
@@ -169,8 +179,9 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
         ([(300, 700), (1, 900)], TALL_STREAM_K, GROUPED),
         ([(40, 8192), (1, 900)], PEELED, GROUPED),
         ([(1, 8192)], {**MERGE_LAUNCH, "split": 1, "swap": True}, LATENT),
+        ([(1, 8192), (2, 300)], HALVES, LATENT),
     ],
-    ids=["default", "two", "mixed", "apart", "whole_tiles", "peeled", "mla"],
+    ids=["default", "two", "mixed", "apart", "whole_tiles", "peeled", "mla", "mla_halves"],
 )
 def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options):
     """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""
@@ -196,13 +207,17 @@ def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options
     "config",
     [
         SPLIT, {**MERGE_LAUNCH, "swap": True}, PEELED, STREAM_K, {**STREAM_K, **APART},
-        TALL_STREAM_K, SPECIALIZED,
+        TALL_STREAM_K, SPECIALIZED, HALVES,
     ],
-    ids=["split", "merge_launch", "peeled", "stream_k", "apart", "tall_stream_k", "whole_tiles"],
+    ids=[
+        "split", "merge_launch", "peeled", "stream_k", "apart", "tall_stream_k", "whole_tiles",
+        "mla",
+    ],
 )  # fmt: skip
 def test_memory_safety_of_attention(config):
     """Short, for compute-sanitizer."""
     if "schedule" in config:
         need_hopper()
     lengths = [(1, 1100), (0, 0), (150, 170), (2, 1)]
-    Batch(lengths, heads=6, dim=72, window=(600, 0), sinks=True).check(config, with_lse=True)
+    layer = LATENT if config is HALVES else {"heads": 6, "dim": 72}
+    Batch(lengths, **layer, window=(600, 0), sinks=True).check(config, with_lse=True)

@@ -1,5 +1,7 @@
 """The models that other attention backends failed on. test_chips.py compiles them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.attention import Batch
@@ -7,6 +9,7 @@ from support.kernels import cross_compile
 
 from tuner import Config, Target
 from tuner.kernels.attention.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Unfit
 
 DECODE = {"seqs": 8, "q_len": 1, "kv_len": 4096, "dtype": "bf16"}
 PREFILL = {**DECODE, "seqs": 2, "q_len": 2048}
@@ -63,6 +66,25 @@ def test_hopper_compiles_its_own_schedule():
     ((binary,),) = cross_compile([("attention", fields, "sm_90:132", None)])
     assert binary["matrix_unit"]
     assert binary["shared_bytes"] <= Target("sm_90", 132).chip.shared_bytes
+
+
+@pytest.mark.slow
+def test_hoppers_schedule_for_mla_is_searched_and_fits():
+    fields, hopper = {**DECODE, "heads": 16, "kv_heads": 1, "head_dim": 576}, Target("sm_90", 132)
+    shape = TUNABLE.shape(fields)
+    start = next(
+        c for c in TUNABLE.space(shape, hopper).starts if c.get("schedule") == "specialized"
+    )
+    ((binary, _merge),) = cross_compile([("attention", fields, "sm_90:132", dict(start))])
+    assert binary["shared_bytes"] <= hopper.chip.shared_bytes
+    assert binary["spills"] == 0
+    assert "merge_launch with split" in TUNABLE.problem(
+        start.but(merge_launch=False), shape, hopper
+    )
+    assert "shared memory" in TUNABLE.problem(start.but(num_stages=3), shape, hopper)
+    apart = TUNABLE.with_outputs(TUNABLE.example(shape, hopper))
+    with pytest.raises(Unfit, match="a view of k"):
+        TUNABLE.plan(replace(apart, options={**apart.options, "v_in_k": False}), start, hopper)
 
 
 def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():

@@ -54,6 +54,12 @@ def can_specialize(shape: Shape, target: Target) -> bool:
     )
 
 
+def is_hopper_mla(shape: Shape, target: Target) -> bool:
+    """A latent head with a rotary part, in 16 bits. Without that part, v is seldom a view of k."""
+    is_mla = is_latent(shape) and shape["head_dim"] > shape["v_dim"] and shape["head_dim"] % 8 == 0
+    return is_mla and target.chip.matrix == "wgmma" and shape["kv_dtype"] in ("bf16", "fp16")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tiles(TritonConfig):
     """`split` is how many programs per compute unit split-KV aims at; 0 never splits.
@@ -76,6 +82,10 @@ class Tiles(TritonConfig):
     num_warps: int = 4
     num_stages: int = 2
 
+    @property
+    def merges_in_place(self) -> bool:
+        return bool(self.split) and not self.merge_launch
+
     def check(self, shape: Shape, target: Target) -> None:
         self.require("block_n", least=MIN_TILE, most=256, power_of_two=True)
         self.require("split", "decode_split", least=0, most=32)
@@ -97,10 +107,16 @@ class Tiles(TritonConfig):
             raise BadInput(f"these stages overflow shared memory on {target.arch}")
 
     def _check_specialized(self, shape: Shape, target: Target) -> None:
-        if not can_specialize(shape, target):
+        if is_hopper_mla(shape, target):
+            if self.block_m != CONSUMER_ROWS or self.block_n > 64 or self.merges_in_place:
+                raise BadInput(
+                    f"on MLA's cache, the {SPECIALIZED} schedule needs block_m 64, block_n up to "
+                    "64, and merge_launch with split"
+                )
+        elif not can_specialize(shape, target):
             raise BadInput(
                 f"the {SPECIALIZED} schedule needs sm_90, 16-bit keys, and head sizes that are "
-                "multiples of 8 up to 256"
+                "multiples of 8: up to 256, or MLA's"
             )
         if self.block_m not in (64, 128, 192) or self.block_n < 32 or self.num_stages < 2:
             raise BadInput(
@@ -164,11 +180,12 @@ class Tiles(TritonConfig):
     def q_in_registers(self, shape: Shape) -> bool:
         """Whether a consumer has the registers to keep its queries in."""
         lean = self.block_m == CONSUMER_ROWS or (self.block_m, self.block_n) == (128, 64)
+        lean &= not is_latent(shape)
         return lean and self.live_registers(shape) + sum(slices(shape["head_dim"])) // 4 <= 192
 
     def live_registers(self, shape: Shape) -> int:
         """Of a consumer's thread: accumulator, scores, and the previous block's probabilities."""
-        return sum(slices(shape["v_dim"])) // 2 + self.block_n * 3 // 4
+        return sum(slices(shape["v_dim"])) // (4 if is_latent(shape) else 2) + self.block_n * 3 // 4
 
     def q_stages(self, shape: Shape, target: Target) -> int:
         fits = self._ring_bytes(shape, 2) <= target.chip.shared_bytes
@@ -179,6 +196,8 @@ class Tiles(TritonConfig):
 
         Where two programs fit one SM, a dependent launch is resident before this one ends.
         """
+        if is_latent(shape):
+            return 216, 168
         if self.block_m > CONSUMER_ROWS:
             consumer, average = (216, 168) if self.block_m == 128 else (152, 128)
             # With both schedulers the producer's loop spills, unless the consumers can spare some.
@@ -192,7 +211,8 @@ class Tiles(TritonConfig):
         queries = q_stages * self.block_m * sum(slices(shape["head_dim"])) * 2
         staged = min(slices(shape["v_dim"])[0], 64) * 2 if self.block_m > CONSUMER_ROWS else 0
         blocks = self.num_stages * self.block_n * key_bytes(shape)
-        return queries + blocks + self.block_m * staged + 1024
+        handed_over = (2 * self.block_n + 12) * is_latent(shape)
+        return queries + blocks + self.block_m * (staged + handed_over) + 1024
 
 
 def make_config(target: Target, block_m: int, block_n: int, **others: Any) -> Config:

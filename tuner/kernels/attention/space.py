@@ -18,6 +18,7 @@ from tuner.kernels.attention.config import (
     decode_tiles,
     fitted_config,
     group_of,
+    is_hopper_mla,
     is_latent,
     key_bytes,
     make_config,
@@ -33,7 +34,10 @@ _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 
 
 def default(shape: Shape, target: Target) -> Config:
-    return next(_specialized_starts(shape, target), None) or _portable_default(shape, target)
+    usual = _portable_default(shape, target)
+    if is_hopper_mla(shape, target) and shape["batch"] == "decode":
+        return _hopper_latent_starts(usual, shape)[0]
+    return next(_specialized_starts(shape, target), None) or usual
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
@@ -53,6 +57,7 @@ def space(shape: Shape, target: Target) -> Space:
     def starts() -> Iterator[Config]:
         yield from other_configs(shape, target)
         yield from _specialized_starts(shape, target)
+        yield from filter(keep, _specialized_latent_starts(shape, target))
         if not is_specialized:
             yield from filter(keep, _portable_starts(shape, target))
 
@@ -322,6 +327,16 @@ def _specialized_starts(shape: Shape, target: Target) -> Iterator[Config]:
             config = config.but(merge_launch=_splits_many_ways(shape, target, m))
         if _promising(Tiles.read(config), shape, target):
             yield config
+
+
+def _specialized_latent_starts(shape: Shape, target: Target) -> Iterator[Config]:
+    if is_hopper_mla(shape, target):
+        split = int(shape["batch"] == "decode" or _may_be_uneven(shape, target))
+        for block_n, stages in ((64, 2), (32, 4)):
+            yield make_config(
+                target, CONSUMER_ROWS, block_n, schedule=SPECIALIZED, num_stages=stages,
+                split=split, merge_launch=bool(split),
+            )  # fmt: skip
 
 
 def _specialized_tiles(shape: Shape, target: Target) -> list[tuple[int, int, int]]:

@@ -19,7 +19,7 @@ from tuner.kernels.runtime.plan import Launch
 RECORD_SIZE = tl.constexpr(8)
 _WARPS = 4
 # A program waits for each load of a few rows in turn, so a large tile's split gets several.
-_ELEMENTS_PER_PROGRAM, _MAX_PROGRAMS_PER_SPLIT = 4096, 4
+_ELEMENTS_PER_PROGRAM, _MAX_PROGRAMS_PER_SPLIT = 4096, 8
 
 
 class _Constants(NamedTuple):

@@ -54,10 +54,10 @@ class Constants(NamedTuple):
     MERGE_ROWS: int = 0  # rows and splits that split-KV's reduction loads at once
     MERGE_SPLITS: int = 0
     MERGE_LAUNCH: bool = False
+    V_IN_K: bool = False  # the values are the keys' main slice, as in MLA
 
     # The portable kernel only.
     DEPENDENT: bool = False
-    V_IN_K: bool = False  # the values are the keys' main slice, as in MLA
     DEFER_ROW_SUM: bool = False  # reduce across threads after the loop, to save its barriers
     ALWAYS_MASK: bool = False  # a branch between the dots sends P through shared memory
     SCALAR_PAGES: int = 0  # a block's pages, if they are loaded one by one and not for each key

@@ -1,9 +1,9 @@
 """The warp-specialized persistent kernel for Hopper, in Gluon, and its launch.
 
 One program stays on each SM. Its producer warpgroup claims work and copies tiles into ring buffers
-in shared memory. Each of its one to three consumer warpgroups takes 64 rows of every tile. So
-copies, wgmma and softmax overlap. Each role waits for the previous kernel by itself, so that the
-set-up is done before that one ends.
+in shared memory. Each of its one to three consumer warpgroups takes 64 rows of every tile, or on
+MLA's cache half of their columns. So copies, wgmma and softmax overlap. Each role waits for the
+previous kernel by itself, so that the set-up is done before that one ends.
 """
 
 from triton.experimental import gluon
@@ -13,8 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.attention.arguments import NO_LIMIT
-from tuner.kernels.attention.config import CONSUMER_ROWS, Tiles
+from tuner.kernels.attention.config import CONSUMER_ROWS, Tiles, is_latent
 from tuner.kernels.attention.kernel.hopper.consumer import consume
+from tuner.kernels.attention.kernel.hopper.latent import make_handover
 from tuner.kernels.attention.kernel.hopper.producer import produce
 from tuner.kernels.attention.kernel.hopper.queue import DESCRIPTOR_SIZE, ROWS, make_ring
 from tuner.kernels.attention.kernel.merge import RECORD_SIZE, merge_launch
@@ -41,13 +42,16 @@ def hopper_attention_kernel(
 ):  # fmt: skip
     """The parameters mean what those of the portable kernel do."""
     dtype: gl.constexpr = q.dtype.element_ty
-    q_ring = make_ring(dtype, C.Q_STAGES * C.CONSUMERS, ROWS, C.K_MAIN, C.K_REST, 1)
-    k_ring = make_ring(dtype, C.STAGES, C.BLOCK_N, C.K_MAIN, C.K_REST, C.CONSUMERS)
-    v_ring = make_ring(dtype, C.STAGES, C.BLOCK_N, C.V_MAIN, C.V_REST, C.CONSUMERS)
+    Q_SLOTS: gl.constexpr = C.Q_STAGES * C.BLOCK_M // ROWS
+    PARTS: gl.constexpr = C.CONSUMERS * ROWS // C.BLOCK_M  # consumers that have the same rows
+    q_ring = make_ring(dtype, Q_SLOTS, ROWS, C.K_MAIN, C.K_REST, PARTS, PARTS)
+    k_ring = make_ring(dtype, C.STAGES, C.BLOCK_N, C.K_MAIN, C.K_REST, C.CONSUMERS, PARTS)
+    if C.V_IN_K:  # the values need no ring, and the handover takes its place
+        v_ring = make_handover(dtype, C)
+    else:
+        v_ring = make_ring(dtype, C.STAGES, C.BLOCK_N, C.V_MAIN, C.V_REST, C.CONSUMERS)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    descriptors = gl.allocate_shared_memory(
-        gl.int32, [C.Q_STAGES * C.CONSUMERS, DESCRIPTOR_SIZE], plain
-    )
+    descriptors = gl.allocate_shared_memory(gl.int32, [Q_SLOTS, DESCRIPTOR_SIZE], plain)
     ping_pong = gl.allocate_shared_memory(gl.int64, [C.CONSUMERS, 1], mbarrier.MBarrierLayout())
     # Only two consumers ping-pong. Triton reuses the memory of a barrier that nobody waits on,
     # which is undefined behaviour once the barrier is initialized.
@@ -94,6 +98,8 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
     given = call.operands
     if not all(given[name].tileable for name in ("q", "k", "v", "out")):
         raise Unfit("the specialized schedule needs heads that are dense and aligned to 16 bytes")
+    if (v_in_k := is_latent(shape)) and not call.options["v_in_k"]:
+        raise Unfit("at this head size, the specialized schedule needs v to be a view of k")
     tile_count, kv_heads = max_tiles(call, shape, tiles), shape["kv_heads"]
     table_width = given["block_table"].shape[1] if shape["page"] else 0
     max_keys = table_width * shape["page"] if shape["page"] else given["k"].shape[0]
@@ -101,16 +107,17 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
     max_splits = call.options["num_splits"]
     stream_k = bool(tiles.split) and fits_int32 and max_splits != 1
     whole_tiles = not stream_k or shape["batch"] != "decode"
-    consumers = tiles.block_m // CONSUMER_ROWS
+    row_groups = tiles.block_m // CONSUMER_ROWS
     registers, average_registers = tiles.registers(shape, target)
     c = constants(call, shape, tiles, row_filter)._replace(
         BLOCK_SEQS=32 if shape["seqs"] <= 32 else 128,
-        CONSUMERS=consumers,
+        V_IN_K=v_in_k,
+        CONSUMERS=row_groups + v_in_k,
         REGISTERS=registers,
         STAGES=tiles.num_stages,
         Q_STAGES=tiles.q_stages(shape, target),
         Q_IN_REGISTERS=tiles.q_in_registers(shape),
-        MIXED=shape["batch"] == "mixed" and consumers > 1 and not row_filter,
+        MIXED=shape["batch"] == "mixed" and row_groups > 1 and not row_filter,
         WHOLE_TILES=whole_tiles,
         STREAM_K=stream_k,
         MERGE_LAUNCH=stream_k and tiles.merge_launch,
@@ -120,7 +127,7 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
         programs = max(tiles.split * target.units, kv_heads)
         if not whole_tiles:
             programs -= programs % kv_heads
-        slots = 2 * programs * consumers  # a share can end one tile and begin another
+        slots = 2 * programs * row_groups  # a share can end one tile and begin another
         scratch = {
             "partials": Operand.dense("fp32", slots, CONSUMER_ROWS, c.V_SPAN),
             "partial_lse": Operand.dense("fp32", slots, CONSUMER_ROWS),
@@ -129,7 +136,7 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
             scratch["records"] = Operand.dense("i32", slots, RECORD_SIZE.value)
         else:
             c = c.with_merge(shape["q_len"], CONSUMER_ROWS, threads=128, registers=96)
-            counters = 4 * cdiv(programs * consumers, 4)
+            counters = 4 * cdiv(programs * row_groups, 4)
     arguments = {
         **common_arguments(call, shape),
         **dict.fromkeys(("partials", "partial_lse", "records")),

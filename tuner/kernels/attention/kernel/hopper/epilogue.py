@@ -25,30 +25,44 @@ def per_row(vector, like):
 
 
 @gluon.jit
-def write_result(outputs, sinks, desc, acc, row_max, row_sum, v_scale, C: gl.constexpr):
+def write_rows(
+    epilogue, desc, acc, row_max, row_sum, v_scale,
+    ROW_GROUP: gl.constexpr, COLUMN: gl.constexpr, C: gl.constexpr,
+):  # fmt: skip
+    """`acc` has the columns from COLUMN on, of the tile's 64 rows with the number ROW_GROUP."""
+    if C.STREAM_K and desc.splits > 1:
+        _write_partial(*epilogue, desc, acc, row_max, row_sum, v_scale, ROW_GROUP, COLUMN, C)
+    else:
+        _write_result(epilogue[0], epilogue[1], desc, acc, row_max, row_sum, v_scale, COLUMN, C)
+
+
+@gluon.jit
+def _write_result(
+    outputs, sinks, desc, acc, row_max, row_sum, v_scale, COLUMN: gl.constexpr, C: gl.constexpr
+):
     kv_head, q_start, q_len, first_row = desc.kv_head, desc.q_start, desc.q_len, desc.first_row
     rows = first_row + gl.arange(0, ROWS, row_max.type.layout)
     valid = rows < q_len * C.GROUP
     factor = finish_rows(outputs, sinks, rows, valid, q_start, kv_head, row_max, row_sum, C)
     for i in gl.static_range(len(acc)):
         values = (acc[i] * per_row(factor * v_scale, acc[i])).to(outputs[0].dtype.element_ty)
-        if C.CONSUMERS > 1:  # coalesced into whole sectors, through shared memory
+        if C.BLOCK_M > ROWS:  # coalesced into whole sectors, through shared memory
             values = gl.convert_layout(values, _row_layout(min(values.shape[1], 64), 8))
         rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
         offsets = row_offsets(rows, q_start, kv_head, outputs[1], outputs[2], C.GROUP)
-        _store(outputs[0], offsets, rows < q_len * C.GROUP, values, i * acc[0].shape[1], C)
+        _store(outputs[0], offsets, rows < q_len * C.GROUP, values, COLUMN + i * C.V_MAIN, C)
 
 
 @gluon.jit
-def write_partial(
+def _write_partial(
     outputs, sinks, scratch, desc, acc, row_max, row_sum, v_scale,
-    CONSUMER: gl.constexpr, C: gl.constexpr,
+    ROW_GROUP: gl.constexpr, COLUMN: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
     """No two split tiles begin in one program, so its number gives their slots and counter."""
     partials, partial_lse, counters, records = scratch
     kv_head, q_start, q_len = desc.kv_head, desc.q_start, desc.q_len
     split, splits = desc.split, desc.splits
-    counter = CONSUMER * gl.num_programs(0) + desc.first_program
+    counter = ROW_GROUP * gl.num_programs(0) + desc.first_program
     partials += counter * (2 * ROWS * C.V_SPAN)
     partial_lse += counter * (2 * ROWS)
     row_count = gl.minimum(q_len * C.GROUP - desc.first_row, ROWS)
@@ -58,12 +72,13 @@ def write_partial(
     for i in gl.static_range(len(acc)):
         offs_m = gl.arange(0, ROWS, gl.SliceLayout(1, acc[i].type.layout))
         offsets, part = (split * ROWS + offs_m) * C.V_SPAN, acc[i] * per_row(inverse, acc[i])
-        _store(partials, offsets, offs_m < row_count, part, i * acc[0].shape[1], C)
+        _store(partials, offsets, offs_m < row_count, part, COLUMN + i * C.V_MAIN, C)
     if C.MERGE_LAUNCH:
-        write_record(
-            _records_of(records, CONSUMER, (split > 0).to(gl.int32)),
-            (splits, split, 2 * counter, desc.seq, kv_head, q_start, desc.first_row, row_count),
-        )
+        if COLUMN == 0:
+            write_record(
+                _records_of(records, ROW_GROUP, (split > 0).to(gl.int32)),
+                (splits, split, 2 * counter, desc.seq, kv_head, q_start, desc.first_row, row_count),
+            )
     elif arrives_last(counters + counter, splits):
         layout: gl.constexpr = _row_layout(C.V_SPAN, 4)
         merge_splits(
@@ -75,15 +90,15 @@ def write_partial(
 
 
 @gluon.jit
-def clear_records(scratch, CONSUMER: gl.constexpr):
+def clear_records(scratch, ROW_GROUP: gl.constexpr):
     for is_continued in gl.static_range(2):
-        write_record(_records_of(scratch[3], CONSUMER, is_continued), (0,))
+        write_record(_records_of(scratch[3], ROW_GROUP, is_continued), (0,))
 
 
 @gluon.jit
-def _records_of(records, CONSUMER: gl.constexpr, is_continued):
+def _records_of(records, ROW_GROUP: gl.constexpr, is_continued):
     """A share continues at most one tile, and leaves at most one to be continued."""
-    return records + (2 * CONSUMER + is_continued) * gl.num_programs(0) * RECORD_SIZE
+    return records + (2 * ROW_GROUP + is_continued) * gl.num_programs(0) * RECORD_SIZE
 
 
 @gluon.jit

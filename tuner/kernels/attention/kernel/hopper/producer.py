@@ -67,7 +67,7 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
         _copy_block(k_ring, kv_count, k_base, span, left, pages, first, True, C)
         if not C.Q_IN_REGISTERS:
             _copy_queries(shared, q_count, sources, tile, C)
-        q_count += C.CONSUMERS
+        q_count += C.BLOCK_M // ROWS
         for block in range(1, blocks):
             if block % _PREFETCH_BLOCKS == 0:
                 current_pages = next_pages
@@ -76,17 +76,19 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
             _copy_block(
                 k_ring, kv_count + 1, k_base, span, left, k_pages, first + C.BLOCK_N, True, C
             )
-            _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
+            if not C.V_IN_K:
+                _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
             kv_count, first, pages = kv_count + 1, first + C.BLOCK_N, k_pages
         # The last values must wait for a free stage anyway, which hides the scheduler's latency.
         cursor, item = next_item(work, cursor, C)
         tile, next_span = _resolve(item, work[0], left, right, C)
         current_pages = _load_pages(paging, tile, next_span, 0, C)
-        _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
+        if not C.V_IN_K:
+            _copy_block(v_ring, kv_count, v_base, span, left, pages, first, False, C)
         kv_count, span = kv_count + 1, next_span
 
-    for consumer in range(C.CONSUMERS):
-        stage = producer_acquire(q_ring, q_count + consumer)
+    for group in range(C.BLOCK_M // ROWS):
+        stage = producer_acquire(q_ring, q_count + group)
         write_descriptor(descriptors.index(stage), (0,))  # no blocks: exit
         producer_commit(q_ring, stage)
     reset_counters(work, cursor, C)
@@ -160,9 +162,9 @@ def _copy_queries(shared, count, sources, tile, C: gl.constexpr):
     q_ring, descriptors = shared[0], shared[3]
     q, token_units, head_units = sources[0], sources[1], sources[2]
     kv_head, q_start, q_len = tile.kv_head, tile.q_start, tile.q_len
-    for consumer in range(C.CONSUMERS):
-        first_row = tile.first_row + consumer * ROWS
-        stage = producer_acquire(q_ring, count + consumer)
+    for group in range(C.BLOCK_M // ROWS):
+        first_row = tile.first_row + group * ROWS
+        stage = producer_acquire(q_ring, count + group)
         desc = WorkDescriptor(
             tile.blocks, tile.first_key, tile.seq, kv_head, q_start, q_len, tile.k_len,
             tile.split, tile.splits, tile.first_program, first_row,

@@ -1,6 +1,6 @@
 """From producer to consumers: ring buffers of tiles, and the work-descriptor queue.
 
-A ring is (slices, full, empty): for each stage, the one or two slices of a head and two mbarriers.
+A ring is (slices, full, empty): for each stage, the slices of a head and two mbarriers.
 Both sides count the tiles that have gone through a ring, and that count gives the stage and the
 barriers' phase. The queue has one descriptor for each stage of the queries' ring, whose barriers
 guard it too.
@@ -40,7 +40,7 @@ class WorkDescriptor(NamedTuple):
 
 
 @gluon.constexpr_function
-def _swizzled(width):
+def swizzled(width):
     return gl.NVMMASharedLayout(min(2 * width, 128), 16, rank=2)
 
 
@@ -53,11 +53,16 @@ def replicated(size):
 @gluon.jit
 def make_ring(
     dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr,
-    MAIN: gl.constexpr, REST: gl.constexpr, CONSUMERS: gl.constexpr,
+    MAIN: gl.constexpr, REST: gl.constexpr, CONSUMERS: gl.constexpr, PARTS: gl.constexpr = 1,
 ):  # fmt: skip
-    slices = (gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, MAIN], _swizzled(MAIN)),)
+    """The main slice is cut into PARTS."""
+    slices = ()
+    for _ in gl.static_range(PARTS):
+        slices += (
+            gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, MAIN // PARTS], swizzled(MAIN)),
+        )
     if REST:
-        slices += (gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, REST], _swizzled(REST)),)
+        slices += (gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, REST], swizzled(REST)),)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
