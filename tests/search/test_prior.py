@@ -58,6 +58,17 @@ def test_only_a_search_with_a_model_ends_after_24_trials_in_vain(model, tried):
     assert count == tried
 
 
+def test_that_end_waits_for_a_seed_that_is_slow_to_compile():
+    slow = BEST.but(a=16)
+    explorer = Explorer(Space(AXES), [slow, BEST], lambda _: True, 40, Bowl(BEST))
+    assert explorer.ask() == slow
+    for _ in range(26):
+        explorer.tell(config := explorer.ask(), Bowl(BEST).time(config))
+    assert not explorer.is_late(0)
+    explorer.tell(slow, Bowl(BEST).time(slow))
+    assert explorer.is_late(0)
+
+
 def test_other_shapes_teach_what_the_model_lacks():
     blind, draw = Bowl({name: BEST[name] for name in "abcde"}), random.Random(0)
     configs = [BEST.but(a=draw.choice(AXES["a"]), f=draw.choice(AXES["f"])) for _ in range(60)]

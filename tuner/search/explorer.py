@@ -92,7 +92,8 @@ class Explorer:
     def is_late(self, share_of_time: float) -> bool:
         """Whether to stop: time is up, or trials neither gain nor promise what they cost."""
         fruitless = max(round(_FRUITLESS_SHARE * self._trials), 2 * _PATIENCE)
-        if self._prior and self._has_stalled_for(fruitless):
+        awaits_seeds = any(seed in self._pending for seed in self._seeds)
+        if self._prior and not awaits_seeds and self._has_stalled_for(fruitless):
             return True
         if not _STALLED_SHARE < share_of_time <= 1:
             return share_of_time > 1

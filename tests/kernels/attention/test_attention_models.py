@@ -82,9 +82,12 @@ def test_hoppers_schedule_for_mla_is_searched_and_fits():
         start.but(merge_launch=False), shape, hopper
     )
     assert "shared memory" in TUNABLE.problem(start.but(num_stages=3), shape, hopper)
-    apart = TUNABLE.with_outputs(TUNABLE.example(shape, hopper))
-    with pytest.raises(Unfit, match="a view of k"):
-        TUNABLE.plan(replace(apart, options={**apart.options, "v_in_k": False}), start, hopper)
+    call = TUNABLE.with_outputs(TUNABLE.example(shape, hopper))
+    apart = replace(call, options={**call.options, "v_in_k": False})
+    for config in (start, TUNABLE.default(shape, hopper)):
+        with pytest.raises(Unfit, match="a view of k"):
+            TUNABLE.plan(apart, config, hopper)
+    assert TUNABLE.plan(apart, TUNABLE.fallbacks(shape, hopper)[0], hopper).launches
 
 
 def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():

@@ -128,13 +128,13 @@ class Tiles(TritonConfig):
         if self.shared_bytes(shape, target) > target.chip.shared_bytes:
             raise BadInput(f"these tiles overflow shared memory on {target.arch}")
 
-    def shared_bytes(self, shape: Shape, target: Target) -> int:
-        """An estimate: only compiling tells."""
+    def shared_bytes(self, shape: Shape, target: Target, v_apart: bool = False) -> int:
+        """An estimate: only compiling tells. `v_apart`: a latent shape's v is no view of k."""
         if self.schedule == SPECIALIZED:
             return self._ring_bytes(shape, self.q_stages(shape, target))
         size = nbytes(shape["dtype"])
         queries = self.block_m * sum(slices(shape["head_dim"])) * size
-        block = self.block_n * key_bytes(shape)
+        block: int = self.block_n * (key_bytes(shape) + v_apart * shape["v_dim"] * size)
         if shape["kv_dtype"] == "fp8":  # widened on its way to the matrix unit
             queries += block * size
         if block_d := self.block_d(shape, target):

@@ -11,7 +11,7 @@ import triton.language as tl
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
-from tuner.kernels.attention.config import Tiles, is_latent
+from tuner.kernels.attention.config import Tiles, is_hopper_mla, is_latent
 from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits, store_rows
 from tuner.kernels.attention.kernel.mainloop import attend
 from tuner.kernels.attention.kernel.memory import (
@@ -33,7 +33,7 @@ from tuner.kernels.attention.kernel.schedule import key_range, lengths, locate
 from tuner.kernels.attention.kernel.softmax import LOG2_E, normalizer
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.options import is_rdna
-from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer
+from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -152,6 +152,9 @@ def plan(
     slots = 4 * cdiv(math.ceil(programs * 5 / 4) + 1, 4)  # see ROUND_UP in schedule.py
     prefix, split_kv = "decode_" if decodes else "", programs > 1
     c = _constants(call, shape, tiles, target, row_filter)
+    v_apart = is_hopper_mla(shape, target) and not c.V_IN_K
+    if v_apart and tiles.shared_bytes(shape, target, v_apart) > target.chip.shared_bytes:
+        raise Unfit("these stages fit shared memory only if v is a view of k")
     if split_kv and tiles.merge_launch:
         c = c._replace(MERGE_LAUNCH=True)
     elif split_kv:
