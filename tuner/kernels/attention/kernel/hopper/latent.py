@@ -2,13 +2,12 @@
 
 One warpgroup cannot hold 64 x 512 sums, so both take the same rows, and half of the columns each.
 The first computes the probabilities, and hands them to the second through shared memory. A stage
-is free again only after P·V, and two stages are all that fit: so no block's Q·K is issued early.
+is free again only after P·V, and only 128 keys fit at once: so no block's Q·K is issued early.
 """
 
 # Tuples grow while the kernel compiles.
 # mypy: disable-error-code=assignment
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -35,6 +34,7 @@ from tuner.kernels.attention.kernel.hopper.queue import (
     consumer_release,
     consumer_wait,
     swizzled,
+    warpgroup_arrive,
 )
 from tuner.kernels.attention.kernel.softmax import INITIAL_MAX
 
@@ -89,7 +89,7 @@ def _lead(shared, scoring, descales, desc, q_stage, kv_count, state, C: gl.const
         handover[1].index(1).store(row_max)
         handover[1].index(2).store(row_sum)
         fence_async_shared()
-        _arrive(barriers, _GIVEN)
+        warpgroup_arrive(barriers, _GIVEN)
 
         acc = wait_pv(issue_pv(p, k_ring[0], stage, (acc * per_row(alpha, acc),)))[0]
         consumer_release(k_ring, stage)
@@ -109,12 +109,6 @@ def _follow(shared, desc, q_stage, kv_count, state):
         row_sum = handover[1].index(2).load(row_max.type.layout)
         values, acc = k_ring[0][1].index(stage), acc * per_row(alpha, acc)
         acc = warpgroup_mma_wait(0, deps=[warpgroup_mma(handover[0], values, acc, is_async=True)])
-        _arrive(barriers, _TAKEN)
+        warpgroup_arrive(barriers, _TAKEN)
         consumer_release(k_ring, stage)
     return acc, row_max, row_sum
-
-
-@gluon.jit
-def _arrive(barriers, WHICH: gl.constexpr):
-    tl.debug_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(barriers.index(WHICH))

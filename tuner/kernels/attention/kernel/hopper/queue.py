@@ -99,9 +99,14 @@ def consumer_wait(ring, count):
 
 
 @gluon.jit
-def consumer_release(ring, stage):
+def warpgroup_arrive(barriers, index):
     tl.debug_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring[2].index(stage))
+    mbarrier.arrive(barriers.index(index))
+
+
+@gluon.jit
+def consumer_release(ring, stage):
+    warpgroup_arrive(ring[2], stage)
 
 
 @gluon.jit
