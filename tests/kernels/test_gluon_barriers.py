@@ -28,8 +28,13 @@ def specialized(block_m):
     return "attention", PREFILL, {"schedule": "specialized", "block_m": block_m, "block_n": 32}
 
 
+def packed(m):
+    return "moe", {"m": m, **EXPERTS, "quant": "mxfp4"}, None
+
+
 @pytest.mark.parametrize(
-    ("case", "size"), [(specialized, 64), (specialized, 192), (streamed, 128), (streamed, 4096)]
+    ("case", "size"),
+    [(specialized, 64), (specialized, 192), (streamed, 128), (streamed, 4096), (packed, 32)],
 )
 def test_every_barrier_that_is_set_up_reaches_a_partition(case, size, tmp_path, monkeypatch):
     kernel, fields, config = case(size)

@@ -3,14 +3,16 @@
 import torch
 
 from support import moe
-from support.kernels import DEVICE
+from support.kernels import DEVICE, relative_error
 from tuner import kernels
+from tuner.kernels.moe.tunable import TUNABLE as MOE
 
 # quant, and whether it has zero points
 FORMATS = [
     ("int4_g32", True), ("int4_g64", False), ("int4_g128", False), ("int4_g128", True),
     ("int4_channel", True), ("mxfp4", False), ("nvfp4", False),
 ]  # fmt: skip
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 GROUPS = {"int4_g32": 32, "int4_g64": 64, "int4_g128": 128, "mxfp4": 32, "nvfp4": 16}
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
@@ -61,3 +63,15 @@ def layer(quant, has_zeros, *arguments, **keywords):
         call[name], meant = weights(quant, has_zeros, *call[name].shape, dtype=call["x"].dtype)
         twin[name] = meant.float()
     return call, twin
+
+
+def assert_layer_right(call, twin, config=None):
+    out = torch.full_like(call["x"], torch.nan)
+    assert kernels.fused_moe(**call, out=out, config=config) is out
+    bound = MOE.tolerance(
+        {"dtype": "bf16" if out.dtype == torch.bfloat16 else "fp16", "quant": call["w1"].quant}
+    )
+    wanted = moe.expected(twin)
+    assert relative_error(out, wanted) < bound, config
+    assert (out - wanted).norm(dim=1).max() < 3 * bound * wanted.norm(dim=1).max(), config
+    return out

@@ -42,11 +42,22 @@ from tuner.kernels.runtime import offline, sass
 tunable, listings, binary_of = registry.find(kernel), [], offline.binary_of
 offline.binary_of = lambda each: listings.append(sass.disassemble(each)) or binary_of(each)
 shape = tunable.shape({**fields, "dtype": "bf16"})
-binaries = tunable.compile(shape, tunable.default(shape, target).but(**changes), target, None)
+config = tunable.default(shape, target)
+config = config if changes is None else tunable.fallbacks(shape, target)[0].but(**changes)
+binaries = tunable.compile(shape, config, target, None)
 print(json.dumps([[b.spills, code] for b, code in zip(binaries, listings) if b.matrix_unit]))
 """
 LINEAR = {"n": 51200, "k": 5120, "quant": "int4_g128"}
 GPT_OSS = {"experts": 32, "n": 2880, "k": 2880, "top_k": 4, "activation": "swigluoai"}
+
+
+def compiled(case):
+    """The spills and instructions of the default's binaries, or with changes the portable ones."""
+    listings = subprocess.check_output(
+        [sys.executable, "-c", _DISASSEMBLE], input=json.dumps(case),
+        env={**os.environ, "TRITON_INTERPRET": "0"}, cwd=ROOT, text=True,
+    )  # fmt: skip
+    return json.loads(listings)
 
 
 def main_loop(code):
@@ -68,14 +79,29 @@ def main_loop(code):
     ],
 )
 def test_weights_are_unpacked_in_registers_beside_wgmmas_that_run_back_to_back(case):
-    listings = subprocess.check_output(
-        [sys.executable, "-c", _DISASSEMBLE], input=json.dumps(case),
-        env={**os.environ, "TRITON_INTERPRET": "0"}, cwd=ROOT, text=True,
-    )  # fmt: skip
-    binaries = json.loads(listings)
+    binaries = compiled(case)
     assert len(binaries) == 1 + (case[0] == "moe")
     for spills, code in binaries:
         loop = main_loop(code)
         assert not spills and not has_wgmma_race(code)
         assert len(re.findall(r"gsb0, 0x0(?:(?!gsb0, 0x0).)*?HGMMA", 2 * loop, re.DOTALL)) <= 2
         assert not re.search(r"\b(LDG|STS)\b", loop), "a load or a layout is not pipelined"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("linear", {"m": 16, **LINEAR}),
+        ("linear", {"m": 4096, **LINEAR}),
+        ("moe", {"m": 16, **GPT_OSS, "quant": "mxfp4"}),
+        ("moe", {"m": 4096, **GPT_OSS, "quant": "mxfp4"}),
+    ],
+)
+def test_ptxas_neither_serializes_specialized_tiles_nor_takes_them_for_divergent(case):
+    """Small changes to the loops bring on either, and the results stay right."""
+    ((spills, code),) = compiled((*case, None))
+    loop = main_loop(code)
+    assert spills < 16 and not has_wgmma_race(code)
+    assert loop.count("HGMMA") == 4 * loop.count("WARPGROUP.DEPBAR")
+    assert not re.search(r"\b(R2UR|LDL|LDG|STS)\b", loop)

@@ -6,15 +6,25 @@ import pytest
 import torch
 from support import moe
 from support.kernels import DEVICE, TOLERANCE, local_target, relative_error, sample_configs
-from support.packed import FORMATS, GROUPS, checkpoint, dequantized, layer, weights
+from support.packed import (
+    DTYPES,
+    FORMATS,
+    GROUPS,
+    assert_layer_right,
+    checkpoint,
+    dequantized,
+    layer,
+    weights,
+)
 
 from tuner import BadInput, Target, kernels
+from tuner.kernels.gemm import hopper_space as linear_on_hopper
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
+from tuner.kernels.moe import hopper_space as moe_on_hopper
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.moe.tunable import TUNABLE as MOE
 from tuner.kernels.quant import api
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TARGETS = ["sm_90:132", "sm_80:108", "gfx942:304", "gfx950:256", "gfx1100:96"]
 TILE = {"block_m": 64, "block_n": 64, "block_k": 128}
 each_format = pytest.mark.parametrize(("quant", "has_zeros"), FORMATS)
@@ -22,24 +32,14 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
 def some_target(draw, monkeypatch):
-    """The interpreter takes any chip's configs and layout."""
+    """The interpreter takes any chip's layout, and its portable configs."""
     if DEVICE != "cpu":
         return local_target()
     target = Target.parse(draw.choice(TARGETS))
     monkeypatch.setattr(api, "target_of", lambda _: target)
+    for space in (linear_on_hopper, moe_on_hopper):
+        monkeypatch.setattr(space, "applies", lambda *_: False)
     return target
-
-
-def assert_layer_right(call, twin, config=None):
-    out = torch.full_like(call["x"], torch.nan)
-    assert kernels.fused_moe(**call, out=out, config=config) is out
-    bound = MOE.tolerance(
-        {"dtype": "bf16" if out.dtype == torch.bfloat16 else "fp16", "quant": call["w1"].quant}
-    )
-    wanted = moe.expected(twin)
-    assert relative_error(out, wanted) < bound, config
-    assert (out - wanted).norm(dim=1).max() < 3 * bound * wanted.norm(dim=1).max(), config
-    return out
 
 
 @each_dtype
@@ -67,7 +67,7 @@ def test_any_chip_runs_what_another_has_packed(packed_on, dtype, monkeypatch):
 
 
 def test_overlap_is_offered_where_wgmma_reads_the_weights_from_registers():
-    sizes = {"m": 4096, "n": 4096, "k": 4096, "dtype": "bf16", "quant": "int4_g128"}
+    sizes = {"m": 4096, "n": 4100, "k": 4096, "dtype": "bf16", "quant": "int4_channel"}
     hopper, ampere = Target.parse("sm_90:132"), Target.parse("sm_80:108")
     for tunable, shape in ((LINEAR, sizes), (MOE, sizes | {"experts": 8, "top_k": 2})):
         shape = tunable.shape(shape)

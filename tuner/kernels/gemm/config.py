@@ -7,12 +7,14 @@ from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
+from tuner.kernels.quant.gemv import GemvTile, gemv_problem
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.specialized import SpecializedTile, specialized_problem
 from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.options import TritonConfig
 
 TMA_SCHEDULES = ("descriptors", "persistent", "stream_descriptors")
-SCHEDULES = ("pointers", "stream_pointers", "quantizing", *TMA_SCHEDULES)
+SCHEDULES = ("pointers", "stream_pointers", "quantizing", "specialized", "gemv", *TMA_SCHEDULES)
 # A power of two, or the sum of two: a head, and a tail that has an accumulator of its own.
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 # Those whose parts can each lie within one block of scales.
@@ -60,6 +62,10 @@ class Tiles(TritonConfig):
         return self.schedule.startswith("stream_")
 
     @property
+    def is_specialized(self) -> bool:
+        return self.schedule == "specialized"
+
+    @property
     def quantizes(self) -> bool:
         return self.schedule == "quantizing"
 
@@ -78,6 +84,14 @@ class Tiles(TritonConfig):
     @property
     def packed(self) -> PackedTile:
         return PackedTile(*(getattr(self, name) for name in PackedTile._fields))
+
+    @property
+    def specialized(self) -> SpecializedTile:
+        return SpecializedTile(*self.packed[:5])
+
+    @property
+    def gemv(self) -> GemvTile:
+        return GemvTile(self.block_n, self.block_k, self.num_warps)
 
     def promotes(self, shape: Shape, target: Target) -> bool:
         """Whether each step's product needs an accumulator of its own, beside the sum."""
@@ -133,6 +147,14 @@ class Tiles(TritonConfig):
             )
         if self.uses_tma:
             self._check_descriptors(shape, target)
+        if self.is_specialized:
+            if problem := specialized_problem(shape, target, shape["n"], shape["k"]):
+                raise BadInput(problem)
+            self.specialized.check(shape, target)
+        if self.schedule == "gemv":
+            if problem := gemv_problem(shape, target, shape["k"]):
+                raise BadInput(problem)
+            self.gemv.check()
 
     def _check_descriptors(self, shape: Shape, target: Target) -> None:
         if scheme_of(shape).is_packed:

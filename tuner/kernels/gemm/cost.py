@@ -8,6 +8,7 @@ from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.quant.cost import gemv_loop, specialized_loop
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
 from tuner.kernels.runtime.cost import Loop, LoopModel, dot, gemm_loop
@@ -28,12 +29,19 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
         weight_bytes(shape, 8) / 8,
         nbytes(shape["dtype"]),
     )
-    rows = m / cdiv(m, block_m)
+    rows, dram_bytes = m / cdiv(m, block_m), (m * size + n * w_size) * k + m * n * out_size
+    if tiles.schedule == "gemv":
+        return [gemv_loop("packed_gemv", tiles.gemv, shape, target, n, k)]
+    if tiles.is_specialized:
+        slots = tiles.specialized.resident_for(shape, target) * target.units
+        grid = _grid(tiles, tiles.count(m, n), k, rows * block_n, out_size, slots)
+        grid["dram_bytes"] = dram_bytes
+        return [specialized_loop("specialized_gemm", tiles.specialized, shape, target, rows, grid)]
     loop = gemm_loop(
         "persistent_gemm" if tiles.persistent else "tiled_gemm", target, config, tile, size,
         tiles.num_warps, tiles.num_stages, (tiles.uses_tma,) * 2, tiles.promotes(shape, target),
         rows, w_size, unpack_instructions(scheme, shape["dtype"], tiles.late_scales, target),
-        dram_bytes=(m * size + n * w_size) * k + m * n * out_size,
+        dram_bytes=dram_bytes,
         programs_per_unit=int(tiles.persistent),
         staging_bytes=tiles.persistent * block_m * tiles.head_n * out_size // 2,
         **_grid(tiles, tiles.count(m, n), k, rows * block_n, out_size, target.units),
@@ -63,10 +71,11 @@ def _grid(
 
     Each program of a split tile stores its partial sums and counts itself in. The last reads all.
     """
-    k_tiles, splits = cdiv(k, tiles.block_k), 1 if tiles.streams else tiles.split_k
+    streams = tiles.streams or tiles.is_specialized
+    k_tiles, splits = cdiv(k, tiles.block_k), 1 if streams else tiles.split_k
     programs, steps, max_steps = count * splits, k_tiles / splits, float(cdiv(k_tiles, splits))
     trips, partials = (2.0, splits + 1.0) if splits > 1 else (0, 0)
-    if tiles.streams and (stream := tiles.stream_k(count, k, units)).shared_tiles:
+    if streams and (stream := tiles.stream_k(count, k, units)).shared_tiles:
         # A unit runs one program of each wave, so their average stands for them all.
         waves, segments = stream.whole_tiles // units + 1, 1 + (stream.pitch % stream.share > 0)
         programs = waves * units if stream.whole_tiles else stream.sharers

@@ -8,6 +8,7 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
+from tuner.kernels.gemm import hopper_space
 from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, WIDTHS, Tiles
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
@@ -23,6 +24,8 @@ _MAX_UNEVEN_WAVES = 6  # with more, too little is lost in the last one to reshap
 
 def default(shape: Shape, target: Target) -> Config:
     """Few distinct binaries, so that a new shape usually finds its own already compiled."""
+    if hopper_space.applies(shape, target):
+        return hopper_space.default(shape, target)
     rows = _rows(shape)
     aligned = all(size and size % 16 == 0 for size in (shape["n"], shape["k"]))
     is_tiled = aligned and rows > _SKINNY_ROWS and not scheme_of(shape).is_packed
@@ -74,6 +77,8 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 
 
 def space(shape: Shape, target: Target) -> Space:
+    if hopper_space.applies(shape, target):
+        return hopper_space.space(shape, target)
     if target.vendor == "cpu":
         return _interpreter_space(shape, target)
     rows, nvidia = _rows(shape), target.vendor == "nvidia"

@@ -8,7 +8,7 @@ from tuner.core.fields import Count, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
-from tuner.kernels.gemm import arguments, space
+from tuner.kernels.gemm import arguments, hopper_space, space
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.arguments import require_native_fp8
 from tuner.kernels.quant.scheme import QUANT, complete_quant, scheme_of, stored_scheme, variants_of
@@ -39,6 +39,7 @@ class Linear(Family):
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+    has_measured_default = staticmethod(hopper_space.applies)
     variants = staticmethod(variants_of)
 
     def complete(self, shape: dict[str, Any]) -> None:
@@ -50,7 +51,8 @@ class Linear(Family):
 
     def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
         """Batches that fit one row tile launch the same grid, and read the same weights."""
-        if bucket["m"] <= _MIN_BLOCK_M and other.get("m") in range(_MIN_BLOCK_M + 1):
+        are_few = bucket["m"] <= _MIN_BLOCK_M and other.get("m") in range(_MIN_BLOCK_M + 1)
+        if are_few and not scheme_of(bucket).is_packed:  # of which the fewest may take a GEMV
             other = {**other, "m": bucket["m"]}
         return other == bucket
 

@@ -12,7 +12,9 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
+from tuner.kernels.quant.gemv import GemvTile, gemv_problem
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.specialized import SpecializedTile, specialized_problem
 from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.options import TritonConfig
 
@@ -217,7 +219,57 @@ def streamed_problem(shape: Shape, target: Target) -> str | None:
     return None
 
 
-AnyConfig = Tiles | Tokenwise | Streamed
+@dataclass(frozen=True, kw_only=True)
+class Specialized(TritonConfig):
+    """The path `specialized`: as `streamed`, for 4-bit weights."""
+
+    path: str
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    span: int = 1
+
+    @property
+    def tile(self) -> SpecializedTile:
+        return SpecializedTile(*(getattr(self, name) for name in SpecializedTile._fields))
+
+    def check(self, shape: Shape, target: Target) -> None:
+        if problem := specialized_problem(shape, target, shape["n"], shape["n"], shape["k"]):
+            raise BadInput(problem)
+        self.require("span", least=1, most=64)
+        self.tile.check(shape, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemv(TritonConfig):
+    """The path `gemv`: as `tokenwise`, for 4-bit weights."""
+
+    path: str
+    up_n: int
+    up_k: int
+    up_warps: int
+    down_n: int
+    down_k: int
+    down_warps: int
+
+    @property
+    def up(self) -> GemvTile:
+        return GemvTile(self.up_n, self.up_k, self.up_warps)
+
+    @property
+    def down(self) -> GemvTile:
+        return GemvTile(self.down_n, self.down_k, self.down_warps)
+
+    def check(self, shape: Shape, target: Target) -> None:
+        if problem := gemv_problem(shape, target, shape["n"], shape["k"]):
+            raise BadInput(problem)
+        self.up.check()
+        self.down.check()
+
+
+AnyConfig = Tiles | Tokenwise | Streamed | Specialized | Gemv
 
 _KINDS: dict[str, type[AnyConfig]] = {
     "tokenwise": Tokenwise,
@@ -225,6 +277,8 @@ _KINDS: dict[str, type[AnyConfig]] = {
     "unsorted": Tiles,
     "sorted": Tiles,
     "streamed": Streamed,
+    "specialized": Specialized,
+    "gemv": Gemv,
 }
 
 

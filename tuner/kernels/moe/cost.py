@@ -15,7 +15,8 @@ from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.moe.config import Gemm
+from tuner.kernels.moe.config import Gemm, Gemv, Specialized
+from tuner.kernels.quant.cost import gemv_loop, specialized_loop
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
 from tuner.kernels.runtime.cost import Loop, LoopModel, gemm_loop
@@ -60,6 +61,10 @@ class _Layer:
             return [self._gemv(config, matrix) for matrix in matrices]
         if path == "streamed":
             return [self._streamed(config, matrix) for matrix in matrices]
+        if path == "specialized":
+            return [self._specialized(Specialized(**config), matrix) for matrix in matrices]
+        if path == "gemv":
+            return self._packed_gemvs(Gemv(**config))
         shared = tuple(map(config.get, _SHARED_FIELDS, repeat(0)))
         return [self._gemm(matrix, _GEMM_OF[matrix.name](config), shared) for matrix in matrices]
 
@@ -101,6 +106,29 @@ class _Layer:
         gemm = Gemm(config["width"], config["depth"], 8, config["stages"], True, 1)
         loop = self._gemm(matrix, gemm, (config["block_m"], False, False, "streamed", 0, 0, 0))
         return loop._replace(kernel="streamed_moe", round_trips=0, registers=0)
+
+    def _specialized(self, config: Specialized, matrix: _Matrix) -> Loop:
+        tiles, span = self._row_tiles(config.block_m, False)[0], config.span
+        span = 1 if matrix is self._up else span
+        steps, tokens = span * cdiv(matrix.k, config.block_k), float(self._counts.sum()) / tiles
+        grid = {
+            "programs": tiles * cdiv(matrix.rows, span * config.block_n),
+            "steps": steps,
+            "max_steps": steps,
+            "dram_bytes": len(self._counts) * matrix.rows * matrix.k * self._size,
+            "round_trips": 0,
+        }
+        layer = self._shape, self._target
+        return specialized_loop("specialized_moe", config.tile, *layer, tokens, grid)
+
+    def _packed_gemvs(self, config: Gemv) -> list[Loop]:
+        up, down, layer = self._up, self._down, (self._shape, self._target)
+        return [
+            gemv_loop("gemv_up", config.up, *layer, self._tokens * self._top_k * up.rows, up.k),
+            gemv_loop(
+                "gemv_down", config.down, *layer, self._tokens * down.rows, self._top_k * down.k
+            ),
+        ]
 
     def _gemv(self, config: Mapping[str, Any], matrix: _Matrix) -> Loop:
         """Weights go straight to registers, once for each pair, and only occupancy hides that."""

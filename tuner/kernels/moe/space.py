@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
+from tuner.kernels.moe import hopper_space
 from tuner.kernels.moe.config import (
     MAX_UNSORTED_PAIRS,
     Gemm,
@@ -57,6 +58,8 @@ def _rules(target: Target) -> _VendorRules:
 
 def default(shape: Shape, target: Target) -> Config:
     """Few distinct binaries, so that a new shape usually finds its own already compiled."""
+    if hopper_space.applies(shape, target):
+        return hopper_space.default(shape, target)
     if target.vendor == "cpu":
         gemm = Gemm(128, 128)
         return _tiles(target, "sorted", _block_m(shape, 64), gemm, gemm)
@@ -76,6 +79,8 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 
 
 def space(shape: Shape, target: Target) -> Space:
+    if hopper_space.applies(shape, target):
+        return hopper_space.space(shape, target)
     if target.vendor == "cpu":  # where warps and stages mean nothing, and small tiles take longer
         axes = {name: (value,) for name, value in default(shape, target).items()}
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})

@@ -7,7 +7,7 @@ from tuner.core.fields import Count, Shape, Size, dtype_field
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.core.tunable import Cost
-from tuner.kernels.moe import arguments, space
+from tuner.kernels.moe import arguments, hopper_space, space
 from tuner.kernels.moe.activations import ACTIVATION, ACTIVATIONS
 from tuner.kernels.moe.config import read
 from tuner.kernels.quant.arguments import require_native_fp8
@@ -41,6 +41,7 @@ class Moe(Family):
     default = staticmethod(space.default)
     fallbacks = staticmethod(space.fallbacks)
     space = staticmethod(space.space)
+    has_measured_default = staticmethod(hopper_space.applies)
     variants = staticmethod(variants_of)
 
     def complete(self, shape: dict[str, Any]) -> None:

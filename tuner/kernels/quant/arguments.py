@@ -17,7 +17,7 @@ from tuner.kernels.quant.scheme import (
     SCHEMES,
     native_fp8,
 )
-from tuner.kernels.runtime.plan import Call, Operand
+from tuner.kernels.runtime.plan import Call, Operand, Unfit
 
 
 @lru_cache(1024)
@@ -41,6 +41,14 @@ def packing_of(call: Call, name: str) -> Packing | None:
     if data.dtype != "i32" or data.shape[-1:] != (packing.words,) or not data.is_contiguous:
         raise BadInput(f"the data of {name} is not as pack_weights made it")
     return packing
+
+
+def require_hopper_operands(packing: Packing, x: Operand, target: Target) -> None:
+    """What Hopper's own kernels for 4-bit weights need, and the portable one does not."""
+    if packing.order != packing.scheme.order(target):
+        raise Unfit("this config needs weights that were packed on this kind of chip")
+    if not x.aligned or x.strides[0] % 16 or x.strides[1] != 1 or x.span >= 2**31:
+        raise Unfit("this config needs dense rows of x, aligned to 16 elements and within 2**31")
 
 
 def weight_shape(call: Call, name: str) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from tuner.kernels.runtime.plan import Operand
 
 SLAB = 32  # packed weights of one row that lie together, in four words
 HEADER = 16  # words before a packed matrix, which keep it aligned
+WHOLE_ROW = 2**30  # the group of weights that have one scale for each row
 # Where a word holds an even weight of each pair, from the code's lowest bit on. The odd weight's
 # lie 16 further round. e2m1's take one rotation to their places in a bf16, but for one bit.
 INT4_BITS = ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15))

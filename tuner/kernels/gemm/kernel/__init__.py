@@ -37,6 +37,15 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
     schedule = _persistent if tiles.persistent else _tiled
     if not call.operands["out"].span:
         return Plan([])
+    if tiles.is_specialized:
+        # Gluon is experimental, so the other schedules must not depend on importing it.
+        from tuner.kernels.gemm.kernel.hopper import plan_specialized
+
+        return plan_specialized(call, tiles, target)
+    if tiles.schedule == "gemv":
+        from tuner.kernels.gemm.kernel.gemv import plan_gemv
+
+        return plan_gemv(call, tiles, target)
     if "w_scale" not in call.operands:
         return schedule(call, "x", _UNSCALED, _UNSCALED, tiles, target)
     of_w = weight_scales(call)

@@ -48,14 +48,18 @@ def span(first, SIZE: tl.constexpr, count, C: tl.constexpr):
 
 
 @triton.jit
-def spans_of(tile, m, n, C: tl.constexpr):
-    """A tile's rows, its columns, and those of its tail, which mean nothing without one."""
-    WIDTH: tl.constexpr = C.BLOCK_N + C.TAIL_N
+def origin_of(tile, m, n, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     group_size = GROUP_M * tl.cdiv(n, WIDTH)
     first = tile // group_size * GROUP_M
-    group_m = tl.minimum(tl.cdiv(m, C.BLOCK_M) - first, GROUP_M)
+    group_m = tl.minimum(tl.cdiv(m, HEIGHT) - first, GROUP_M)
     within = tile % group_size
-    m0, n0 = (first + within % group_m) * C.BLOCK_M, within // group_m * WIDTH
+    return (first + within % group_m) * HEIGHT, within // group_m * WIDTH
+
+
+@triton.jit
+def spans_of(tile, m, n, C: tl.constexpr):
+    """A tile's rows, its columns, and those of its tail, which mean nothing without one."""
+    m0, n0 = origin_of(tile, m, n, C.BLOCK_M, C.BLOCK_N + C.TAIL_N)
     tail_n0 = n0 + C.BLOCK_N
     if C.BLOCK_SCALED and C.TAIL_N > 0:
         # In every other tile the tail goes first, so that neither part straddles two blocks.

@@ -11,7 +11,7 @@ from tuner.core.fields import cdiv
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.moe.arguments import Layer
-from tuner.kernels.moe.config import Streamed, Tiles, Tokenwise, read
+from tuner.kernels.moe.config import Gemv, Specialized, Streamed, Tiles, Tokenwise, read
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows
 from tuner.kernels.moe.kernel.grouped_gemm import plan_grouped
 from tuner.kernels.moe.kernel.routing import plan_combine, plan_sort
@@ -28,6 +28,11 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
     if not layer.m:
         return Plan([])
     layer = replace(layer, scheme=layer.scheme.on(target))
+    # Gluon is experimental, so the portable paths must not depend on importing it.
+    if isinstance(tiles, Gemv):
+        from tuner.kernels.moe.kernel.gemv import plan_gemv
+
+        return plan_gemv(call, layer, tiles, target)
     if isinstance(tiles, Tokenwise):
         return plan_tokenwise(call, layer, tiles, target)
     size, is_sorted = _chunk_size(layer), tiles.path != "unsorted"
@@ -53,16 +58,19 @@ def _chunk_size(layer: Layer) -> int:
     return cdiv(layer.m, chunks * _CHUNK_ALIGNMENT) * _CHUNK_ALIGNMENT
 
 
-def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed) -> None:
-    plan_sort(chunk, clears_progress=isinstance(tiles, Streamed))
+def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed | Specialized) -> None:
+    plan_sort(chunk, clears_progress=not isinstance(tiles, Tiles))
     matrix = chunk.call.operands["x"]._replace(shape=(chunk.tokens, chunk.layer.k))
     x = Rows(chunk.pointer("x"), matrix)
     if chunk.layer.scheme.quantizes_activations:
         x = chunk.quantize(x, "x8", "a1_scale", is_sorted=False)
     if isinstance(tiles, Streamed):
-        # Gluon is experimental, so the other paths must not depend on importing it.
         from tuner.kernels.moe.kernel.hopper import plan_streamed
 
         plan_combine(chunk, plan_streamed(chunk, tiles, x))
+    elif isinstance(tiles, Specialized):
+        from tuner.kernels.moe.kernel.hopper.packed import plan_specialized
+
+        plan_combine(chunk, plan_specialized(chunk, tiles, x))
     else:
         plan_combine(chunk, plan_grouped(chunk, tiles, x))

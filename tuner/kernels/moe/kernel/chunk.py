@@ -123,13 +123,20 @@ def optional(call: Call, name: str) -> Pointer | None:
     return Pointer(name) if name in call.operands else None
 
 
-def bias_and_scale_arguments(call: Call, name: str, prefix: str) -> dict[str, Any]:
+def bias_arguments(call: Call, name: str, prefix: str) -> dict[str, Any]:
     """Of the weights `name`, for the kernel parameters that begin with `prefix`."""
-    bias, scales = call.operands.get(f"{name}_bias"), weight_scales(call, name)
+    bias = call.operands.get(f"{name}_bias")
     return {
         f"{prefix}_bias": optional(call, f"{name}_bias"),
         f"{prefix}_bias_expert_stride": bias.strides[0] if bias else 0,
         f"{prefix}_bias_stride": bias.strides[1] if bias else 0,
+    }
+
+
+def bias_and_scale_arguments(call: Call, name: str, prefix: str) -> dict[str, Any]:
+    scales = weight_scales(call, name)
+    return {
+        **bias_arguments(call, name, prefix),
         f"{prefix}_scale": optional(call, f"{name}_scale"),
         f"{prefix}_scale_expert_stride": scales.leading[0],
         f"{prefix}_scale_row_stride": scales.row,

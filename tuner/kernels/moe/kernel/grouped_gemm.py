@@ -56,6 +56,7 @@ class Constants(NamedTuple):
     DTYPE: str = ""  # what fused quantizing rounds to first
     FP8_MAX: float = 0.0
     PACKED: PackedConstants | str = ""
+    ALTERNATE: bool = False  # gate and up rows, as in memory: a packed row is half a sector
 
 
 @triton.jit
@@ -66,7 +67,9 @@ def _halves(tile):
 @triton.jit
 def _weight_rows(first_column, lane, n, up_offset, C: tl.constexpr):
     """For lanes of a tile: their rows of the expert's matrix, and whether those exist."""
-    if C.GATED:
+    if C.ALTERNATE:
+        return 2 * first_column + lane, first_column + lane // 2 < n
+    elif C.GATED:
         part = lane // (C.BLOCK_N // 2)
         column = first_column + lane - part * (C.BLOCK_N // 2)
         return column * C.ROW_STEP + part * up_offset, column < n
@@ -221,7 +224,7 @@ def _compute_tile(x, out, shared, coords, members, ROWS: tl.constexpr, C: tl.con
         bias_ptrs = w_bias + expert.to(tl.int64) * bias_strides[0] + w_rows * bias_strides[1]
         acc += tl.load(bias_ptrs, valid, 0.0).to(tl.float32)[None, :]
     if C.GATED:
-        gate, up = _halves(acc)
+        gate, up = acc.reshape(ROWS, C.BLOCK_N // 2, 2).split() if C.ALTERNATE else _halves(acc)
         acc = activate_gated(gate, up, C)
     elif C.ACTIVATION != "":
         acc = activate(acc, C)
@@ -356,6 +359,7 @@ def _launch(
     k, strides = weight_shape(chunk.call, name)[2], w.strides
     if packing := packing_of(chunk.call, name):
         extra = extra | {"PACKED": packed_constants(packing, tiles.packed(gemm), target)}
+        extra["ALTERNATE"] = gated and layer.activation.interleaved
         strides = (strides[0], 0, 0)
     constants = Constants(
         target.has_dependent_launch, tiles.block_m, gemm.block_n, gemm.block_k, SWAP=tiles.swap,

@@ -29,7 +29,6 @@ from tuner.kernels.quant.tiles import PackedTile, uses_wgmma
 from tuner.kernels.runtime.device import await_wgmma, dot
 
 HEADER = tl.constexpr(layout.HEADER)
-_WHOLE_ROW = 2**30
 
 
 class PackedConstants(NamedTuple):
@@ -56,7 +55,7 @@ def packed_constants(packing: Packing, tile: PackedTile, target: Target) -> Pack
     scheme, is_wgmma = packing.scheme, uses_wgmma(tile, target)
     return PackedConstants(
         CODES=scheme.codes,
-        GROUP=scheme.group or _WHOLE_ROW,
+        GROUP=scheme.group or layout.WHOLE_ROW,
         SCALES=packing.scales,
         ZEROS=packing.has_zeros,
         RUN=packing.run,
@@ -74,7 +73,7 @@ def packed_constants(packing: Packing, tile: PackedTile, target: Target) -> Pack
 
 
 @triton.constexpr_function
-def _scale_bits(name):
+def scale_bits(name):
     return DTYPES[name].bits
 
 
@@ -176,7 +175,7 @@ def _step(x_source, word_source, scale_source, zero_source, acc, k0, SPAN: tl.co
         words = tl.load(word_ptrs + slab * (rows * 4), slab < tl.cdiv(k, SLAB), 0)
         x_tile = tl.load(x_ptrs + ks * x_k_stride, x_valid & (ks < k), 0.0)
     words = words.to(tl.uint32, bitcast=True)
-    scales = _load_groups(scale_source, k0, _scale_bits(C.PACKED.SCALES), SPAN, C)
+    scales = _load_groups(scale_source, k0, scale_bits(C.PACKED.SCALES), SPAN, C)
     zeros = _load_groups(zero_source, k0, 8, SPAN, C) if C.PACKED.ZEROS else None
     if C.PACKED.DOT_SCALED:  # which loads the same as bytes
         return _dot_scaled(word_source, scale_source, x_tile, acc, k0, k, C)
@@ -195,7 +194,7 @@ def packed_mainloop(x_ptrs, x_valid, x_k_stride, w, w_rows, rows, start, end, k,
     SPAN: tl.constexpr = min(C.PACKED.GROUP, C.BLOCK_K) if C.PACKED.LATE_SCALES else C.BLOCK_K
     rows, groups = tl.cast(rows, w_rows.dtype), tl.cdiv(k, C.PACKED.GROUP)
     scale_ptr = w + HEADER + tl.cdiv(k, SLAB) * rows * 4
-    zero_ptr = scale_ptr + tl.cdiv(groups, 32 // _scale_bits(C.PACKED.SCALES)) * rows
+    zero_ptr = scale_ptr + tl.cdiv(groups, 32 // scale_bits(C.PACKED.SCALES)) * rows
     x_source, word_source = (x_ptrs, x_valid, x_k_stride), (w + HEADER, w_rows, rows, k)
     scale_source, zero_source = (scale_ptr, w_rows, rows, k), (zero_ptr, w_rows, rows, k)
 

@@ -29,7 +29,7 @@ def _opaque(bits):
 def _masked(bits, MASK: tl.constexpr, ONES: tl.constexpr, C: tl.constexpr):
     """bits & MASK | ONES in one instruction, which compilers split if both are literals."""
     if C.PACKED.VENDOR == "nvidia":
-        mask, ones = tl.full(bits.shape, MASK, tl.uint32), tl.full(bits.shape, ONES, tl.uint32)
+        mask, ones = tl.cast(MASK, tl.uint32), tl.cast(ONES, tl.uint32)
         ASSEMBLY: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
         return tl.inline_asm_elementwise(
             ASSEMBLY, "=r,r,r,r", [bits, mask, ones], tl.uint32, True, 1
@@ -66,17 +66,16 @@ def _copies(words, C: tl.constexpr):
 
 
 @triton.jit
-def _spread(words, bit, C: tl.constexpr):
+def _spread(words, pair, bit):
     """Each pair of int4 codes, shifted to `bit` of either half."""
-    start = 4 * _pair_index(C)
+    start = 4 * pair
     middle = tl.maximum(start, bit)
-    return _copies(words, C) << (middle - start) >> (middle - bit)
+    return words << (middle - start) >> (middle - bit)
 
 
 @triton.jit
-def _e2m1_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
+def _e2m1_pairs(words, pair, dtype: tl.constexpr, C: tl.constexpr):
     """A code goes into the sign, the lowest exponent bits and the first mantissa bit."""
-    words, pair = _copies(words, C), _pair_index(C)
     if C.PACKED.BYTES:  # off the chip that they were packed for
         codes = words >> 8 * pair & 0x0F | (words >> 8 * pair & 0xF0) << 12
         pairs = (codes << 12 | codes << 6) & 0x81C081C0
@@ -93,12 +92,12 @@ def _e2m1_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def _offset_pairs(words, dtype: tl.constexpr, C: tl.constexpr):
+def _offset_pairs(words, pair, dtype: tl.constexpr, C: tl.constexpr):
     """An int4 code goes into the mantissa of 128 (in fp16, 64), and so is added to it."""
     if dtype == tl.bfloat16:
-        return _masked(_spread(words, 0, C), 0x000F000F, 0x43004300, C)
+        return _masked(_spread(words, pair, 0), 0x000F000F, 0x43004300, C)
     else:
-        return _masked(_spread(words, 4, C), 0x00F000F0, 0x54005400, C)
+        return _masked(_spread(words, pair, 4), 0x00F000F0, 0x54005400, C)
 
 
 @triton.jit
@@ -107,7 +106,7 @@ def _from_bits(bits, dtype: tl.constexpr):
 
 
 @triton.jit
-def _halves(pairs, dtype: tl.constexpr, C: tl.constexpr):
+def halves(pairs, dtype: tl.constexpr, C: tl.constexpr):
     """The even and the odd weights. In float32, `pairs` are taken for bf16."""
     if dtype == tl.float32:
         return (pairs << 16).to(dtype, bitcast=True), (pairs & 0xFFFF0000).to(dtype, bitcast=True)
@@ -158,6 +157,15 @@ def scale_values(bits, dtype: tl.constexpr, POWER: tl.constexpr, C: tl.constexpr
 
 
 @triton.jit
+def boosted_powers(words, C: tl.constexpr):
+    """A word's four e8m0 scales as `widen` would convert them to bf16, but two at a time."""
+    BOOSTS: tl.constexpr = _BOOST * 0x00800080
+    first, third = halves((words & 0x00FF00FF) * 128 + BOOSTS, tl.bfloat16, C)
+    second, fourth = halves((words >> 1 & 0x7F807F80) + BOOSTS, tl.bfloat16, C)
+    return first, second, third, fourth
+
+
+@triton.jit
 def offsets(zeros, dtype: tl.constexpr):
     """What `offset_codes` would make of zero points."""
     if zeros is None:
@@ -171,18 +179,18 @@ def offsets(zeros, dtype: tl.constexpr):
 @triton.jit
 def offset_codes(words, dtype: tl.constexpr, C: tl.constexpr):
     """int4 codes [rows, k], each plus 128 (in fp16, 64)."""
-    evens, odds = _halves(_offset_pairs(words, dtype, C), dtype, C)
+    evens, odds = halves(_offset_pairs(_copies(words, C), _pair_index(C), dtype, C), dtype, C)
     return _by_rows(evens, odds)
 
 
 @triton.jit
-def _fp16_weights(words, scales, zeros, C: tl.constexpr):
+def _fp16_weights(words, pair, scales, zeros, C: tl.constexpr):
     scales = scale_values(scales, tl.float16, 0, C)
     if C.PACKED.CODES == "e2m1":
-        evens, odds = _halves(_e2m1_pairs(words, tl.float16, C), tl.float16, C)
+        evens, odds = halves(_e2m1_pairs(words, pair, tl.float16, C), tl.float16, C)
         return evens * 16384.0 * scales, odds * 16384.0 * scales
     else:
-        evens, odds = _halves(_offset_pairs(words, tl.float16, C), tl.float16, C)
+        evens, odds = halves(_offset_pairs(words, pair, tl.float16, C), tl.float16, C)
         offset = tl.cast(offsets(zeros, tl.float16), tl.float16)
         return (evens - offset) * scales, (odds - offset) * scales
 
@@ -200,24 +208,24 @@ def _to_bf16(values, C: tl.constexpr):
 
 
 @triton.jit
-def _bf16_weights(words, scales, zeros, C: tl.constexpr):
+def _bf16_weights(words, pair, scales, zeros, C: tl.constexpr):
     """A bare int4 code is a subnormal bf16, so one multiply-add makes a weight, rounded once."""
     MATH: tl.constexpr = tl.bfloat16 if C.PACKED.BF16_MATH else tl.float32
-    steps = scale_values(scales, MATH, _BOOST, C)
+    steps = scales if scales.dtype == MATH else scale_values(scales, MATH, _BOOST, C)
     if C.PACKED.CODES == "e2m1":
-        evens, odds = _halves(_e2m1_pairs(words, tl.bfloat16, C), MATH, C)
+        evens, odds = halves(_e2m1_pairs(words, pair, tl.bfloat16, C), MATH, C)
         evens, odds = evens * steps, odds * steps
     else:
-        bit = _pair_index(C) % 2 * 4  # odd pairs count sixteenfold, which saves their shifts
-        codes = _spread(words, bit, C) & (0x000F000F << bit)
-        evens, odds = _halves(codes, MATH, C)
+        bit = pair % 2 * 4  # odd pairs count sixteenfold, which saves their shifts
+        codes = _spread(words, pair, bit) & (0x000F000F << bit)
+        evens, odds = halves(codes, MATH, C)
         steps = tl.where(bit == 0, steps, scale_values(scales, MATH, _BOOST - 4, C))
         if zeros is not None and C.PACKED.BF16_MATH:  # zero * scale is not exact in bf16
             points = _from_bits(zeros << bit, MATH)
             evens, odds = (evens - points) * steps, (odds - points) * steps
         else:
             # Triton would cut a bf16 literal to six decimal places.
-            unit = tl.full((1, 1, 1, 1), -8 / _INT4_REST, tl.float32).to(MATH)
+            unit = tl.cast(-8 / _INT4_REST, tl.float32).to(MATH)
             lowest = scale_values(scales, MATH, 0, C) * unit
             if zeros is not None:
                 lowest *= zeros.to(MATH) * 0.125
@@ -227,19 +235,25 @@ def _bf16_weights(words, scales, zeros, C: tl.constexpr):
 
 
 @triton.jit
+def widen(words, pair, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
+    """The even and the odd weight of each word's `pair`, over `shortfall`. It is elementwise."""
+    if dtype == tl.bfloat16:
+        return _bf16_weights(words, pair, scales, zeros, C)
+    else:
+        return _fp16_weights(words, pair, scales, zeros, C)
+
+
+@triton.jit
 def scaled_weights(words, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
     """The weights [rows, k] over `shortfall`, for the bits of scales and zeros [groups, rows]."""
     scales = _for_pairs(scales, words.shape[0])
     if zeros is not None:
         zeros = _for_pairs(zeros, words.shape[0])
-    if dtype == tl.bfloat16:
-        evens, odds = _bf16_weights(words, scales, zeros, C)
-    else:
-        evens, odds = _fp16_weights(words, scales, zeros, C)
+    evens, odds = widen(_copies(words, C), _pair_index(C), scales, zeros, dtype, C)
     return _by_rows(evens, odds)
 
 
 @triton.constexpr_function
 def shortfall(dtype, codes):
-    """The power of two that `scaled_weights` leaves to the sum."""
+    """The power of two that `widen` leaves to the sum."""
     return 1.0 if dtype == tl.float16 else (_E2M1_REST if codes == "e2m1" else _INT4_REST).value

@@ -22,12 +22,13 @@ from tuner.kernels.moe.config import Streamed
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_and_scale_arguments
 from tuner.kernels.moe.kernel.epilogue import activation_constants
 from tuner.kernels.moe.kernel.hopper.consumer import SUBTILE_N, consumer_warps
-from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, allocate_stages, swizzled
+from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, allocate_stages
 from tuner.kernels.moe.kernel.hopper.producer import producer_warps
 from tuner.kernels.moe.kernel.hopper.queue import allocate_queue, scheduler_warp, signal_warp
 from tuner.kernels.moe.kernel.routing import GROUP_M
 from tuner.kernels.quant.scheme import BLOCK, FP8_MAX
 from tuner.kernels.runtime.device import await_previous_kernel
+from tuner.kernels.runtime.hopper import swizzled
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Descriptor, Pointer, Unfit
 
@@ -37,6 +38,7 @@ _MAX_REGISTERS = 168  # for each thread, on average over the partitions
 class Constants(NamedTuple):
     DEPENDENT: bool
     CONSUMERS: int
+    BLOCK_M: int
     BLOCK_N: int
     BLOCK_K: int
     HIDDEN_N: int  # hidden columns of an up tile
@@ -68,7 +70,7 @@ def streamed_moe(
 
     w1 and w2 are descriptors, hidden_tiles and results ragged ones. Offsets into x fit 32 bits.
     """
-    stages, queue = allocate_stages(w1.dtype, C), allocate_queue(C)
+    stages, queue = allocate_stages(w1.dtype, C), allocate_queue(C.CONSUMERS)
     await_previous_kernel(C.DEPENDENT)
     schedule = (queue, table, progress, n, k, lag, down_tiles)
     sources = (stages, queue, x, w1, w2, hidden_tiles, tokens, n, k, x_stride)
@@ -111,8 +113,8 @@ def plan_streamed(chunk: Chunk, tiles: Streamed, x: Rows) -> Rows:
     results = chunk.sorted_rows("results", layer.dtype, layer.k)
     scales = x.scales and chunk.allocate("hidden_scale", "fp32", chunk.pairs, layer.n // BLOCK)
     constants = Constants(
-        target.has_dependent_launch, CONSUMERS=tiles.block_m // MMA_M.value, BLOCK_N=gemm.block_n,
-        BLOCK_K=gemm.block_k, HIDDEN_N=gemm.block_n // layer.activation.parts,
+        target.has_dependent_launch, CONSUMERS=tiles.block_m // MMA_M.value, BLOCK_M=tiles.block_m,
+        BLOCK_N=gemm.block_n, BLOCK_K=gemm.block_k, HIDDEN_N=gemm.block_n // layer.activation.parts,
         NUM_STAGES=gemm.num_stages, FP8_MAX=FP8_MAX.get(dtype, 0.0), **activation_constants(layer),
     )  # fmt: skip
     ups, downs = cdiv(layer.n, constants.HIDDEN_N), cdiv(layer.k, tiles.down_tiles * gemm.block_n)

@@ -16,13 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tuner.kernels.moe.kernel.epilogue import activate_gated
-from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, advance, row_layout, swizzled
+from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M
 from tuner.kernels.moe.kernel.hopper.queue import END, UP, mark_stored, read_work
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
+from tuner.kernels.runtime.hopper import advance, previous, release, row_layout, swizzled, tma_store
 
 SUBTILE_N = gl.constexpr(64)  # columns that the epilogue stores at a time
-
-_tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)  # renamed in Triton 3.9
 
 
 @gluon.constexpr_function
@@ -41,23 +40,11 @@ def _subtiles(tile):
 
 
 @gluon.jit
-def _release(empty, stage, now):
-    tl.debug_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(empty.index(stage), pred=now)
-
-
-@gluon.jit
-def _previous(stage, C: gl.constexpr):
-    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
-    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
-
-
-@gluon.jit
 def _skip_tile(stages, stage, phase, steps, C: gl.constexpr):
     """Release the stages of a tile that has no rows for this consumer."""
     for _ in range(steps):
         mbarrier.wait(stages[2].index(stage), phase)
-        _release(stages[3], stage, True)
+        release(stages[3], stage, True)
         stage, phase = advance(stage, phase, C)
     return stage, phase
 
@@ -73,10 +60,10 @@ def _mainloop(pipeline, k, CONSUMER: gl.constexpr, C: gl.constexpr):
         x_tile, w_tile = rows.index(stage * C.CONSUMERS + CONSUMER), weights.index(stage)
         started = warpgroup_mma(x_tile, w_tile.permute((1, 0)), acc, is_async=True)
         acc = warpgroup_mma_wait(1, deps=[started])
-        _release(empty, _previous(stage, C), step > 0)
+        release(empty, previous(stage, C), step > 0)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[acc])
-    _release(empty, _previous(stage, C), True)
+    release(empty, previous(stage, C), True)
     return _subtiles(product), stage, phase
 
 
@@ -110,7 +97,7 @@ def _fp8_mainloop(pipeline, k, x_scales, w_scale, halves, CONSUMER: gl.constexpr
         product = _half_product(x_tile, w_tile.slice(0, HALF), product)
         left += product * (by_row * by_left)[:, None]
         product = _half_product(x_tile, w_tile.slice(HALF, HALF), product)
-        _release(empty, stage, True)
+        release(empty, stage, True)
         right += product * (by_row * by_right)[:, None]
         stage, phase = advance(stage, phase, C)
     return _subtiles(left) + _subtiles(right), stage, phase
@@ -258,4 +245,4 @@ def _store_results(buffer, subtile, results, first_row, count, column):
     fence_async_shared()
     tl.debug_barrier()
     tile = buffer.reshape(results.block_shape)
-    _tma_store(results, [first_row + count, MMA_M - count, column], tile)
+    tma_store(results, [first_row + count, MMA_M - count, column], tile)

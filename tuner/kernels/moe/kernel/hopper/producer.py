@@ -7,15 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
-    tma,
 )
 
-from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, advance, row_layout
+from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M
 from tuner.kernels.moe.kernel.hopper.queue import END, UP, read_work, request_work
-
-# Triton 3.9 renamed these.
-_cp_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-_tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+from tuner.kernels.runtime.hopper import advance, cp_async, row_layout, tma_load
 
 # Steps before the end of a work item at which the next is claimed: early enough to hide the
 # scheduler's memory latency, and late enough not to hold work that an idle SM could take.
@@ -71,12 +67,12 @@ def _load_up(stages, queue, stage, phase, source, w1, expert, column, k, C: gl.c
         mbarrier.wait(empty.index(stage), phase)
         barrier, tile = full.index(stage), weights.index(stage).reshape(w1.block_shape)
         mbarrier.expect(barrier, C.BLOCK_N * C.BLOCK_K * BITS // 8)
-        _tma_load(w1, [expert, 0, column, step * C.BLOCK_K], barrier, tile)
+        tma_load(w1, [expert, 0, column, step * C.BLOCK_K], barrier, tile)
         ks = step * C.BLOCK_K + lane
         height = gl.where(ks < k, count, 0)
         for consumer in gl.static_range(C.CONSUMERS):
             if consumer == 0 or count > consumer * MMA_M:
-                _cp_async(
+                cp_async(
                     rows.index(stage * C.CONSUMERS + consumer), x + ks + x_offsets[consumer],
                     row[:, None] + consumer * MMA_M < height, cache_modifier=".cg",
                 )  # fmt: skip
@@ -98,13 +94,13 @@ def _load_down(stages, queue, stage, phase, source, w2, expert, column, n, last,
         barrier, tile = full.index(stage), weights.index(stage).reshape(w2.block_shape)
         mbarrier.expect(barrier, (C.BLOCK_N + MMA_M) * ROW_BYTES, pred=not both)
         mbarrier.expect(barrier, (C.BLOCK_N + 2 * MMA_M) * ROW_BYTES, pred=both)
-        _tma_load(w2, [expert, column, step * C.BLOCK_K], barrier, tile)
+        tma_load(w2, [expert, column, step * C.BLOCK_K], barrier, tile)
         for consumer in gl.static_range(C.CONSUMERS):
             valid = gl.minimum(count - consumer * MMA_M, MMA_M)
             has_rows = valid > 0
             origin = first_row + consumer * MMA_M + valid, MMA_M - valid, step * C.BLOCK_K
             x_tile = rows.index(stage * C.CONSUMERS + consumer).reshape(hidden.block_shape)
-            _tma_load(hidden, origin, barrier, x_tile, pred=has_rows)
+            tma_load(hidden, origin, barrier, x_tile, pred=has_rows)
         async_copy.mbarrier_arrive(barrier, increment_count=False)
         stage, phase = advance(stage, phase, C)
     return stage, phase

@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M, allocate_barriers
 from tuner.kernels.moe.kernel.routing import locate
+from tuner.kernels.runtime.hopper import allocate_barriers
 
 END, UP, DOWN = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
@@ -20,12 +20,12 @@ _FIELDS = gl.constexpr(8)
 
 
 @gluon.jit
-def allocate_queue(C: gl.constexpr):
+def allocate_queue(CONSUMERS: gl.constexpr):
     """The descriptors' slots, and the mbarriers `written`, `wanted`, `stored` and `retired`."""
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     slots = gl.allocate_shared_memory(gl.int32, [_SLOTS, _FIELDS], plain)
     written, wanted = allocate_barriers(_SLOTS, 1), allocate_barriers(1, 1)
-    stored, retired = allocate_barriers(_SLOTS, C.CONSUMERS), allocate_barriers(_SLOTS, 1)
+    stored, retired = allocate_barriers(_SLOTS, CONSUMERS), allocate_barriers(_SLOTS, 1)
     return slots, written, wanted, stored, retired
 
 
@@ -99,7 +99,7 @@ def scheduler_warp(schedule, C: gl.constexpr):
     while claim < tiles * (ups + downs):
         is_up, work = _work_of(claim, tiles, gl.minimum(lag, tiles), ups, downs)
         expert, first_row, count, column, tile = locate(
-            table, work, gl.where(is_up, ups, downs), C.CONSUMERS * MMA_M
+            table, work, gl.where(is_up, ups, downs), C.BLOCK_M
         )
         if not is_up:
             while gl.atomic_add(progress + 1 + tile, 0, sem="acquire") < ups:

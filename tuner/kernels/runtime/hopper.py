@@ -1,0 +1,53 @@
+"""What the warp-specialized GEMMs share: a multistage pipeline's mbarriers, layouts and copies.
+
+Each side of a pipeline keeps its own stage index, and a phase that flips whenever the index wraps.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+# Triton 3.9 renamed these.
+cp_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+_SHARED = vars(gl.shared_memory_descriptor)
+reinterpret = _SHARED.get("reinterpret") or _SHARED["_reinterpret"]
+
+
+@gluon.constexpr_function
+def swizzled(bits, rank):
+    return gl.NVMMASharedLayout(128, bits, rank=rank)
+
+
+@gluon.constexpr_function
+def row_layout(bits, warps):
+    """16 bytes a thread, and 128 bytes of four rows a warp."""
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def advance(stage, phase, C: gl.constexpr):
+    wraps = stage == C.NUM_STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def previous(stage, C: gl.constexpr):
+    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
+    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
+
+
+@gluon.jit
+def release(empty, stage, now):
+    tl.debug_barrier()  # one thread arrives for all warps
+    mbarrier.arrive(empty.index(stage), pred=now)
