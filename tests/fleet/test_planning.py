@@ -14,7 +14,7 @@ from tuner.models import plan_model
 def test_int4_is_tuned_only_where_vllm_would_send_it(tmp_path):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"quantization_config": awq}))
-    plan, names = plan_model(str(tmp_path), max_num_batched_tokens=2), {"sm_90:132", "gfx942:304"}
+    plan, names = plan_model(str(tmp_path), max_num_batched_tokens=2), {"sm_80:108", "gfx942:304"}
     infos = [
         SimpleNamespace(keys=[Key.of(*each, Target.parse(name)) for each in plan.shapes])
         for name in names

@@ -105,6 +105,8 @@ def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quan
     assert unserved(plan_model(path, forced=["moe"])) == {"qkv_proj", "o_proj"}
     on_amd = plan_model(path, targets=[Target.parse("gfx942:304")])
     assert bool(unserved(on_amd)) == (not quant.startswith(("nvfp4", "int4")))
+    on_hopper = plan_model(path, targets=[Target.parse("sm_90:132")])
+    assert bool(unserved(on_hopper)) == (not quant.startswith("int4"))
 
 
 def unserved(plan):
@@ -134,6 +136,8 @@ def test_each_rank_has_whole_groups_of_gpt_oss(model):
     assert sizes(plan, "experts", "n quant") == {(736, "mxfp4")}
     assert quants(plan)["qkv_proj"] == "none"
     assert not unserved(plan)
+    for target, kept in (("sm_90:132", set()), ("sm_80:108", {"experts"})):
+        assert unserved(plan_model(path, targets=[Target.parse(target)])) == kept
 
 
 def test_a_method_that_the_plugin_does_not_read_is_never_served(model):

@@ -11,7 +11,7 @@ from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, Size, dtype_field
 from tuner.core.target import Target
 from tuner.core.tunable import Tunable
-from tuner.kernels.quant.scheme import FP8_BLOCK, INT4_SCHEMES, NVFP4, SCHEMES
+from tuner.kernels.quant.scheme import FP8_BLOCK, INT4_SCHEMES, MXFP4, NVFP4, SCHEMES
 from tuner.models.architecture import read_architecture
 from tuner.models.calls import UNLESS_FORCED, Call, Calls
 from tuner.models.config import Section
@@ -30,8 +30,6 @@ from tuner.models.walk import add_model
 _UNSTATED_CONTEXT = 2048
 _MAX_DRAFT_TOKENS = 256
 _MIN_BF16_CAPABILITY = 80
-# By vendor: where vLLM would only emulate the format, or run its slow Triton kernels.
-_SERVED_UNASKED = {"amd": [scheme.name for scheme in (NVFP4, *INT4_SCHEMES)]}
 
 
 class Launch(NamedTuple):
@@ -49,10 +47,18 @@ class Launch(NamedTuple):
 
     def on(self, targets: Collection[Target]) -> "Launch":
         """Without its problem, if a server on one of these sends it to tuner unasked."""
-        unasked = {name for each in targets for name in _SERVED_UNASKED.get(each.vendor, ())}
         is_optional = self.problem == UNLESS_FORCED.get(self.tunable.name)
-        is_served = is_optional and self.shape.get("quant") in unasked
+        is_served = is_optional and any(_is_served_unasked(self.shape, each) for each in targets)
         return self._replace(problem=None) if is_served else self
+
+
+def _is_served_unasked(shape: Shape, target: Target) -> bool:
+    """On AMD vLLM would emulate these or run slow Triton kernels, and on Hopper it is slower."""
+    scheme = SCHEMES.get(shape.get("quant", ""))
+    if target.vendor == "amd":
+        return scheme in (NVFP4, *INT4_SCHEMES)
+    is_gpt_oss = scheme is MXFP4 and shape.get("activation") == "swigluoai"
+    return target.arch == "sm_90" and (is_gpt_oss or scheme in INT4_SCHEMES)
 
 
 @dataclass(frozen=True)

@@ -320,15 +320,18 @@ def test_vllm_is_not_asked_for_mla_that_is_forced_and_may_have_none(site):
 
 
 @pytest.mark.slow
-def test_only_vllms_triton_int4_kernels_are_replaced_unasked(site):
+def test_only_4_bit_kernels_that_were_measured_to_be_slower_are_replaced_unasked(site):
     code = """
         import sys, types
         sys.modules["vllm"] = types.SimpleNamespace(envs=None)
         from tuner.integrations.vllm.quantized import _replaces
-        for name in ("TritonW4A16", "RDNA3W4A16", "Machete"):
-            print(_replaces("linear", f"{name}LinearKernel"))
+        for name in ("TritonW4A16", "RDNA3W4A16", "Machete", "Marlin", "Humming"):
+            if _replaces("linear", f"{name}LinearKernel", "int4"):
+                print(name)
+        print(*(_replaces("moe", "MarlinExperts", scheme) for scheme in ("int4", "nvfp4")))
     """
-    assert site.python(code, TUNER_VLLM="kernels").stdout.split() == ["True", "False", "False"]
+    replaced = site.python(code, TUNER_VLLM="kernels").stdout.split()
+    assert replaced == ["TritonW4A16", "Machete", "Marlin", "True", "False"]
 
 
 def test_which_parts_are_asked_for():

@@ -118,6 +118,22 @@ def test_moe_across_sizes_and_the_space(seed, monkeypatch):
         assert_layer_right(call, twin, config)
 
 
+@pytest.mark.parametrize("units", [16, 132])
+def test_every_start_on_hopper_takes_its_shape(units):
+    draw, target = random.Random(units), Target("sm_90", units)
+    for quant in 8 * [*GROUPS, "int4_channel"]:
+        step = GROUPS.get(quant, 32)
+        n, k = (step * draw.choice([1, 2, 4, 23, 90]) for _ in "nk")
+        sizes = {"m": 2 ** draw.randint(0, 12), "n": n, "k": k, "dtype": "bf16", "quant": quant}
+        for tunable, fields in ((LINEAR, sizes), (MOE, sizes | {"experts": 64, "top_k": 4})):
+            shape = tunable.shape(fields)
+            call = tunable.with_outputs(tunable.example(shape, target))
+            default, starts = tunable.default(shape, target), tunable.space(shape, target).starts
+            assert tunable.problem(default, shape, target) is None, shape
+            for config in (default, *starts):
+                assert tunable.plan(call, config, target).launches
+
+
 def test_a_whole_row_may_be_as_long_as_a_group():
     call, twin = layer("int4_channel", False, 3, 2, 64, 90, 2)
     assert (call["w1"].quant, call["w2"].quant) == ("int4_channel", "int4_g64")

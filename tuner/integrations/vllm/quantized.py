@@ -25,13 +25,21 @@ _SLOW_TRITON = (
     "TritonW4A16LinearKernel", "TritonWNA16Experts", "MoeWNA16Method",
     "CompressedTensorsWNA16MoEMethod",
 )  # fmt: skip
+# By scheme, those that docs/benchmarks.md shows behind tuner's on Hopper.
+_BEATEN = {
+    "int4": ("MarlinLinearKernel", "MacheteLinearKernel", "MarlinExperts"),
+    "mxfp4": ("OAITritonExperts", "OAITritonMxfp4ExpertsMonolithic"),
+}
 
 
-def _replaces(part: str, incumbent: str | None) -> bool:
+def _replaces(part: str, incumbent: str | None, scheme: str) -> bool:
     """`incumbent` is the class that vLLM would run, or None if it has none."""
     is_running = incumbent and not any(word in incumbent for word in _NOT_RUNNING)
     running = incumbent if is_running else None
-    return replaces(ENGINE, part, running, is_slow_triton=running in _SLOW_TRITON)
+    beaten_on = ["sm_90"] * (running in _BEATEN.get(scheme, ()))
+    return replaces(
+        ENGINE, part, running, beaten_on=beaten_on, is_slow_triton=running in _SLOW_TRITON
+    )
 
 
 def serve_linears(module: Any) -> None:
@@ -73,7 +81,7 @@ def _ours(part: str, layer: Any, theirs: Any, read: Callable[[], Format | None])
         if (stored := read()) is None:
             return None
         method = _method(part, layer, stored)
-        if _replaces(part, incumbent := _incumbent(part, layer, theirs)):
+        if _replaces(part, incumbent := _incumbent(part, layer, theirs), stored.scheme):
             return method
         set_problem(layer, f"they use {incumbent}")
     except Exception as error:

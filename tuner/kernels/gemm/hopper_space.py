@@ -33,7 +33,8 @@ def default(shape: Shape, target: Target) -> Config:
     return next(_specialized_starts(shape, target))
 
 
-def space(shape: Shape, target: Target) -> Space:
+def space(shape: Shape, target: Target, portable: Config) -> Space:
+    """`portable` is a start too, for calls whose layout only that kernel takes."""
     axes = {
         "backend": (TRITON,),
         "schedule": ("specialized",),
@@ -50,6 +51,7 @@ def space(shape: Shape, target: Target) -> Space:
         yield from _specialized_starts(shape, target)
         if not gemv_problem(shape, target, shape["k"]):
             yield from _gemv_starts(shape, target)
+        yield portable
 
     return Space(axes, keep, starts())
 
@@ -97,7 +99,7 @@ def _split(tile: SpecializedTile, count: int, shape: Shape, target: Target) -> i
 
 
 def _gemv_starts(shape: Shape, target: Target) -> Iterator[Config]:
-    tiles = (gemv_tile(shape["n"], shape["k"], warps, target) for warps in (8, 4, 16))
+    tiles = (gemv_tile(shape["n"], shape["k"], warps, target) for warps in (16, 8))
     return (_config("gemv", tile, 1) for tile in dict.fromkeys(tiles))
 
 

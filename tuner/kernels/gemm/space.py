@@ -78,7 +78,7 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 
 def space(shape: Shape, target: Target) -> Space:
     if hopper_space.applies(shape, target):
-        return hopper_space.space(shape, target)
+        return hopper_space.space(shape, target, _portable_default(shape, target))
     if target.vendor == "cpu":
         return _interpreter_space(shape, target)
     rows, nvidia = _rows(shape), target.vendor == "nvidia"

@@ -52,7 +52,7 @@ class Linear(Family):
     def trusts_winner_of(self, bucket: Shape, other: Shape) -> bool:
         """Batches that fit one row tile launch the same grid, and read the same weights."""
         are_few = bucket["m"] <= _MIN_BLOCK_M and other.get("m") in range(_MIN_BLOCK_M + 1)
-        if are_few and not scheme_of(bucket).is_packed:  # of which the fewest may take a GEMV
+        if are_few and not scheme_of(bucket).is_packed:  # whose fewest rows may take a GEMV
             other = {**other, "m": bucket["m"]}
         return other == bucket
 

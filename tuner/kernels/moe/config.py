@@ -13,6 +13,7 @@ from tuner.core.fields import Shape, next_power_of_two
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
 from tuner.kernels.quant.gemv import GemvTile, gemv_problem
+from tuner.kernels.quant.packing import INT4_GROUPS
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.specialized import SpecializedTile, specialized_problem
 from tuner.kernels.quant.tiles import PackedTile
@@ -236,10 +237,17 @@ class Specialized(TritonConfig):
         return SpecializedTile(*(getattr(self, name) for name in SpecializedTile._fields))
 
     def check(self, shape: Shape, target: Target) -> None:
-        if problem := specialized_problem(shape, target, shape["n"], shape["n"], shape["k"]):
+        if problem := specialized_path_problem(shape, target):
             raise BadInput(problem)
         self.require("span", least=1, most=64)
         self.tile.check(shape, target)
+
+
+def specialized_path_problem(shape: Shape, target: Target) -> str | None:
+    """Why no config of the specialized path suits this shape."""
+    if shape["quant"] == "int4_channel" and {shape["n"], shape["k"]} & INT4_GROUPS.keys():
+        return "the specialized path needs w1 and w2 packed alike, and one's rows are a group"
+    return specialized_problem(shape, target, shape["n"], shape["n"], shape["k"])
 
 
 @dataclass(frozen=True, kw_only=True)

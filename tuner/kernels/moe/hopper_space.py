@@ -7,14 +7,13 @@ from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import Config, Space
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.moe.config import Gemv, Specialized, stored_fields
+from tuner.kernels.moe.config import Gemv, Specialized, specialized_path_problem, stored_fields
 from tuner.kernels.quant import gemv
 from tuner.kernels.quant.specialized import (
     AXES,
     SKINNY_TOKENS,
     SpecializedTile,
     deepest_tile,
-    specialized_problem,
     usual_tile,
 )
 
@@ -22,7 +21,7 @@ _DOWN_WEIGHTS = 3 * 2**15  # of a skinny work item: enough to hide the latency o
 
 
 def applies(shape: Shape, target: Target) -> bool:
-    return not specialized_problem(shape, target, shape["n"], shape["n"], shape["k"])
+    return not specialized_path_problem(shape, target)
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -30,8 +29,9 @@ def default(shape: Shape, target: Target) -> Config:
     return next((_gemv_starts if suits_gemv else _specialized_starts)(shape, target))
 
 
-def space(shape: Shape, target: Target) -> Space:
-    specialized = _specialized_starts(shape, target)
+def space(shape: Shape, target: Target, portable: Config) -> Space:
+    """`portable` is a start too, for calls whose layout only that kernel takes."""
+    specialized = chain(_specialized_starts(shape, target), [portable])
     is_few = shape["m"] <= 2 and not gemv.gemv_problem(shape, target, shape["n"], shape["k"])
     if _suits_gemv(shape, target):
         axes = {"path": ("gemv",), **stored_fields(gemv.AXES.values(), gemv.AXES.values())}
@@ -54,7 +54,7 @@ def _up_rows(shape: Shape) -> int:
 def _suits_gemv(shape: Shape, target: Target) -> bool:
     """Whether even the narrowest specialized tiles would leave much of the chip idle."""
     is_alone = shape["m"] == 1 or 4 * shape["m"] * shape["top_k"] <= shape["experts"]
-    is_starved = _up_rows(shape) <= 2 * 64 * target.units
+    is_starved = _up_rows(shape) <= 3 * 64 * target.units
     return is_alone and is_starved and not gemv.gemv_problem(shape, target, shape["n"], shape["k"])
 
 

@@ -80,7 +80,7 @@ def fallbacks(shape: Shape, target: Target) -> list[Config]:
 
 def space(shape: Shape, target: Target) -> Space:
     if hopper_space.applies(shape, target):
-        return hopper_space.space(shape, target)
+        return hopper_space.space(shape, target, _plain_tiles(shape, target))
     if target.vendor == "cpu":  # where warps and stages mean nothing, and small tiles take longer
         axes = {name: (value,) for name, value in default(shape, target).items()}
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})

@@ -85,7 +85,10 @@ class SpecializedTile(NamedTuple):
         return self.resident(self.shared_bytes(scheme, scales, scheme in INT4_SCHEMES), target)
 
     def is_promising(self, shape: Shape, target: Target) -> bool:
-        """With all the stages that cost no resident program, and enough warps on an SM."""
+        """With all the stages that cost no resident program, and enough warps on an SM.
+
+        Two stages pay only for a second tall program, and the largest steps leave too few stages.
+        """
         resident = self.resident_for(shape, target)
         deeper = (self._replace(num_stages=s) for s in AXES["num_stages"] if s > self.num_stages)
         is_tall = self.block_m == 128

@@ -130,7 +130,9 @@ def _consumer_warps(stages, grid, w, bias, bias_stride, out, out_stride, scratch
         biases = 0.0
         if bias is not None:
             column = n0 + piece_indices(C.BLOCK_N)[1]
-            biases = gl.load(bias + column * bias_stride, column < n, 0.0).to(gl.float32)
+            biases = gl.load(bias + column.to(gl.int64) * bias_stride, column < n, 0.0).to(
+                gl.float32
+            )
         count, corner = gl.minimum(m - m0, C.BLOCK_M), out + (m0.to(gl.int64) * out_stride + n0)
         result = (corner, out_stride, count, n - n0), factor, biases
         leader = tile * pitch // share
@@ -166,7 +168,7 @@ def plan_specialized(call: Call, tiles: Tiles, target: Target) -> Plan:
     packing, bias, tile = packing_of(call, "w"), call.operands.get("bias"), tiles.specialized
     assert packing
     if out.strides[1] != 1 or out.strides[0] * tile.block_m >= 2**31:
-        raise Unfit("specialized tiles need dense rows of out, under 2**24 elements apart")
+        raise Unfit("specialized tiles need dense rows of out, and a tile's within 2**31 elements")
     slots, options = slots_and_options(tile, packing, x, target)
     stream = tiles.stream_k(tiles.count(*out.shape), packing.k, slots)
     arguments = {
