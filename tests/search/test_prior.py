@@ -99,6 +99,10 @@ SHAPES = [
     ("linear", {"m": 1, "n": 7, "k": 0}),
     ("linear", {"m": 300, "n": 4096, "k": 4096, "quant": "fp8_block"}),
     ("linear", {"m": 4096, "n": 896, "k": 4864, "dtype": "fp32"}),
+    ("linear", {"m": 4, "n": 4096, "k": 4096, "quant": "int4_g32"}),
+    ("linear", {"m": 700, "n": 4096, "k": 4096, "quant": "nvfp4"}),
+    ("moe", {"m": 1, **EXPERTS, "quant": "int4_g128"}),
+    ("moe", {"m": 700, **EXPERTS, "quant": "mxfp4"}),
     ("moe", {"m": 1, **EXPERTS}),
     ("moe", {"m": 64, **EXPERTS, "quant": "fp8_block"}),
     ("moe", {"m": 4096, **EXPERTS}),
@@ -164,6 +168,26 @@ def test_a_binarys_spills_slow_it_and_its_like_down():
     assert clocks(model, config) > 2 * before[0]
     assert clocks(model, alike) > 1.5 * before[1]
     assert clocks(model, lighter) < 1.05 * before[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [HOPPER, MI300], ids=str)
+@pytest.mark.parametrize(("kernel", "fields"), SHAPES[1:])
+def test_each_kernels_search_gets_beyond_its_starts(kernel, fields, target):
+    """A job whose search raises keeps its starts, and shows it only in the log."""
+    tunable, shape = shape_of(kernel, **fields)
+    space, draw = tunable.space(shape, target), random.Random(0)
+    seeds = [tunable.default(shape, target)]
+    explorer = Explorer(
+        space, seeds, lambda config: tunable.allows(config, shape, target), len(space.starts) + 4,
+        tunable.search_cost_model(shape, target),
+    )  # fmt: skip
+    tried = set()
+    while config := explorer.ask():
+        explorer.tell(config, 1 + draw.random())
+        tried.add(config)
+    is_all_starts = kernel == "attention" and target == HOPPER  # as a prompt's space may be
+    assert tried if is_all_starts else tried - {*seeds, *space.starts}
 
 
 @pytest.mark.slow

@@ -223,8 +223,13 @@ class Explorer:
         return config not in self._times and config not in self._pending
 
     def _on_axes(self, config: Config) -> bool:
-        """Whether it has a value for each axis, if not always one that the axis lists."""
-        return config.keys() >= self._space.axes.keys()
+        """Whether it has a value for each axis, if not always one that the axis lists.
+
+        An axis of a single word tells the kind of config, and another kind's fields mean otherwise.
+        """
+        axes = self._space.axes
+        kind = ((name, its[0]) for name, its in axes.items() if [*map(type, its)] == [str])
+        return config.keys() >= axes.keys() and all(config[name] == word for name, word in kind)
 
 
 def _moved(point: Point, axis: int, value: Any) -> Point:

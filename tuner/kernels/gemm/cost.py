@@ -33,7 +33,8 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
     if tiles.schedule == "gemv":
         return [gemv_loop("packed_gemv", tiles.gemv, shape, target, n, k)]
     if tiles.is_specialized:
-        slots = tiles.specialized.resident_for(shape, target) * target.units
+        # The search also surveys tiles that do not fit.
+        slots = max(tiles.specialized.resident_for(shape, target), 1) * target.units
         grid = _grid(tiles, tiles.count(m, n), k, rows * block_n, out_size, slots)
         grid["dram_bytes"] = dram_bytes
         return [specialized_loop("specialized_gemm", tiles.specialized, shape, target, rows, grid)]

@@ -32,7 +32,7 @@ def specialized_loop(
         run_bytes=16 * tile.block_n,
         matrix_clocks=wgmmas * max(tokens / 2, _LEAST_WGMMA_CLOCKS),
         instructions=unpacking * weights + _STEP_INSTRUCTIONS * 32 * tile.num_warps,
-        programs_per_unit=tile.resident_for(shape, target),
+        programs_per_unit=max(tile.resident_for(shape, target), 1),
         **grid,
     )
 

@@ -93,7 +93,7 @@ class SpecializedTile(NamedTuple):
         deeper = (self._replace(num_stages=s) for s in AXES["num_stages"] if s > self.num_stages)
         is_tall = self.block_m == 128
         return (
-            all(each.resident_for(shape, target) < resident for each in deeper)
+            resident > max((each.resident_for(shape, target) for each in deeper), default=0)
             and (resident > 1 or is_tall or (self.num_warps == 8 and self.block_m > SKINNY_TOKENS))
             and (self.num_stages > 2 or (is_tall and resident > 1))
             and self.block_n * self.block_k < 256 * 256
