@@ -106,7 +106,7 @@ def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quan
     on_amd = plan_model(path, targets=[Target.parse("gfx942:304")])
     assert bool(unserved(on_amd)) == (not quant.startswith(("nvfp4", "int4")))
     on_hopper = plan_model(path, targets=[Target.parse("sm_90:132")])
-    assert bool(unserved(on_hopper)) == (not quant.startswith("int4"))
+    assert bool(unserved(on_hopper)) == (quant == "mxfp4")
 
 
 def unserved(plan):

@@ -55,10 +55,9 @@ class Launch(NamedTuple):
 def _is_served_unasked(shape: Shape, target: Target) -> bool:
     """On AMD vLLM would emulate these or run slow Triton kernels, and on Hopper it is slower."""
     scheme = SCHEMES.get(shape.get("quant", ""))
-    if target.vendor == "amd":
-        return scheme in (NVFP4, *INT4_SCHEMES)
-    is_gpt_oss = scheme is MXFP4 and shape.get("activation") == "swigluoai"
-    return target.arch == "sm_90" and (is_gpt_oss or scheme in INT4_SCHEMES)
+    if scheme is MXFP4:
+        return target.arch == "sm_90" and shape.get("activation") == "swigluoai"  # of gpt-oss
+    return scheme in (NVFP4, *INT4_SCHEMES) and (target.vendor == "amd" or target.arch == "sm_90")
 
 
 @dataclass(frozen=True)

@@ -328,7 +328,7 @@ def test_only_4_bit_kernels_that_were_measured_to_be_slower_are_replaced_unasked
         for name in ("TritonW4A16", "RDNA3W4A16", "Machete", "Marlin", "Humming"):
             if _replaces("linear", f"{name}LinearKernel", "int4"):
                 print(name)
-        print(*(_replaces("moe", "MarlinExperts", scheme) for scheme in ("int4", "nvfp4")))
+        print(*(_replaces("moe", "MarlinExperts", scheme) for scheme in ("int4", "mxfp4")))
     """
     replaced = site.python(code, TUNER_VLLM="kernels").stdout.split()
     assert replaced == ["TritonW4A16", "Machete", "Marlin", "True", "False"]

@@ -29,6 +29,7 @@ _SLOW_TRITON = (
 _BEATEN = {
     "int4": ("MarlinLinearKernel", "MacheteLinearKernel", "MarlinExperts"),
     "mxfp4": ("OAITritonExperts", "OAITritonMxfp4ExpertsMonolithic"),
+    "nvfp4": ("MarlinNvFp4LinearKernel", "MarlinExperts"),
 }
 
 

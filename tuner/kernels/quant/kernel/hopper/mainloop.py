@@ -18,10 +18,9 @@ from tuner.kernels.quant.kernel.hopper.layouts import (
     to_operand,
     word_layout,
 )
-from tuner.kernels.quant.kernel.hopper.producer import meet_at
 from tuner.kernels.quant.kernel.packed import scale_bits
 from tuner.kernels.quant.kernel.unpack import SLAB, boosted_powers, widen
-from tuner.kernels.runtime.hopper import advance
+from tuner.kernels.runtime.hopper import advance, meet_at
 
 
 @gluon.constexpr_function

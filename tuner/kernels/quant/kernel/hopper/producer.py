@@ -13,6 +13,7 @@ from tuner.kernels.runtime.hopper import (
     advance,
     allocate_barriers,
     cp_async,
+    meet_at,
     reinterpret,
     row_layout,
     swizzled,
@@ -20,7 +21,6 @@ from tuner.kernels.runtime.hopper import (
 )
 
 LINE_ROWS = gl.constexpr(specialized.LINE_ROWS)
-_FIRST_BARRIER = gl.constexpr(16 - specialized.MAX_STAGES)  # Triton takes its own from 0 on
 
 
 @gluon.jit
@@ -41,17 +41,6 @@ def allocate_stages(dtype: gl.constexpr, w, C: gl.constexpr):
         gl.allocate_shared_memory(gl.int32, [C.NUM_STAGES, LINES, 4 * LINE_ROWS], swizzled(32, 2)),
         _allocate_groups(w[1], C) + _allocate_groups(w[2], C),
         allocate_barriers(C.NUM_STAGES, 32 * C.PRODUCER_WARPS + 1),  # and one for the weights
-    )
-
-
-@gluon.jit
-def meet_at(INSTRUCTION: gl.constexpr, stage, C: gl.constexpr):
-    """Consumers free a stage by "bar.arrive" at a named barrier, and the producer takes it by
-    "bar.sync". Around an mbarrier, Triton would twice make all consumers wait for each other.
-    """
-    THREADS: gl.constexpr = 32 * (C.CONSUMER_WARPS + C.PRODUCER_WARPS)
-    gl.inline_asm_elementwise(
-        f"{INSTRUCTION} $1, {THREADS};", "=r,r", [_FIRST_BARRIER + stage], gl.int32, False, 1
     )
 
 
