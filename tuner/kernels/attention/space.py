@@ -34,10 +34,9 @@ _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 
 
 def default(shape: Shape, target: Target) -> Config:
-    usual = _portable_default(shape, target)
     if is_hopper_mla(shape, target) and shape["batch"] == "decode":
         return next(_specialized_latent_starts(shape, target))
-    return next(_specialized_starts(shape, target), None) or usual
+    return next(_specialized_starts(shape, target), None) or _portable_default(shape, target)
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:

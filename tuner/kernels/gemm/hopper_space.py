@@ -59,10 +59,10 @@ def space(shape: Shape, target: Target, portable: Config) -> Space:
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
     if not tiles.specialized.is_promising(shape, target):
         return False
-    count = tiles.count(shape["m"], shape["n"])
-    slots = tiles.specialized.resident_for(shape, target) * target.units
     if tiles.split_k == 1:
         return True
+    count = tiles.count(shape["m"], shape["n"])
+    slots = tiles.specialized.resident_for(shape, target) * target.units
     if count * tiles.split_k > slots:  # then all larger splits share the same steps out alike
         return tiles.split_k == _STREAM_SPLIT or count * (tiles.split_k - 1) < slots
     return 2 * tiles.split_k <= cdiv(shape["k"], tiles.block_k)

@@ -32,10 +32,10 @@ def default(shape: Shape, target: Target) -> Config:
 def space(shape: Shape, target: Target, portable: Config) -> Space:
     """`portable` is a start too, for calls whose layout only that kernel takes."""
     specialized = chain(_specialized_starts(shape, target), [portable])
-    is_few = shape["m"] <= 2 and not gemv.gemv_problem(shape, target, shape["n"], shape["k"])
     if _suits_gemv(shape, target):
         axes = {"path": ("gemv",), **stored_fields(gemv.AXES.values(), gemv.AXES.values())}
         return Space(axes, _promising_gemv, chain(_gemv_starts(shape, target), specialized))
+    is_few = shape["m"] <= 2 and not gemv.gemv_problem(shape, target, shape["n"], shape["k"])
     block_m = _block_m(shape)
     heights = tuple(each for each in AXES["block_m"] if block_m // 2 <= each <= 2 * block_m)
     return Space(

@@ -21,7 +21,7 @@ from tuner.kernels.quant.kernel.hopper.layouts import PIECE, piece_indices, stor
 from tuner.kernels.quant.kernel.hopper.mainloop import free_all_stages, multiply_tile
 from tuner.kernels.quant.kernel.hopper.producer import allocate_stages, band_rows, load_tile
 from tuner.kernels.quant.kernel.packed import PackedConstants
-from tuner.kernels.quant.kernel.unpack import shortfall
+from tuner.kernels.quant.kernel.unpack import factor_of
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
@@ -124,7 +124,7 @@ def _consumer_warps(stages, grid, w, bias, bias_stride, out, out_stride, scratch
     partials, counters = scratch
     stage, phase = free_all_stages(C)
     shared, segments = _segments(grid)
-    factor = gl.load(w).to(gl.float32, bitcast=True) * shortfall(stages[0].dtype, C.PACKED.CODES)
+    factor = factor_of(gl.load(w), stages[0].dtype, C)
     for index in range(segments):
         tile, m0, n0, first, end = _segment(grid, index, shared, C)
         biases = 0.0

@@ -22,7 +22,6 @@ from tuner.kernels.quant.gemv import GemvTile
 from tuner.kernels.quant.kernel.gemv import (
     TOKENS,
     add_chunk,
-    factor_of,
     gemv_constants,
     index,
     multiply_rows,
@@ -32,6 +31,7 @@ from tuner.kernels.quant.kernel.gemv import (
     zero_sums,
 )
 from tuner.kernels.quant.kernel.packed import PackedConstants
+from tuner.kernels.quant.kernel.unpack import factor_of
 from tuner.kernels.runtime.device import await_previous_kernel
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Call, Launch, Operand, Plan, Pointer
@@ -119,7 +119,7 @@ def gemv_down(
         matrix, exists, weight = w + expert.to(gl.int64) * w_stride, expert >= 0, 1.0
         if router_weights is not None:
             weight = to_sums(gl.load(router_weights + pair, exists, 0.0).to(gl.float32))
-        biases, factor = 0.0, to_sums(factor_of(matrix, exists, x.dtype.element_ty, C))
+        biases, factor = 0.0, to_sums(factor_of(gl.load(matrix, exists, 0), x.dtype.element_ty, C))
         if w_bias is not None:
             ptrs = w_bias + expert.to(gl.int64) * w_bias_expert_stride + w_rows * w_bias_stride
             biases = to_sums(gl.load(ptrs, exists & (chunk == 0), 0.0))

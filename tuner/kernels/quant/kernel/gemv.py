@@ -19,7 +19,7 @@ from tuner.core.target import Target
 from tuner.kernels.quant import gemv
 from tuner.kernels.quant.arguments import require_hopper_operands
 from tuner.kernels.quant.kernel.packed import HEADER, packed_constants, scale_bits
-from tuner.kernels.quant.kernel.unpack import SLAB, halves, shortfall, widen
+from tuner.kernels.quant.kernel.unpack import SLAB, factor_of, halves, widen
 from tuner.kernels.quant.packing import Packing
 from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.plan import Operand, Unfit
@@ -96,12 +96,6 @@ def total_indices(ROWS: gl.constexpr):
 
 
 @gluon.jit
-def factor_of(w, exists, dtype: gl.constexpr, C: gl.constexpr):
-    """What a matrix's sums lack."""
-    return gl.load(w, exists, 0).to(gl.float32, bitcast=True) * shortfall(dtype, C.PACKED.CODES)
-
-
-@gluon.jit
 def _load_fields(section, place, exists, BITS: gl.constexpr, C: gl.constexpr):
     """The bits of each slab's scales or zero point."""
     w_rows, rows, slab = place
@@ -157,7 +151,8 @@ def add_chunk(sums, tokens, weights, chunk, k, is_wanted, C: gl.constexpr):
 @gluon.jit
 def multiply_rows(tokens, weights, k, C: gl.constexpr):
     """[BLOCK_N, TOKENS], over the whole of k."""
-    sums, factor = zero_sums(C), factor_of(weights[0], True, tokens[0].dtype.element_ty, C)
+    sums = zero_sums(C)
+    factor = factor_of(gl.load(weights[0], True, 0), tokens[0].dtype.element_ty, C)
     for first in range(0, gl.cdiv(k, C.BLOCK_K), gl.num_warps()):
         sums = add_chunk(sums, tokens, weights, first + index(0, gl.num_warps()), k, True, C)
     return total_of(sums) * factor

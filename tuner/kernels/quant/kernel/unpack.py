@@ -257,3 +257,9 @@ def scaled_weights(words, scales, zeros, dtype: tl.constexpr, C: tl.constexpr):
 def shortfall(dtype, codes):
     """The power of two that `widen` leaves to the sum."""
     return 1.0 if dtype == tl.float16 else (_E2M1_REST if codes == "e2m1" else _INT4_REST).value
+
+
+@triton.jit
+def factor_of(header, dtype: tl.constexpr, C: tl.constexpr):
+    """What sums of widened weights lack, from the first word of their matrix."""
+    return header.to(tl.float32, bitcast=True) * shortfall(dtype, C.PACKED.CODES)

@@ -26,9 +26,7 @@ from tuner.kernels.attention.kernel.memory import (
 )
 from tuner.kernels.attention.kernel.schedule import key_range, lengths
 from tuner.kernels.runtime.device import await_previous_kernel
-
-# Renamed after Triton 3.6.
-_copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+from tuner.kernels.runtime.hopper import cp_async
 
 # Eight threads copy a row, 16 bytes each, and each of them loads its page for one of 8 blocks.
 _PREFETCH_BLOCKS = gl.constexpr(8)
@@ -202,4 +200,4 @@ def _fill(ring, stage, base, offsets, valid, DIM: gl.constexpr):
 def _fill_slice(buffer, base, offsets, valid, START: gl.constexpr, DIM: gl.constexpr):
     columns = START + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _COPY_LAYOUT))
     pointers, mask = slice_pointers(base, offsets, valid, columns, 1, START + buffer.shape[1], DIM)
-    _copy(buffer, pointers, mask)
+    cp_async(buffer, pointers, mask)

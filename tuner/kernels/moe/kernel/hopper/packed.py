@@ -29,7 +29,7 @@ from tuner.kernels.quant.kernel.hopper.layouts import PIECE, as_piece, piece_ind
 from tuner.kernels.quant.kernel.hopper.mainloop import free_all_stages, multiply_tile
 from tuner.kernels.quant.kernel.hopper.producer import allocate_stages, band_rows, load_tile
 from tuner.kernels.quant.kernel.packed import PackedConstants
-from tuner.kernels.quant.kernel.unpack import shortfall
+from tuner.kernels.quant.kernel.unpack import factor_of
 from tuner.kernels.runtime.device import await_previous_kernel
 from tuner.kernels.runtime.plan import Pointer, Unfit
 
@@ -125,12 +125,6 @@ def _biases(bias, expert, rows, exists):
 
 
 @gluon.jit
-def _factor(w, stride, expert, dtype: gl.constexpr, C: gl.constexpr):
-    header = gl.load(w + expert.to(gl.int64) * stride)
-    return header.to(gl.float32, bitcast=True) * shortfall(dtype, C.PACKED.CODES)
-
-
-@gluon.jit
 def _consumer_warps(stages, queue, up, down, n, k, C: gl.constexpr):
     hidden, w1, w1_stride, w1_bias, weights, up_offset = up
     results, w2, w2_stride, w2_bias = down
@@ -145,14 +139,14 @@ def _consumer_warps(stages, queue, up, down, n, k, C: gl.constexpr):
             place = hidden + (first_row.to(gl.int64) * n + column), n, count, n - column
             rows = (column + lane // PARTS) * C.ROW_STEP + lane % PARTS * up_offset
             biases = _biases(w1_bias, expert, rows, column + lane // PARTS < n)
-            factor = _factor(w1, w1_stride, expert, stages[0].dtype, C)
+            factor = factor_of(gl.load(w1 + expert.to(gl.int64) * w1_stride), stages[0].dtype, C)
             stage, phase = multiply_tile(
                 (stages, stage, phase), 0, gl.cdiv(k, C.BLOCK_K), count, _up_epilogue,
                 (place, factor, biases, weights, first_row),
                 C.GATED and C.ROW_STEP == 1, C,
             )  # fmt: skip
         else:
-            factor = _factor(w2, w2_stride, expert, stages[0].dtype, C)
+            factor = factor_of(gl.load(w2 + expert.to(gl.int64) * w2_stride), stages[0].dtype, C)
             for index in range(first // C.BLOCK_N, gl.cdiv(end, C.BLOCK_N)):
                 column = index * C.BLOCK_N
                 place = results + (first_row.to(gl.int64) * k + column), k, count, k - column
