@@ -31,6 +31,14 @@ if "tuner.worker.timer" in " ".join(sys.orig_argv):
         return run(self, inputs, config)
     Toy.run = run
 """
+# A driver whose `ray.kill` loses its race with the actor's handle going out of scope. It stays on
+# the cluster, so that nothing else ends the actor.
+OUTRUN = """
+import time, ray
+from tuner.cli import main
+ray.kill, ray.shutdown = lambda actor: None, lambda: time.sleep(600)
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +84,8 @@ def test_a_model_is_tuned_into_a_sqlite_home_though_an_actor_is_killed(tmp_path)
         assert set(before) < set(trials(site)) and site.sql(REPEATED) == []
         assert site.sql("SELECT DISTINCT state, round FROM jobs") == [("done", 1)]
         assert not (cluster.home / "tuner.db").exists()
-        until(
-            lambda: not any(map(is_alive, workers)) and cluster.actors() == cluster.timers() == []
-        )
+        until(lambda: not any(map(is_alive, workers)))
+        until(lambda: cluster.actors() == cluster.timers() == [])
 
 
 def test_each_target_is_tuned_on_one_card_whose_next_actor_goes_on(mixed, server, tmp_path):
@@ -121,6 +128,25 @@ def test_an_interrupted_run_gives_everything_back(mixed, tmp_path):
     assert site.sql("SELECT state, lease FROM jobs") == [("queued", None)]
     until(lambda: mixed.actors() == mixed.timers() == [])
     mixed.gate.unlink()
+
+
+@pytest.mark.parametrize("signalled", ["driver", "actor"])
+def test_an_actor_that_ray_ends_gracefully_does_not_wait_for_its_jobs(mixed, tmp_path, signalled):
+    site = mixed.driver(tmp_path / "home")
+    site.configure()
+    mixed.gate.touch()
+    words = f"fleet tune toy m=4 n=3 --gpus 1 --address {mixed.address}"
+    driver = site.spawn("-c", OUTRUN, *words.split())
+    try:
+        until(lambda: trials(site) or driver.poll() is not None)
+        (actor,), (timer,) = mixed.actors(), mixed.timers()
+        (driver if signalled == "driver" else actor).terminate()
+        until(lambda: not is_alive(actor) and not is_alive(timer))
+    finally:
+        driver.kill()
+        driver.communicate()
+        mixed.gate.unlink()
+    until(lambda: mixed.actors() == mixed.timers() == [])
 
 
 def test_a_model_is_planned_for_the_clusters_targets(mixed, tmp_path):

@@ -1,5 +1,6 @@
 """What runs on each GPU of the cluster: an ordinary scheduler, whose store is on the driver."""
 
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -64,6 +65,14 @@ class TunerActor:
         elif not self._dispatcher.is_alive():
             raise TunerError("it has stopped taking jobs; Ray's log of the actor says why")
         return Report(self._store.exchange(answers, _TICK_SECONDS), self._scheduler.progress())
+
+    def __ray_shutdown__(self) -> None:
+        """Ray's graceful end, which may outrun a `ray.kill`.
+
+        Python would join the jobs' threads, which wait for a driver that no longer answers. By
+        then Ray has forgotten the process, and its timing worker would hold the GPU for good.
+        """
+        os._exit(0)
 
     def _prepare(self, spec: ActorSpec) -> ActorInfo:
         if spec.release != tuner.__version__:
