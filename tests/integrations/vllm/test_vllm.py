@@ -324,14 +324,66 @@ def test_only_4_bit_kernels_that_were_measured_to_be_slower_are_replaced_unasked
     code = """
         import sys, types
         sys.modules["vllm"] = types.SimpleNamespace(envs=None)
+        from tuner.integrations.vllm.checkpoints import GPT_OSS, awq, gptq
         from tuner.integrations.vllm.quantized import _replaces
         for name in ("TritonW4A16", "RDNA3W4A16", "Machete", "Marlin", "Humming"):
-            if _replaces("linear", f"{name}LinearKernel", "int4"):
+            if _replaces("linear", f"{name}LinearKernel", gptq(128), 256, 256):
                 print(name)
-        print(*(_replaces("moe", "MarlinExperts", scheme) for scheme in ("int4", "mxfp4")))
+        for name, (part, theirs, form, n) in {
+            "experts": ("moe", "MarlinExperts", gptq(128), 128),
+            "experts with zeros": ("moe", "MarlinExperts", awq(128), 128),
+            "experts by channel": ("moe", "MarlinExperts", gptq(None), 256),
+            "zeros on Triton": ("linear", "TritonW4A16LinearKernel", awq(128), 256),
+            "unmeasured peer": ("moe", "MarlinExperts", GPT_OSS, 128),
+            "zeros": ("linear", "MarlinLinearKernel", awq(128), 256),
+            "portable experts": ("moe", "MarlinExperts", gptq(None), 128),
+            "portable linear": ("linear", "MarlinLinearKernel", gptq(128), 100),
+        }.items():
+            if _replaces(part, theirs, form, n, 256):
+                print(name)
     """
-    replaced = site.python(code, TUNER_VLLM="kernels").stdout.split()
-    assert replaced == ["TritonW4A16", "Machete", "Marlin", "True", "False"]
+    assert site.python(code, TUNER_VLLM="kernels").stdout.splitlines() == [
+        "TritonW4A16", "Machete", "Marlin",
+        "experts", "experts with zeros", "experts by channel", "zeros on Triton",
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_is_reused_only_where_the_same_code_serves_each_layer(server):
+    code = """
+        from types import SimpleNamespace
+        from unittest.mock import patch
+        import torch
+        from vllm.compilation.caching import aot_compile_hash_factors
+        from vllm.config import VllmConfig
+        from tuner.integrations.vllm import checkpoints, layers, packed
+
+        def ours():
+            layer = torch.nn.Module()
+            method = packed.TunerPackedLinearMethod(checkpoints.gptq(128), 64, 128)
+            method.create_weights(layer, 128, [64], 128, 64, torch.half, weight_loader=None)
+            method.process_weights_after_loading(layer)
+            layer.quant_method = method
+            return layers.Found("linear", layer, layers.declared(layer), None, 1)
+
+        def theirs():
+            return layers.Found("linear", SimpleNamespace(quant_method=0), "Marlin's", None, 1)
+
+        def key(*makers):
+            layers.fix_graph([make() for make in makers], config := VllmConfig())
+            return str(aot_compile_hash_factors(config))
+
+        with (
+            patch("vllm.model_executor.parameter.get_tensor_model_parallel_rank", lambda: 0),
+            patch("vllm.model_executor.parameter.get_tensor_model_parallel_world_size", lambda: 1),
+        ):
+            keys = [key(ours, ours), key(ours, theirs), key(theirs, ours), key(theirs, theirs)]
+            again = key(ours, ours)
+            with patch.object(layers, "source_digest", lambda _: "of another release"):
+                keys.append(key(ours, ours))
+        print("FOUND", len(set(keys)), again == keys[0])
+    """
+    assert "FOUND 5 True" in server.python(code, TUNER_VLLM="kernels").stdout
 
 
 def test_which_parts_are_asked_for():

@@ -45,6 +45,13 @@ class Format:
     def tensors(self) -> list[Stored]:
         return [self.codes, self.scales, *filter(None, [self.zeros])]
 
+    @property
+    def quant(self) -> str:
+        """As a shape names it, once it is `for_rows`."""
+        if self.scheme != "int4":
+            return self.scheme
+        return f"int4_g{self.scales.columns}" if self.scales.columns else "int4_channel"
+
     def for_rows(self, *lengths: int) -> "Format":
         """As served for rows of these lengths, which tensor parallelism may cut inside a group."""
         group = self.scales.columns

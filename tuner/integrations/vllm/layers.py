@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tuner.core.key import Key
+from tuner.core.key import Key, digest, source_digest
 from tuner.core.target import Target
 from tuner.integrations.engines.fallback import problem_of
 from tuner.integrations.engines.served import Contest, Served, declared
@@ -71,7 +71,7 @@ def fix_graph(layers: list[Found], config: Any) -> None:
                 routes.add(name)
             elif each.served.contest:
                 routes.add(linear.route(each.module))
-    separate_compile_cache(config, linear=sorted(routes))
+    separate_compile_cache(config, linear=sorted(routes), layers=digest(*map(_as_traced, layers)))
 
 
 def own_keys(layers: list[Found], target: Target, *, contested: bool = False) -> list[Key]:
@@ -116,6 +116,13 @@ def experts_of(layer: Any) -> Any:
 def class_names(value: Any) -> set[str]:
     """Classes are known by name, so that none is imported."""
     return {each.__name__ for each in type(value).__mro__}
+
+
+def _as_traced(layer: Found) -> tuple[Any, ...]:
+    """What a cached graph takes for granted: who runs the layer, and so its weights' layout."""
+    owners = (getattr(layer.module, name, None) for name in ("quant_method", "impl"))
+    source = source_digest(layer.served.tunable) if isinstance(layer.served, Served) else None
+    return *(type(owner).__name__ for owner in owners), source
 
 
 def _contest_of(layer: Found) -> Contest | None:

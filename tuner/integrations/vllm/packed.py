@@ -43,8 +43,8 @@ _MX_GROUP = 32
 
 @register_weight_loader_v2_supported_method
 class TunerPackedLinearMethod(LinearMethodBase):  # type: ignore[misc]
-    def __init__(self, stored: Format, k: int) -> None:
-        self.format = stored.for_rows(k)
+    def __init__(self, stored: Format, n: int, k: int) -> None:
+        self.format, self.n, self.k = stored.for_rows(k), n, k
         # vLLM takes a layer's `weight` for a matrix, and casts activations to its dtype.
         self._name = "qweight" if stored.codes.name == "qweight" else "weight_packed"
 
@@ -104,13 +104,13 @@ class TunerPackedMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
             raise BadInput("vLLM loads these experts' biases for its own kernels only")
         if problem := experts.problem(moe, quantized=False):
             raise BadInput(problem)
-        self._n = moe.intermediate_size_per_partition
+        self.n, self.k = moe.intermediate_size_per_partition, moe.hidden_dim
         if stored is GPT_OSS:  # its loader gives each rank whole groups, and knows it by this name
-            self._n, self.weight_dtype = cdiv(self._n, _MX_GROUP) * _MX_GROUP, "gpt_oss_mxfp4"
-        self.format = stored.for_rows(moe.hidden_dim, self._n)
+            self.n, self.weight_dtype = cdiv(self.n, _MX_GROUP) * _MX_GROUP, "gpt_oss_mxfp4"
+        self.format = stored.for_rows(self.k, self.n)
 
     def maybe_roundup_sizes(self, hidden_size: int, *_: Any, **__: Any) -> tuple[int, int]:
-        return hidden_size, self._n
+        return hidden_size, self.n
 
     def create_weights(
         self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int,
@@ -143,7 +143,7 @@ class TunerPackedMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
         def calls_at(rows: int) -> list[Call]:
             w1, w2 = self.weights(layer)
-            x = Operand.dense(dtype_name(layer.params_dtype), rows, self.moe.hidden_dim)
+            x = Operand.dense(dtype_name(layer.params_dtype), rows, self.k)
             top_k = top_k_of(layer)
             weights, ids = (Operand.dense(each, rows, top_k) for each in ("fp32", "i32"))
             routed = {"x": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids}

@@ -13,10 +13,13 @@ from vllm import envs
 
 from tuner import client
 from tuner.core.errors import BadInput, summary
+from tuner.core.target import Target
 from tuner.integrations.engines.fallback import set_problem
 from tuner.integrations.engines.incumbent import replaces
 from tuner.integrations.vllm import ENGINE, checkpoints, weight_cache
 from tuner.integrations.vllm.checkpoints import Format
+from tuner.kernels.gemm import hopper_space as linear_space
+from tuner.kernels.moe import hopper_space as moe_space
 
 # vLLM's kernels that tuner's replaces unasked, by a word in their names.
 _NOT_RUNNING = ("Emulation", "Marlin") if torch.version.hip else ("Emulation",)
@@ -31,16 +34,26 @@ _BEATEN = {
     "mxfp4": ("OAITritonExperts", "OAITritonMxfp4ExpertsMonolithic"),
     "nvfp4": ("MarlinNvFp4LinearKernel", "MarlinExperts"),
 }
+_HOPPER = Target("sm_90", 132)
 
 
-def _replaces(part: str, incumbent: str | None, scheme: str) -> bool:
+def _replaces(part: str, incumbent: str | None, form: Format, n: int, k: int) -> bool:
     """`incumbent` is the class that vLLM would run, or None if it has none."""
     is_running = incumbent and not any(word in incumbent for word in _NOT_RUNNING)
     running = incumbent if is_running else None
-    beaten_on = ["sm_90"] * (running in _BEATEN.get(scheme, ()))
+    is_beaten = running in _BEATEN.get(form.scheme, ()) and _is_as_measured(part, form, n, k)
     return replaces(
-        ENGINE, part, running, beaten_on=beaten_on, is_slow_triton=running in _SLOW_TRITON
-    )
+        ENGINE, part, running, beaten_on=[_HOPPER.arch] * is_beaten,
+        is_slow_triton=running in _SLOW_TRITON,
+    )  # fmt: skip
+
+
+def _is_as_measured(part: str, form: Format, n: int, k: int) -> bool:
+    """On Hopper's own kernels. Zero points may cost a linear more than its lead, unlike experts."""
+    shape = {"quant": form.quant, "n": n, "k": k}
+    if part == "moe":
+        return moe_space.applies(shape, _HOPPER)
+    return not form.zeros and linear_space.applies(shape, _HOPPER)
 
 
 def serve_linears(module: Any) -> None:
@@ -81,8 +94,8 @@ def _ours(part: str, layer: Any, theirs: Any, read: Callable[[], Format | None])
     try:
         if (stored := read()) is None:
             return None
-        method = _method(part, layer, stored)
-        if _replaces(part, incumbent := _incumbent(part, layer, theirs), stored.scheme):
+        method, incumbent = _method(part, layer, stored), _incumbent(part, layer, theirs)
+        if _replaces(part, incumbent, method.format, method.n, method.k):
             return method
         set_problem(layer, f"they use {incumbent}")
     except Exception as error:
@@ -102,7 +115,8 @@ def _method(part: str, layer: Any, stored: Format) -> Any:
         raise BadInput(f"4-bit weights go with bf16 or fp16 activations, not with {dtype}")
     if part == "moe":
         return packed.moe_method(stored, layer.moe_config)
-    return packed.TunerPackedLinearMethod(stored, _sizes(layer)[0])
+    k, widths, *_ = _sizes(layer)
+    return packed.TunerPackedLinearMethod(stored, sum(widths), k)
 
 
 def _dtype(layer: Any) -> torch.dtype:
