@@ -28,6 +28,14 @@ def test_tune_compiles_a_winner_for_the_user_while_later_shapes_are_tuned(gpu_si
     assert binary.stat().st_mtime < last
 
 
+def test_a_plugin_whose_likely_calls_raises_is_tuned_and_compiled_all_the_same(gpu_site, tmp_path):
+    (tmp_path / "triton").mkdir()
+    said = gpu_site.run("tune fragile n=301").stderr
+    assert "compiled for no likely call: LookupError: no forecast" in said
+    (winner,), (binary,) = gpu_site.json("list"), (tmp_path / "triton").iterdir()
+    assert binary.name == f"step-{winner['config']['step']}"
+
+
 def test_reports_that_an_earlier_daemon_left_pending_are_served(gpu_site, tmp_path):
     gpu_site.miss("fragile", n=8)
     (spooled,) = (gpu_site.home / "spool").iterdir()

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -145,7 +146,11 @@ class OwnCache:
     def _requests(self, key: Key, config: Config) -> Iterator[Callable[[], Future[Compiled]]]:
         tunable = registry.of(key)
         submit = partial(self._compilers.submit, key, config, cache=str(own_cache()))
-        calls = [None, *tunable.likely_calls(key.bucket, Target.parse(key.target))]
+        calls: list[Any] = [None]
+        try:
+            calls += tunable.likely_calls(key.bucket, Target.parse(key.target))
+        except Exception as error:  # a plugin's, which must not end the tuning of other shapes
+            log.warning("%s is compiled for no likely call: %s", key, summary(error))
         yield from (partial(submit, call=call, kind=kind) for kind, call in enumerate(calls))
         yield from (partial(submit, shape=variant) for variant in tunable.variants(key.bucket))
 

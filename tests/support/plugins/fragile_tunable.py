@@ -19,6 +19,7 @@ from tuner.core.tunable import Binary
 
 LIBRARY = Config(backend="blas")
 SPILLING = 300  # the n at which step 1 spills
+UNFORESEEN = 301  # the n at which `likely_calls` raises
 
 
 def _provoke(fault):
@@ -71,6 +72,11 @@ class Fragile(Tunable):
         _meet_fault(config, "compile")
         (Path(os.environ["TRITON_CACHE_DIR"]) / f"step-{config['step']}").mkdir(exist_ok=True)
         return [Binary("step", 0, False, 300 * config["step"] * (shape["n"] == SPILLING))]
+
+    def likely_calls(self, shape, target):
+        if shape["n"] == UNFORESEEN:
+            raise LookupError("no forecast")
+        return ()
 
     def inputs(self, shape, device):
         import torch
