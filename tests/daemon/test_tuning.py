@@ -61,6 +61,12 @@ def test_a_config_that_fails_only_in_a_race(site):
 def test_a_search_that_breaks_down_keeps_what_it_has_timed(site):
     assert "the search ends early" in site.run("tune toy m=8 n=1 trouble=search").stderr
     assert site.sql("SELECT config FROM winners") == [('{"step":0}',)]
+    site.run("tune toy m=8 n=1")
+    (broken,) = site.json("daemon status")["broken_searches"]
+    assert broken["job"] == "toy m=8 n=1 trouble=search" and "no such field" in broken["reason"]
+    assert f"{broken['job']}: the search broke down: KeyError" in site.run("daemon status").stdout
+    site.run("tune toy m=8 n=1 trouble=search")
+    assert site.sql("SELECT round FROM jobs WHERE shape LIKE '%search%'") == [(2,)]
 
 
 def test_a_kernel_with_a_reference_takes_nothing_on_trust(site, tmp_path):

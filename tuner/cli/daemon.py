@@ -90,6 +90,10 @@ def status(as_json: bool) -> None:
             say(heading)
         for job in facts[name]:
             say(f"  {job['job']} ({job['state']}): {job['reason']}")
+    if facts["broken_searches"]:
+        say("tuned only in part, until `tuner tune` searches them again:")
+    for job in facts["broken_searches"]:
+        say(f"  {job['job']}: {job['reason']}")
     _print_wrong(facts["wrong"])
     for server in facts["servers"]:
         _print_server(server)

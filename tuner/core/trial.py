@@ -7,6 +7,7 @@ from tuner.core.key import Key
 from tuner.core.space import Config, Overrides
 
 HURRIED = "hurried: "  # starts the reason of a winner whose search a server's time limit cut short
+BROKEN = "the search broke down: "  # likewise, of one whose search raised. The error follows
 
 
 class Outcome(StrEnum):
@@ -58,6 +59,11 @@ class Winner:
     @property
     def is_hurried(self) -> bool:
         return self.reason.startswith(HURRIED)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a new search may find a better one."""
+        return self.reason.startswith((HURRIED, BROKEN))
 
     @property
     def configs(self) -> list[Config]:

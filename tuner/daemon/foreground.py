@@ -69,9 +69,9 @@ class Estimate:
 
 
 def unfinished(store: Store, keys: Sequence[Key]) -> list[Key]:
-    """Those with no winner or with a hurried one, and those being tuned anew when a run ended."""
+    """Those with no winner or with a partial one, and those being tuned anew when a run ended."""
     winners, jobs = store.results.winners_of(keys), store.queue.find(keys)
-    tuned = {key for key, winner in winners.items() if not winner.is_hurried}
+    tuned = {key for key, winner in winners.items() if not winner.is_partial}
     return [key for key in keys if key not in tuned or (key in jobs and jobs[key].state.is_open)]
 
 

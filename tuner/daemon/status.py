@@ -68,6 +68,10 @@ def queue_status(home: Home, store: Store | None) -> dict[str, Any]:
         "queue": {state.value: count for state, count in counts.items()},
         "failures": _rows(store.queue.troubled(_LISTED) if store else []),
         "unservable": _rows(store.queue.in_state(State.UNSERVABLE, limit=_LISTED) if store else []),
+        "broken_searches": [
+            {"job": str(winner.key), "target": winner.key.target, "reason": winner.reason}
+            for winner in (store.results.broken_searches(_LISTED) if store else [])
+        ],
         "wrong": wrong_configs(store) if store else [],
         "servers": [_restart_gain(server, store) for server in servers_in(home)],
     }

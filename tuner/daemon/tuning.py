@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import islice
 from time import monotonic
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, summary
 from tuner.core.space import TRITON, Config
 from tuner.core.target import CPU, Target
-from tuner.core.trial import HURRIED, Phase, Winner
+from tuner.core.trial import BROKEN, HURRIED, Phase, Winner
 from tuner.daemon.compilers import Compiled
 from tuner.daemon.final import Final
 from tuner.daemon.jobstore import History
@@ -34,6 +34,7 @@ class Tuning:
         self._trials, self._settings, self._pace = trials, settings, pace
         self._tunable, self._target, self._shape = trials.tunable, trials.target, trials.shape
         self._default = Config(self._tunable.default(self._shape, self._target))
+        self._breakdown: str | None = None
 
     def run(self, history: History, compiles_at_once: Callable[[], int]) -> Winner:
         """Raises TunerError if no config is right, and Postponed if the job must wait."""
@@ -66,6 +67,8 @@ class Tuning:
             final = Final(trials, self._default, history.sizes, overrides)
             final.invite_specialists(may_compile=not is_hurried)
             winner = self._decide(final, incumbent)
+        if self._breakdown:
+            return replace(winner, reason=f"{BROKEN}{self._breakdown}; {winner.reason}")
         return replace(winner, reason=HURRIED + winner.reason) if is_hurried else winner
 
     def _decide(self, final: Final, incumbent: Config) -> Winner:
@@ -134,9 +137,10 @@ class Tuning:
     def _ask(self, explorer: Explorer) -> Config | None:
         """A search that breaks down, in a plugin's `keep` say, still has its trials."""
         try:
-            return explorer.ask()
-        except Exception:
+            return None if self._breakdown else explorer.ask()
+        except Exception as error:
             if not self._trials.times:
                 raise
             log.warning("%s: the search ends early", self._trials.key, exc_info=True)
+            self._breakdown = summary(error)
             return None

@@ -18,7 +18,7 @@ from tuner.core.key import Key, digest
 from tuner.core.snapshot import Place, key_id
 from tuner.core.space import Config, Overrides, config_at, read_overrides
 from tuner.core.target import Target
-from tuner.core.trial import Outcome, Phase, Trial, Winner
+from tuner.core.trial import BROKEN, Outcome, Phase, Trial, Winner
 from tuner.core.tunable import Tunable
 from tuner.db.engine import Database
 from tuner.db.lineage import renamed
@@ -150,6 +150,13 @@ class Results:
         with self._database.read() as connection:
             rows = connection.execute(query.where(*_having({"target": target})))
             return [Summary._make((Key._make(row[:5]), *row[5:])) for row in rows.all()]
+
+    def broken_searches(self, limit: int) -> list[Winner]:
+        """The latest winners whose search raised."""
+        query = select(*_WINNER_COLUMNS).where(winners.c.reason.like(f"{BROKEN}%"))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(winners.c.revision.desc()).limit(limit))
+            return [_parsed_winner(row) for row in rows]
 
     def shapes(self, **key_parts: str | None) -> set[str]:
         with self._database.read() as connection:
