@@ -15,7 +15,7 @@ tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 _SHARED = vars(gl.shared_memory_descriptor)
 reinterpret = _SHARED.get("reinterpret") or _SHARED["_reinterpret"]
 
-_FIRST_BARRIER = gl.constexpr(8)  # of the 16 named ones. Triton takes its own from 0 on
+_BARRIERS, _FIRST_BARRIER = gl.constexpr(16), gl.constexpr(8)  # Triton takes its own from 0 on
 
 
 @gluon.constexpr_function
@@ -60,6 +60,7 @@ def meet_at(INSTRUCTION: gl.constexpr, stage, C: gl.constexpr):
     """Consumers free a stage by "bar.arrive" at a named barrier, and the producer takes it by
     "bar.sync". Around an mbarrier, Triton would twice make all consumers wait for each other.
     """
+    gl.static_assert(_FIRST_BARRIER + C.NUM_STAGES <= _BARRIERS, "each stage needs a named barrier")
     THREADS: gl.constexpr = 32 * (C.CONSUMER_WARPS + C.PRODUCER_WARPS)
     gl.inline_asm_elementwise(
         f"{INSTRUCTION} $1, {THREADS};", "=r,r", [_FIRST_BARRIER + stage], gl.int32, False, 1
