@@ -349,14 +349,21 @@ def test_only_4_bit_kernels_that_were_measured_to_be_slower_are_replaced_unasked
 
 
 @pytest.mark.slow
-def test_a_compiled_graph_is_reused_only_where_the_same_code_serves_each_layer(server):
+def test_a_compiled_graph_is_reused_only_where_the_same_code_serves_each_layer(server, tmp_path):
+    named = {"architectures": ["MixtralForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(MIXTRAL | named))
     code = """
+        import os
         from types import SimpleNamespace
         from unittest.mock import patch
         import torch
         from vllm.compilation.caching import aot_compile_hash_factors
-        from vllm.config import VllmConfig
+        from vllm.config import ModelConfig, VllmConfig
+        from scenarios import register
         from tuner.integrations.vllm import checkpoints, layers, packed
+
+        register("MixtralForCausalLM")
+        model = ModelConfig(os.environ["MODEL"], skip_tokenizer_init=True, enforce_eager=True)
 
         def ours():
             layer = torch.nn.Module()
@@ -370,8 +377,11 @@ def test_a_compiled_graph_is_reused_only_where_the_same_code_serves_each_layer(s
             return layers.Found("linear", SimpleNamespace(quant_method=0), "Marlin's", None, 1)
 
         def key(*makers):
-            layers.fix_graph([make() for make in makers], config := VllmConfig())
-            return str(aot_compile_hash_factors(config))
+            layers.separate_compile_cache(config := VllmConfig(model_config=model))
+            of_decoder = config.with_hf_config(model.hf_config)  # as a multimodal model makes it
+            layers.fix_graph([make() for make in makers], config)
+            assert of_decoder.additional_config == config.additional_config
+            return str(aot_compile_hash_factors(of_decoder))
 
         with (
             patch("vllm.model_executor.parameter.get_tensor_model_parallel_rank", lambda: 0),
@@ -383,7 +393,7 @@ def test_a_compiled_graph_is_reused_only_where_the_same_code_serves_each_layer(s
                 keys.append(key(ours, ours))
         print("FOUND", len(set(keys)), again == keys[0])
     """
-    assert "FOUND 5 True" in server.python(code, TUNER_VLLM="kernels").stdout
+    assert "FOUND 5 True" in server.python(code, TUNER_VLLM="kernels", MODEL=str(tmp_path)).stdout
 
 
 def test_which_parts_are_asked_for():

@@ -12,7 +12,8 @@ def separate_compile_cache(config: Any, **deciding: Any) -> None:
     if not (replaced := sorted(ENGINE.parts - {CONFIGS})):
         return
     if isinstance(config.additional_config, dict):
-        forced = sorted(ENGINE.forced)
-        config.additional_config["tuner"] = {"parts": replaced, "forced": forced, **deciding}
+        # In place: a draft, or a multimodal model's decoder, hashes a shallow copy made at load.
+        ours = config.additional_config.setdefault("tuner", {})
+        ours.update(parts=replaced, forced=sorted(ENGINE.forced), **deciding)
     else:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"

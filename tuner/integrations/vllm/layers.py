@@ -64,14 +64,8 @@ def served(layers: list[Found]) -> list[Layer]:
 
 def fix_graph(layers: list[Found], config: Any) -> None:
     """Once the races are settled, and before torch.compile traces the model."""
-    routes = set()
-    for each in layers:
-        if each.kind == "linear" and isinstance(each.served, Served):
-            if name := fp8.route(each.module):
-                routes.add(name)
-            elif each.served.contest:
-                routes.add(linear.route(each.module))
-    separate_compile_cache(config, linear=sorted(routes), layers=digest(*map(_as_traced, layers)))
+    traced = [(_fix_route(each), *_as_traced(each)) for each in layers]
+    separate_compile_cache(config, layers=digest(*traced))
 
 
 def own_keys(layers: list[Found], target: Target, *, contested: bool = False) -> list[Key]:
@@ -116,6 +110,12 @@ def experts_of(layer: Any) -> Any:
 def class_names(value: Any) -> set[str]:
     """Classes are known by name, so that none is imported."""
     return {each.__name__ for each in type(value).__mro__}
+
+
+def _fix_route(layer: Found) -> str | None:
+    if layer.kind != "linear" or not isinstance(layer.served, Served):
+        return None
+    return fp8.route(layer.module) or (linear.route(layer.module) if layer.served.contest else None)
 
 
 def _as_traced(layer: Found) -> tuple[Any, ...]:
