@@ -4,12 +4,16 @@ import json
 import signal
 import sqlite3
 from contextlib import suppress
+from unittest.mock import Mock, patch
 
 import pytest
 from fleet.ray_cluster import Cluster, needs_ray
 from support import kfd
 from support.installation import PLUGINS, ROOT, finish, is_alive, until
 from support.postgres import free_port
+
+from tuner.core.errors import TunerError
+from tuner.core.key import Key
 
 pytestmark = [needs_ray, pytest.mark.slow]
 
@@ -58,7 +62,7 @@ def tune(cluster, site, *arguments):
 
 
 def trials(site):
-    with suppress(sqlite3.OperationalError):  # the driver has yet to make the table
+    with suppress(sqlite3.OperationalError):  # the driver has yet to make the database
         return site.sql("SELECT number, id, config FROM trials")
     return []
 
@@ -116,6 +120,26 @@ def test_each_target_is_tuned_on_one_card_whose_next_actor_goes_on(mixed, server
     assert site.json("lookup toy m=4 n=1 --target gfx1100:70")["source"] == "tuned"
 
 
+def test_a_target_is_not_given_up_while_an_actor_starts_on_a_card_yet_unknown():
+    """Two lost actors may come back on each other's cards. Ray cannot be made to do that."""
+    from tuner.fleet.actor import ActorInfo
+    from tuner.fleet.driver import Driver
+
+    instinct, radeon = (Key(each, "toy", "{}", "", "") for each in ("gfx942:304", "gfx1100:70"))
+    driver = Driver(Mock(), None, 2, print)
+    for slot in driver._slots:
+        slot.info = ActorInfo("card", [instinct], {})
+
+    def come_up(*_, **__):
+        driver._require_actors_for([radeon])
+        return ActorInfo("card", [instinct], {})
+
+    with patch("tuner.fleet.driver.ray", get=come_up):
+        driver._slots[0].start_actor()
+    with pytest.raises(TunerError, match="no actor is left for gfx1100:70"):
+        driver._require_actors_for([radeon])
+
+
 def test_an_interrupted_run_gives_everything_back(mixed, tmp_path):
     site = mixed.driver(tmp_path / "home")
     site.configure()
@@ -142,6 +166,7 @@ def test_an_actor_that_ray_ends_gracefully_does_not_wait_for_its_jobs(mixed, tmp
         (actor,), (timer,) = mixed.actors(), mixed.timers()
         (driver if signalled == "driver" else actor).terminate()
         until(lambda: not is_alive(actor) and not is_alive(timer))
+        until(lambda: signalled == "driver" or mixed.timers())  # its successor is there to be seen
     finally:
         driver.kill()
         driver.communicate()

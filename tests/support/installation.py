@@ -92,7 +92,9 @@ class Installation:
         return self.python(code).stdout.strip()
 
     def sql(self, query, *parameters):
-        with closing(sqlite3.connect(self.home / "tuner.db", timeout=30)) as database, database:
+        """It makes no database: an empty one would race with that of a process that is starting."""
+        uri = f"{(self.home / 'tuner.db').as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, timeout=30, uri=True)) as database, database:
             return database.execute(query, parameters).fetchall()
 
     def report(self):

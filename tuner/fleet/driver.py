@@ -33,12 +33,13 @@ class _GpuSlot:
     def __init__(self, spec: ActorSpec, over: threading.Event, tell: Callable[[str], None]) -> None:
         self._spec, self._over, self._tell = spec, over, tell
         self._actor: Any = None
-        self.info: ActorInfo | None = None
+        self.info: ActorInfo | None = None  # None while an actor starts, on whichever card is free
         self.running: dict[str, float] = {}  # each job, with the part of it that is done
         self.problem: str | None = None  # why it has been given up
 
     def start_actor(self) -> None:
         """A timing worker takes one core, but Ray's count of them must not keep a GPU idle."""
+        self.info = None
         try:
             self._actor = ray.remote(num_gpus=1, num_cpus=0)(TunerActor).remote()
             info = self._await(self._actor.start.remote(self._spec), _START_SECONDS)
@@ -149,7 +150,9 @@ class Driver:
         """Other targets' shapes are finished first."""
         left = set(waiting)
         for slot in self._slots:
-            if (its := slot.info) and left.intersection(its.keys).difference(its.problems):
+            if (its := slot.info) is None and slot.problem is None:
+                return  # its next actor may be on any card
+            if its and left.intersection(its.keys).difference(its.problems):
                 return
         targets = ", ".join(sorted({key.target for key in left}))
         raise TunerError(f"no actor is left for {targets}, so {len(left)} shapes stay in the queue")
