@@ -1,6 +1,7 @@
 """What one config does, at any stage of a job, is recorded once and costs the job nothing."""
 
 import pytest
+from support.installation import PLUGINS
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +68,16 @@ def test_a_search_that_breaks_down_keeps_what_it_has_timed(site):
     assert f"{broken['job']}: the search broke down: KeyError" in site.run("daemon status").stdout
     site.run("tune toy m=8 n=1 trouble=search")
     assert site.sql("SELECT round FROM jobs WHERE shape LIKE '%search%'") == [(2,)]
+
+
+def test_a_broken_search_is_no_longer_listed_once_its_kernel_is_mended(site, tmp_path):
+    site.run("tune toy m=8 n=1 trouble=search")
+    mended = (PLUGINS / "toy_tunable.py").read_text().replace('config["no such field"]', "True")
+    (tmp_path / "toy_tunable.py").write_text(mended)
+    site.environment["PYTHONPATH"] = f"{tmp_path}:{site.environment['PYTHONPATH']}"
+    assert len(site.json("daemon status")["broken_searches"]) == 1
+    site.run("tune toy m=8 n=1 trouble=search")
+    assert site.json("daemon status")["broken_searches"] == []
 
 
 def test_a_kernel_with_a_reference_takes_nothing_on_trust(site, tmp_path):

@@ -16,6 +16,7 @@ from tuner.daemon.intake import spool_problem, unread
 from tuner.daemon.precompile import pending_count
 from tuner.db import Store
 from tuner.db.queue import ClaimFilter, Job, State
+from tuner.exchange.keys import Standing, Versions
 
 _GIVEN_UP = (State.FAILED, State.UNSERVABLE)
 _LISTED = 10
@@ -68,10 +69,7 @@ def queue_status(home: Home, store: Store | None) -> dict[str, Any]:
         "queue": {state.value: count for state, count in counts.items()},
         "failures": _rows(store.queue.troubled(_LISTED) if store else []),
         "unservable": _rows(store.queue.in_state(State.UNSERVABLE, limit=_LISTED) if store else []),
-        "broken_searches": [
-            {"job": str(winner.key), "target": winner.key.target, "reason": winner.reason}
-            for winner in (store.results.broken_searches(_LISTED) if store else [])
-        ],
+        "broken_searches": _broken_searches(store) if store else [],
         "wrong": wrong_configs(store) if store else [],
         "servers": [_restart_gain(server, store) for server in servers_in(home)],
     }
@@ -96,6 +94,16 @@ def judged_by(key: Key) -> str | None:
         return "reference" if registry.of(key).has_reference else "majority"
     except TunerError:
         return None
+
+
+def _broken_searches(store: Store) -> list[dict[str, Any]]:
+    """Mending a kernel changes its keys, so the winners from before stay, superseded."""
+    versions = Versions(store.results)
+    return [
+        {"job": str(winner.key), "target": winner.key.target, "reason": winner.reason}
+        for winner in store.results.broken_searches()
+        if versions.standing(winner.key) is not Standing.SUPERSEDED
+    ][:_LISTED]
 
 
 def _rows(jobs: list[Job]) -> list[dict[str, Any]]:

@@ -151,11 +151,11 @@ class Results:
             rows = connection.execute(query.where(*_having({"target": target})))
             return [Summary._make((Key._make(row[:5]), *row[5:])) for row in rows.all()]
 
-    def broken_searches(self, limit: int) -> list[Winner]:
-        """The latest winners whose search raised."""
+    def broken_searches(self) -> list[Winner]:
+        """The winners whose search raised, latest first."""
         query = select(*_WINNER_COLUMNS).where(winners.c.reason.like(f"{BROKEN}%"))
         with self._database.read() as connection:
-            rows = connection.execute(query.order_by(winners.c.revision.desc()).limit(limit))
+            rows = connection.execute(query.order_by(winners.c.revision.desc()))
             return [_parsed_winner(row) for row in rows]
 
     def shapes(self, **key_parts: str | None) -> set[str]:
