@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def test_tune_compiles_a_winner_for_the_user_while_later_shapes_are_tuned(gpu_site, tmp_path):
     gpu_site.configure(wait_for_idle=False, compile_workers=2)  # so one job runs at a time
     (tmp_path / "triton").mkdir()
-    for n in range(1, 5):
+    for n in (302, 303, 304):  # the last is not tuned until a binary is there
         gpu_site.miss("fragile", n=n)
     gpu_site.run("tune --queued")
     (binary,) = (tmp_path / "triton").iterdir()

@@ -20,6 +20,7 @@ from tuner.core.tunable import Binary
 LIBRARY = Config(backend="blas")
 SPILLING = 300  # the n at which step 1 spills
 UNFORESEEN = 301  # the n at which `likely_calls` raises
+_unseen = {302, 303, 304}  # the last n of these waits for a binary in `triton`, beside FAULT_FILE
 
 
 def _provoke(fault):
@@ -81,6 +82,9 @@ class Fragile(Tunable):
     def inputs(self, shape, device):
         import torch
 
+        _unseen.discard(shape["n"])
+        while not (_unseen or any(Path(os.environ["FAULT_FILE"]).with_name("triton").iterdir())):
+            time.sleep(0.02)
         return torch.randn(shape["n"], device=device)
 
     def reference(self, inputs):
