@@ -130,8 +130,8 @@ def make_template(home):
     home.create()
     home.paused.touch()
     home.settings.write_text("trials = 3\nwait_for_idle = false\n")
-    with daemon(home):
-        pass
+    with daemon(home):  # killed in the midst of its first snapshot, it would leave an incident
+        until((home.snapshots / "current").exists)
     for partial in home.root.rglob(".*.tmp"):  # the kill may have cut a write short
         partial.unlink()
     os.waitpid(start(fill, home)[0], 0)
