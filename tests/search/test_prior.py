@@ -174,7 +174,7 @@ def test_a_binarys_spills_slow_it_and_its_like_down():
 @pytest.mark.parametrize("target", [HOPPER, MI300], ids=str)
 @pytest.mark.parametrize(("kernel", "fields"), SHAPES[1:])
 def test_each_kernels_search_gets_beyond_its_starts(kernel, fields, target):
-    """A job whose search raises keeps its starts, and shows it only in the log."""
+    """A job whose search raises still ends with a winner, from its starts."""
     tunable, shape = shape_of(kernel, **fields)
     space, draw = tunable.space(shape, target), random.Random(0)
     seeds = [tunable.default(shape, target)]

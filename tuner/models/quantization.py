@@ -90,11 +90,11 @@ def int4_group(group: int, *lengths: int) -> int | None:
 def on_rank(scheme: Format, *lengths: int) -> Format:
     """As a rank with rows of these lengths has it."""
     if isinstance(scheme, PackedScheme) and scheme.codes == "int4" and scheme.group:
-        return _int4(scheme.group, *lengths)
+        return int4_scheme(scheme.group, *lengths)
     return scheme
 
 
-def _int4(group: int, *lengths: int) -> Format:
+def int4_scheme(group: int, *lengths: int) -> Format:
     """A group of 0 is a whole row."""
     if not group:
         return SCHEMES["int4_channel"]
@@ -180,7 +180,7 @@ def _integers(stated: Section, method: str) -> Format:
     if (bits := stated.size("bits", stated.size("w_bit", 4))) != 4:
         return Unsupported(f"int{bits} ({method})")
     group = _group(stated, "group_size", _group(stated, "q_group_size", _MAX_GROUP))
-    return _ACT_ORDER if group and stated.flag("desc_act") else _int4(group)
+    return _ACT_ORDER if group and stated.flag("desc_act") else int4_scheme(group)
 
 
 def _group(section: Section, name: str, default: int = 0) -> int:
@@ -219,7 +219,7 @@ def _compressed_tensors_rules(stated: Section) -> Iterator[Rule]:
             )
             if kind == "int4" and not group.section("input_activations"):
                 is_reordered = weights.get("actorder") in ("group", "dynamic", True)
-                scheme = _ACT_ORDER if is_reordered else _int4(_group(weights, "group_size"))
+                scheme = _ACT_ORDER if is_reordered else int4_scheme(_group(weights, "group_size"))
         yield from ((entry, scheme) for entry in _entries(group, "targets") or [_EVERY_LINEAR])
 
 

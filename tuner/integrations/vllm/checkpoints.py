@@ -10,7 +10,7 @@ from torch import Tensor
 from tuner import client
 from tuner.core.errors import BadInput
 from tuner.kernels.quant.api import PackedWeights, pack_weights
-from tuner.models.quantization import int4_group
+from tuner.models.quantization import int4_group, int4_scheme
 
 _IN_ORDER = tuple(range(8))
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -48,9 +48,7 @@ class Format:
     @property
     def quant(self) -> str:
         """As a shape names it, once it is `for_rows`."""
-        if self.scheme != "int4":
-            return self.scheme
-        return f"int4_g{self.scales.columns}" if self.scales.columns else "int4_channel"
+        return int4_scheme(self.scales.columns or 0).name if self.scheme == "int4" else self.scheme
 
     def for_rows(self, *lengths: int) -> "Format":
         """As served for rows of these lengths, which tensor parallelism may cut inside a group."""

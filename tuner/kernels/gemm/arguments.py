@@ -8,7 +8,7 @@ from tuner.core.errors import BadInput
 from tuner.kernels.quant.arguments import Scales, packing_of, read_scales, weight_shape
 from tuner.kernels.quant.base import QuantScheme
 from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED
-from tuner.kernels.runtime.plan import Call, Operand, Output
+from tuner.kernels.runtime.plan import Call, Operand, Output, Pointer
 
 
 class Tensors(NamedTuple):
@@ -89,6 +89,22 @@ def given_activation_scales(call: Call) -> Scales | None:
     if scales.scheme.block and not blocked and x.shape[1] > BLOCK:
         raise BadInput("x_scale is in blocks, so w_scale must be too")
     return scales
+
+
+def packed_arguments(call: Call) -> dict[str, Any]:
+    """Those that Hopper's two kernels for 4-bit weights share."""
+    x, bias = as_matrix(call.operands["x"]), call.operands.get("bias")
+    n, k = weight_shape(call, "w")
+    return {
+        "x": Pointer("x"),
+        "bias": Pointer("bias") if bias else None,
+        "out": Pointer("out"),
+        "m": x.shape[0],
+        "n": n,
+        "k": k,
+        "x_stride": x.strides[0],
+        "bias_stride": bias.strides[0] if bias else 0,
+    }
 
 
 def as_matrix(operand: Operand) -> Operand:

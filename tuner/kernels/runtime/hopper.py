@@ -3,7 +3,6 @@
 Each side of a pipeline keeps its own stage index, and a phase that flips whenever the index wraps.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
@@ -41,18 +40,6 @@ def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 def advance(stage, phase, C: gl.constexpr):
     wraps = stage == C.NUM_STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
-def previous(stage, C: gl.constexpr):
-    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
-    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
-
-
-@gluon.jit
-def release(empty, stage, now):
-    tl.debug_barrier()  # one thread arrives for all warps
-    mbarrier.arrive(empty.index(stage), pred=now)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from tuner.core.fields import cdiv
 from tuner.core.target import Target
-from tuner.kernels.gemm.arguments import as_matrix
+from tuner.kernels.gemm.arguments import as_matrix, packed_arguments
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.quant.arguments import packing_of
 from tuner.kernels.quant.kernel.gemv import (
@@ -49,18 +49,11 @@ def packed_gemv(
 
 def plan_gemv(call: Call, tiles: Tiles, target: Target) -> Plan:
     x, out = (as_matrix(call.operands[name]) for name in ("x", "out"))
-    packing, bias = packing_of(call, "w"), call.operands.get("bias")
+    packing = packing_of(call, "w")
     assert packing
     arguments = {
-        "x": Pointer("x"),
+        **packed_arguments(call),
         "w": Pointer("w"),
-        "bias": Pointer("bias") if bias else None,
-        "out": Pointer("out"),
-        "m": x.shape[0],
-        "n": packing.rows,
-        "k": packing.k,
-        "x_stride": x.strides[0],
-        "bias_stride": bias.strides[0] if bias else 0,
         "out_row_stride": out.strides[0],
         "out_n_stride": out.strides[1],
         "C": Constants(**gemv_constants(tiles.gemv, packing, x, target)),

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from tuner.core.target import Target
-from tuner.kernels.gemm.arguments import as_matrix
+from tuner.kernels.gemm.arguments import as_matrix, packed_arguments
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.gemm.kernel.tile import origin_of
 from tuner.kernels.quant.arguments import packing_of
@@ -165,7 +165,7 @@ def specialized_gemm(
 
 def plan_specialized(call: Call, tiles: Tiles, target: Target) -> Plan:
     x, out = (as_matrix(call.operands[name]) for name in ("x", "out"))
-    packing, bias, tile = packing_of(call, "w"), call.operands.get("bias"), tiles.specialized
+    packing, tile = packing_of(call, "w"), tiles.specialized
     assert packing
     if out.strides[1] != 1 or out.strides[0] * tile.block_m >= 2**31:
         raise Unfit("specialized tiles need dense rows of out, and a tile's within 2**31 elements")
@@ -174,16 +174,9 @@ def plan_specialized(call: Call, tiles: Tiles, target: Target) -> Plan:
     arguments = {
         **weight_arguments("w", call.operands["w"], packing, tile),
         **stream._asdict(),
-        "x": Pointer("x"),
-        "bias": Pointer("bias") if bias else None,
-        "out": Pointer("out"),
+        **packed_arguments(call),
         "partials": Pointer("partials"),
         "counters": Pointer(COUNTERS),
-        "m": x.shape[0],
-        "n": packing.rows,
-        "k": packing.k,
-        "x_stride": x.strides[0],
-        "bias_stride": bias.strides[0] if bias else 0,
         "out_stride": out.strides[0],
         "C": Constants(
             **tile_constants(tile, packing, target), EVEN_K=packing.k % tile.block_k == 0

@@ -19,7 +19,7 @@ from tuner.kernels.moe.kernel.epilogue import activate_gated
 from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M
 from tuner.kernels.moe.kernel.hopper.queue import END, UP, mark_stored, read_work
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
-from tuner.kernels.runtime.hopper import advance, previous, release, row_layout, swizzled, tma_store
+from tuner.kernels.runtime.hopper import advance, row_layout, swizzled, tma_store
 
 SUBTILE_N = gl.constexpr(64)  # columns that the epilogue stores at a time
 
@@ -40,11 +40,23 @@ def _subtiles(tile):
 
 
 @gluon.jit
+def _release(empty, stage, now):
+    tl.debug_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(empty.index(stage), pred=now)
+
+
+@gluon.jit
+def _previous(stage, C: gl.constexpr):
+    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
+    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
+
+
+@gluon.jit
 def _skip_tile(stages, stage, phase, steps, C: gl.constexpr):
     """Release the stages of a tile that has no rows for this consumer."""
     for _ in range(steps):
         mbarrier.wait(stages[2].index(stage), phase)
-        release(stages[3], stage, True)
+        _release(stages[3], stage, True)
         stage, phase = advance(stage, phase, C)
     return stage, phase
 
@@ -60,10 +72,10 @@ def _mainloop(pipeline, k, CONSUMER: gl.constexpr, C: gl.constexpr):
         x_tile, w_tile = rows.index(stage * C.CONSUMERS + CONSUMER), weights.index(stage)
         started = warpgroup_mma(x_tile, w_tile.permute((1, 0)), acc, is_async=True)
         acc = warpgroup_mma_wait(1, deps=[started])
-        release(empty, previous(stage, C), step > 0)
+        _release(empty, _previous(stage, C), step > 0)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[acc])
-    release(empty, previous(stage, C), True)
+    _release(empty, _previous(stage, C), True)
     return _subtiles(product), stage, phase
 
 
@@ -97,7 +109,7 @@ def _fp8_mainloop(pipeline, k, x_scales, w_scale, halves, CONSUMER: gl.constexpr
         product = _half_product(x_tile, w_tile.slice(0, HALF), product)
         left += product * (by_row * by_left)[:, None]
         product = _half_product(x_tile, w_tile.slice(HALF, HALF), product)
-        release(empty, stage, True)
+        _release(empty, stage, True)
         right += product * (by_row * by_right)[:, None]
         stage, phase = advance(stage, phase, C)
     return _subtiles(left) + _subtiles(right), stage, phase
