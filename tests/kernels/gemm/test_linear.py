@@ -72,6 +72,7 @@ def test_across_the_space(m):
     shape = TUNABLE.shape({"m": m, "n": 200, "k": 328, "dtype": "bf16"})
     x, w, bias = rand(m, 328), rand(200, 328), rand(200)
     starts = [c for c in TUNABLE.space(shape, target).starts if c.backend == "triton"]
+    starts = [c for c in starts if DEVICE != "cpu" or c["schedule"] != "specialized"]  # Gluon
     for config in [*starts[:4], *sample_configs(TUNABLE, shape, target, 5)]:
         assert_right(kernels.linear(x, w, bias, config=config), x, w, bias)
 

@@ -130,6 +130,8 @@ def test_a_few_tiles_beyond_a_wave_are_met_by_a_tail_and_by_stream_k(target):
     clocks = TUNABLE.search_cost_model(shape, target).estimate(list(starts)).mean(axis=1)
     best = {}
     for tiles, time in zip(starts.values(), clocks, strict=True):
+        if tiles.is_specialized:
+            continue
         kind = "tail" if tiles.tail_n else "stream" if tiles.streams else "plain"
         best[kind] = min(time, best.get(kind, time))
     assert max(best["tail"], best["stream"]) < best["plain"]
@@ -170,6 +172,8 @@ ON_A_LAYER = {
         "fp8_block",
         TILE.but(schedule="quantizing", block_n=64, block_k=128, swap=True, split_k=2),
     ),
+    "dense": ("none", LARGE.but(schedule="specialized", block_n=144, block_k=64, num_stages=8)),
+    "dense_fp8": ("fp8_block", LARGE.but(schedule="specialized", block_n=256, num_stages=8)),
 }
 
 COMPILE = """

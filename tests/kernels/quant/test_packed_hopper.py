@@ -15,7 +15,16 @@ from support.kernels import (
     relative_error,
     sample_configs,
 )
-from support.packed import DTYPES, FORMATS, GROUPS, assert_layer_right, layer, weights
+from support.packed import (
+    DTYPES,
+    FORMATS,
+    GROUPS,
+    assert_layer_right,
+    checkpoint,
+    dequantized,
+    layer,
+    weights,
+)
 
 from tuner import BadInput, Target, kernels
 from tuner.kernels.gemm.tunable import TUNABLE as LINEAR
@@ -99,6 +108,19 @@ def test_moe_at_every_height(seed):
     assert_layer_right(call, twin, config)
     few = {name: call[name][:5] for name in ("x", "topk_ids", "topk_weights")}
     assert_layer_right(call | few, twin | few, moe_gemv(draw))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_e4m3_scale_is_widened_exactly(dtype):
+    given = checkpoint("nvfp4", False, 64, 64) | {"global_scale": 1.0}
+    finite = [0 if bits % 128 == 127 else bits for bits in range(256)]
+    given["scales"] = (
+        torch.tensor(finite, device="cuda").byte().view(64, 4).view(torch.float8_e4m3fn)
+    )
+    x, config = torch.eye(64, dtype=DTYPES[dtype], device="cuda"), {"block_m": 16, **TILE}
+    w = kernels.pack_weights(**given)
+    actual = kernels.linear(x, w, config=config | {"schedule": "specialized"})
+    assert torch.equal(actual.T.double(), dequantized(**given))
 
 
 def test_rows_that_end_inside_a_slab_and_scales_of_another_dtype():

@@ -8,7 +8,7 @@ from tuner.core.errors import BadInput
 from tuner.kernels.quant.arguments import Scales, packing_of, read_scales, weight_shape
 from tuner.kernels.quant.base import QuantScheme
 from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED
-from tuner.kernels.runtime.plan import Call, Operand, Output, Pointer
+from tuner.kernels.runtime.plan import Call, Descriptor, Operand, Output, Pointer, Unfit
 
 
 class Tensors(NamedTuple):
@@ -115,3 +115,9 @@ def as_matrix(operand: Operand) -> Operand:
     steps = [step for size, step in zip(leading, operand.strides, strict=False) if size > 1]
     strides = (steps[-1] if steps else width, operand.strides[-1])
     return operand._replace(shape=(math.prod(leading), width), strides=strides)
+
+
+def descriptor_of(name: str, matrix: Operand, *block: int) -> Descriptor:
+    if not matrix.tileable:
+        raise Unfit(f"tensor descriptors need the rows of {name} dense and aligned to 16 bytes")
+    return Descriptor(Pointer(name), matrix.shape, matrix.strides, block)

@@ -7,6 +7,7 @@ from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
+from tuner.kernels.gemm.dense_tiles import DenseTile
 from tuner.kernels.quant.gemv import GemvTile, gemv_problem
 from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.specialized import SpecializedTile, specialized_problem
@@ -49,6 +50,7 @@ class Tiles(TritonConfig):
     swap: bool = False
     late_scales: bool = False
     overlap: bool = False
+    fit_n: bool = False
     schedule: str = "pointers"
     num_warps: int = 4
     num_stages: int = 2
@@ -90,6 +92,10 @@ class Tiles(TritonConfig):
         return SpecializedTile(*self.packed[:5])
 
     @property
+    def dense(self) -> DenseTile:
+        return DenseTile(self.block_m, self.block_n, self.block_k, self.num_stages, self.fit_n)
+
+    @property
     def gemv(self) -> GemvTile:
         return GemvTile(self.block_n, self.block_k, self.num_warps)
 
@@ -117,6 +123,13 @@ class Tiles(TritonConfig):
 
     def check(self, shape: Shape, target: Target) -> None:
         scheme = scheme_of(shape)
+        if self.is_specialized and not scheme.is_packed:
+            if self.swap or self.split_k != 1:
+                raise BadInput("for these weights, the specialized schedule has no swap or split_k")
+            self.dense.check(shape, target)
+            return
+        if self.fit_n:
+            raise BadInput("fit_n is for the specialized schedule, on weights that are not packed")
         self.require("block_m", least=16, most=256, power_of_two=True)
         if self.block_n not in (widths := BLOCK_SCALED_WIDTHS if scheme.block else WIDTHS):
             listed = ", ".join(map(str, widths))

@@ -8,6 +8,7 @@ from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.gemm.dense_tiles import ROW_BYTES, DenseTile
 from tuner.kernels.quant.cost import gemv_loop, specialized_loop
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
@@ -32,6 +33,9 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
     rows, dram_bytes = m / cdiv(m, block_m), (m * size + n * w_size) * k + m * n * out_size
     if tiles.schedule == "gemv":
         return [gemv_loop("packed_gemv", tiles.gemv, shape, target, n, k)]
+    if tiles.is_specialized and not scheme.is_packed:
+        tile_loop = _dense_loop(tiles.dense.fitted(m, n, target), shape, target, config, dram_bytes)
+        return [tile_loop, *[_quantize("quantize_blocks", m * k)] * scheme.is_quantized]
     if tiles.is_specialized:
         # The search also surveys tiles that do not fit.
         slots = max(tiles.specialized.resident_for(shape, target), 1) * target.units
@@ -63,6 +67,21 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
     elif scheme.quantizes_activations:
         return [loop, _quantize("quantize_blocks" if scheme.block else "quantize_rows", m * k)]
     return [loop]
+
+
+def _dense_loop(
+    tile: DenseTile, shape: Shape, target: Target, config: Mapping[str, Any], dram_bytes: float
+) -> Loop:
+    """Its consumers have registers to spare, and its stages are as many as fit."""
+    size, steps = weight_bytes(shape), cdiv(shape["k"], tile.block_k)
+    stages = (target.chip.shared_bytes - 256 * tile.block_m) // (sum(tile[:2]) * ROW_BYTES)
+    loop = gemm_loop(
+        "dense_gemm", target, config, tile[:3], size, tile.num_warps, min(stages, tile.num_stages),
+        (True, True), size == 1, tile.block_m, size, 0, dram_bytes=dram_bytes, programs_per_unit=1,
+        programs=tile.tile_count(max(shape["m"], 1), shape["n"]), steps=steps, max_steps=steps,
+        round_trips=0, edge_bytes=2 * tile.block_m * tile.block_n,
+    )  # fmt: skip
+    return loop._replace(registers=0, is_async=True)
 
 
 def _grid(

@@ -8,8 +8,9 @@ from typing import Any
 from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
-from tuner.kernels.gemm import hopper_space
+from tuner.kernels.gemm import dense_tiles, hopper_space
 from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, WIDTHS, Tiles
+from tuner.kernels.gemm.dense_tiles import DenseTile, dense_default, dense_problem, dense_starts
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
@@ -29,6 +30,10 @@ def default(shape: Shape, target: Target) -> Config:
     rows = _rows(shape)
     aligned = all(size and size % 16 == 0 for size in (shape["n"], shape["k"]))
     is_tiled = aligned and rows > _SKINNY_ROWS and not scheme_of(shape).is_packed
+    if scheme_of(shape).block and not dense_problem(shape, target):
+        if rows > _SKINNY_ROWS:
+            return _dense_config(dense_default(shape, target))
+        return _portable_default(shape, target).but(schedule="descriptors", num_stages=6)
     if target.chip.matrix != "wgmma" or not is_tiled:
         return _portable_default(shape, target)
     fills_the_chip = 2 * cdiv(shape["m"], 128) * cdiv(shape["n"], 128) > target.units
@@ -113,6 +118,8 @@ def space(shape: Shape, target: Target) -> Space:
             if _spills_early(target):  # its operands stay in registers, and deep tiles spill
                 is_skinny = rows <= _SKINNY_ROWS
                 tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
+        if _has_dense_tiles(shape, target):
+            yield from map(_dense_config, dense_starts(shape, target))
         kept = list(filter(keep, tiles))
         yield from kept
         yield from islice(filter(keep, _tail_starts(shape, target)), 2)
@@ -142,7 +149,22 @@ def _schedules(shape: Shape, target: Target) -> tuple[str, ...]:
     return tuple(filter(offered.get, offered))
 
 
+def _has_dense_tiles(shape: Shape, target: Target) -> bool:
+    """Fewer rows leave most of a wgmma's 64 to TMA, which is slow to fill them in."""
+    return _rows(shape) > _SKINNY_ROWS and not dense_problem(shape, target)
+
+
+@lru_cache(1024)
+def _dense_config(tile: DenseTile) -> Config:
+    fields = {"num_warps": tile.num_warps, "split_k": 1, "swap": False, **tile._asdict()}
+    return Config({"backend": TRITON, "schedule": "specialized", **fields})
+
+
 def _promising(tiles: Tiles, shape: Shape, target: Target) -> bool:
+    if tiles.is_specialized:
+        is_plain = tiles.num_warps == tiles.dense.num_warps  # it ignores the field
+        has_tiles = is_plain and _has_dense_tiles(shape, target)
+        return has_tiles and dense_tiles.is_promising(tiles.dense, shape, target)
     count = tiles.count(shape["m"], shape["n"])
     steps = cdiv(shape["k"], tiles.block_k)
     threads = tiles.num_warps * target.chip.wave

@@ -52,3 +52,28 @@ def meet_at(INSTRUCTION: gl.constexpr, stage, C: gl.constexpr):
     gl.inline_asm_elementwise(
         f"{INSTRUCTION} $1, {THREADS};", "=r,r", [_FIRST_BARRIER + stage], gl.int32, False, 1
     )
+
+
+@gluon.jit
+def previous_stage(stage, C: gl.constexpr):
+    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
+    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
+
+
+@gluon.jit
+def free_all_stages(C: gl.constexpr):
+    """The consumers begin with this. Returns their stage and phase."""
+    for stage in gl.static_range(C.NUM_STAGES):
+        meet_at("bar.arrive", gl.to_tensor(stage), C)
+    return 0, 0
+
+
+@gluon.jit
+def side_by_side(tiles):
+    """Tiles of equal shape as one. No value changes its thread."""
+    if len(tiles) == 1:
+        return tiles[0]
+    else:
+        half: gl.constexpr = len(tiles) // 2
+        left, right = side_by_side(tiles[:half]), side_by_side(tiles[half:])
+        return gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])

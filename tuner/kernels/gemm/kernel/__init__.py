@@ -6,7 +6,12 @@ from tuner.core.dtypes import nbytes
 from tuner.core.fields import next_power_of_two
 from tuner.core.space import Config
 from tuner.core.target import Target
-from tuner.kernels.gemm.arguments import as_matrix, given_activation_scales, weight_scales
+from tuner.kernels.gemm.arguments import (
+    as_matrix,
+    descriptor_of,
+    given_activation_scales,
+    weight_scales,
+)
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.gemm.kernel.schedules import persistent_gemm, tiled_gemm
 from tuner.kernels.gemm.kernel.tile import Constants
@@ -29,17 +34,18 @@ from tuner.kernels.runtime.plan import (
 
 _MAX_PARTIALS = 2**26  # of float32, so 256 MiB
 _FEW_SUMS = 2048  # of each partial sum: so few fit any program's registers
+_FEW_ROWS = 32
 _UNSCALED = Scales(UNQUANTIZED)
 
 
 def plan(call: Call, config: Config, target: Target) -> Plan:
     tiles = Tiles.read(config)
-    schedule = _persistent if tiles.persistent else _tiled
+    schedule = {"persistent": _persistent, "specialized": _specialized}.get(tiles.schedule, _tiled)
     if not call.operands["out"].span:
         return Plan([])
-    if tiles.is_specialized:
+    if tiles.is_specialized and packing_of(call, "w"):
         # Gluon is experimental, so the other schedules must not depend on importing it.
-        from tuner.kernels.gemm.kernel.hopper import plan_specialized
+        from tuner.kernels.gemm.kernel.hopper.packed import plan_specialized
 
         return plan_specialized(call, tiles, target)
     if tiles.schedule == "gemv":
@@ -56,8 +62,10 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
 
     fixed = Pointer("x_scale") if "x_scale" in call.operands else None
     x = as_matrix(call.operands["x"])
+    # With few rows a step is short, and waits for its scales unless an earlier one has cached them.
+    by_block = tiles.block_m > _FEW_ROWS
     first = quantize(
-        Pointer("x"), x, "x8", of_w.scheme, target, fixed_scale=fixed, block_major=True
+        Pointer("x"), x, "x8", of_w.scheme, target, fixed_scale=fixed, block_major=by_block
     )
     scratch = {"x8": first.values, "x8_scale": first.scales}
     of_x = Scales(of_w.scheme, (), *first.scales.strides)
@@ -134,12 +142,23 @@ def _persistent(
     arguments = {
         **_common_arguments(call, x_name, of_x, of_w, tiles, target),
         "C": _constants(call, of_w, tiles, target),
-        "out": _descriptor("out", out, tiles.block_m, tiles.head_n // 2),
-        "out_tail": _descriptor("out", out, tiles.block_m, tiles.tail_n) if tiles.tail_n else None,
+        "out": descriptor_of("out", out, tiles.block_m, tiles.head_n // 2),
+        "out_tail": descriptor_of("out", out, tiles.block_m, tiles.tail_n)
+        if tiles.tail_n
+        else None,
     }
     grid = (min(tiles.count(*out.shape), target.units),)
     options = tiles.options(target, tiles.num_warps, tiles.num_stages)
     return Plan([Launch(persistent_gemm, grid, arguments, options)])
+
+
+def _specialized(
+    call: Call, x_name: str, of_x: Scales, of_w: Scales, tiles: Tiles, target: Target
+) -> Plan:
+    from tuner.kernels.gemm.kernel.hopper.dense import plan_dense
+
+    common = _common_arguments(call, x_name, of_x, of_w, tiles, target)
+    return plan_dense(call, x_name, common, tiles.dense, target)
 
 
 def _common_arguments(
@@ -149,7 +168,7 @@ def _common_arguments(
 
     def source(name: str, matrix: Operand, rows: int) -> Pointer | Descriptor:
         if tiles.uses_tma:
-            return _descriptor(name, matrix, rows, tiles.block_k)
+            return descriptor_of(name, matrix, rows, tiles.block_k)
         return Pointer(name, as_bytes=name == "w" and of_w.scheme.on(target).is_widened)
 
     return {
@@ -187,9 +206,3 @@ def _constants(call: Call, of_w: Scales, tiles: Tiles, target: Target, **others:
         BLOCK_SCALED=of_w.scheme.block is not None,
         **others,
     )
-
-
-def _descriptor(name: str, matrix: Operand, *block: int) -> Descriptor:
-    if not matrix.tileable:
-        raise Unfit(f"tensor descriptors need the rows of {name} dense and aligned to 16 bytes")
-    return Descriptor(Pointer(name), matrix.shape, matrix.strides, block)

@@ -157,11 +157,25 @@ def scale_values(bits, dtype: tl.constexpr, POWER: tl.constexpr, C: tl.constexpr
 
 
 @triton.jit
-def boosted_powers(words, C: tl.constexpr):
-    """A word's four e8m0 scales as `widen` would convert them to bf16, but two at a time."""
-    BOOSTS: tl.constexpr = _BOOST * 0x00800080
-    first, third = halves((words & 0x00FF00FF) * 128 + BOOSTS, tl.bfloat16, C)
-    second, fourth = halves((words >> 1 & 0x7F807F80) + BOOSTS, tl.bfloat16, C)
+def _boosted_bytes(words, C: tl.constexpr):
+    """The second and the fourth byte of each word, as a pair of bf16. For NVIDIA."""
+    if C.PACKED.SCALES == "u8":
+        return (words >> 1 & 0x7F807F80) + _BOOST * 0x00800080
+    else:  # in a bf16's places, e4m3's bits are 2^120 too small
+        small = words >> 4 & 0x07F007F0 | words & 0x80008000
+        ASSEMBLY: tl.constexpr = "mul.bf16x2 $0, $1, $2; mul.bf16x2 $0, $0, $3;"
+        bias = tl.cast((127 + 120) * 0x00800080, tl.uint32)
+        boost = tl.cast((127 + _BOOST) * 0x00800080, tl.uint32)
+        return tl.inline_asm_elementwise(
+            ASSEMBLY, "=&r,r,r,r", [small, bias, boost], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def boosted_scales(words, C: tl.constexpr):
+    """A word's four scales as `widen` would convert them to bf16, but two at a time."""
+    first, third = halves(_boosted_bytes(words << 8, C), tl.bfloat16, C)
+    second, fourth = halves(_boosted_bytes(words, C), tl.bfloat16, C)
     return first, second, third, fourth
 
 

@@ -19,7 +19,7 @@ from tuner.kernels.moe.kernel.epilogue import activate_gated
 from tuner.kernels.moe.kernel.hopper.pipeline import MMA_M
 from tuner.kernels.moe.kernel.hopper.queue import END, UP, mark_stored, read_work
 from tuner.kernels.quant.kernel.fp8 import BLOCK, scale_for, to_fp8
-from tuner.kernels.runtime.hopper import advance, row_layout, swizzled, tma_store
+from tuner.kernels.runtime.hopper import advance, previous_stage, row_layout, swizzled, tma_store
 
 SUBTILE_N = gl.constexpr(64)  # columns that the epilogue stores at a time
 
@@ -46,12 +46,6 @@ def _release(empty, stage, now):
 
 
 @gluon.jit
-def _previous(stage, C: gl.constexpr):
-    """Not kept in a variable: Triton 3.6 does not carry a mere copy of another around a loop."""
-    return gl.where(stage == 0, C.NUM_STAGES, stage) - 1
-
-
-@gluon.jit
 def _skip_tile(stages, stage, phase, steps, C: gl.constexpr):
     """Release the stages of a tile that has no rows for this consumer."""
     for _ in range(steps):
@@ -72,10 +66,10 @@ def _mainloop(pipeline, k, CONSUMER: gl.constexpr, C: gl.constexpr):
         x_tile, w_tile = rows.index(stage * C.CONSUMERS + CONSUMER), weights.index(stage)
         started = warpgroup_mma(x_tile, w_tile.permute((1, 0)), acc, is_async=True)
         acc = warpgroup_mma_wait(1, deps=[started])
-        _release(empty, _previous(stage, C), step > 0)
+        _release(empty, previous_stage(stage, C), step > 0)
         stage, phase = advance(stage, phase, C)
     product = warpgroup_mma_wait(0, deps=[acc])
-    _release(empty, _previous(stage, C), True)
+    _release(empty, previous_stage(stage, C), True)
     return _subtiles(product), stage, phase
 
 

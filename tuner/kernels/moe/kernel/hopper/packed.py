@@ -26,11 +26,12 @@ from tuner.kernels.moe.kernel.hopper.queue import (
 from tuner.kernels.quant.arguments import packing_of
 from tuner.kernels.quant.kernel.hopper import slots_and_options, tile_constants, weight_arguments
 from tuner.kernels.quant.kernel.hopper.layouts import PIECE, as_piece, piece_indices, store_piece
-from tuner.kernels.quant.kernel.hopper.mainloop import free_all_stages, multiply_tile
+from tuner.kernels.quant.kernel.hopper.mainloop import multiply_tile
 from tuner.kernels.quant.kernel.hopper.producer import allocate_stages, band_rows, load_tile
 from tuner.kernels.quant.kernel.packed import PackedConstants
 from tuner.kernels.quant.kernel.unpack import factor_of
 from tuner.kernels.runtime.device import await_previous_kernel
+from tuner.kernels.runtime.hopper import free_all_stages
 from tuner.kernels.runtime.plan import Pointer, Unfit
 
 _LOOKAHEAD_K = gl.constexpr(512)  # before the end of a work item, at which the next is claimed

@@ -19,8 +19,8 @@ from tuner.kernels.quant.kernel.hopper.layouts import (
     word_layout,
 )
 from tuner.kernels.quant.kernel.packed import scale_bits
-from tuner.kernels.quant.kernel.unpack import SLAB, boosted_powers, widen
-from tuner.kernels.runtime.hopper import advance, meet_at
+from tuner.kernels.quant.kernel.unpack import SLAB, boosted_scales, widen
+from tuner.kernels.runtime.hopper import advance, meet_at, side_by_side
 
 
 @gluon.constexpr_function
@@ -75,23 +75,13 @@ def _fields(words, step, BITS: gl.constexpr, C: gl.constexpr):
 @gluon.jit
 def _by_group(words, step, dtype: gl.constexpr, C: gl.constexpr):
     """A step's scales and its zero points, from the words of each."""
-    if C.PACKED.SCALES == "u8" and dtype == gl.bfloat16:
+    if scale_bits(C.PACKED.SCALES) == 8 and dtype == gl.bfloat16:
         scales = ()
         for index in gl.static_range(len(words[0])):
-            scales += boosted_powers(words[0][index], C)
+            scales += boosted_scales(words[0][index], C)
     else:
         scales = _fields(words[0], step, scale_bits(C.PACKED.SCALES), C)
     return scales, _fields(words[1], step, 8, C) if C.PACKED.ZEROS else ()
-
-
-@gluon.jit
-def _joined(tiles):
-    """Side by side."""
-    if len(tiles) == 1:
-        return tiles[0]
-    else:
-        left, right = _joined(tiles[: len(tiles) // 2]), _joined(tiles[len(tiles) // 2 :])
-        return gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @gluon.jit
@@ -110,7 +100,7 @@ def _widened(words, groups, FIRST: gl.constexpr, dtype: gl.constexpr, C: gl.cons
         pair, scale = gl.to_tensor(k % SLAB // 8), scales[(FIRST + k) // C.PACKED.GROUP]
         zero = zeros[(FIRST + k) // C.PACKED.GROUP] if C.PACKED.ZEROS else None
         tiles += (_eight(words[k // SLAB], pair, scale, zero, dtype, C),)
-    return _joined(tiles)
+    return side_by_side(tiles)
 
 
 @gluon.jit
@@ -175,14 +165,6 @@ def _wait(accs):
     else:
         head, tail = warpgroup_mma_wait(0, deps=[accs[0], accs[1]])
         return head, tail
-
-
-@gluon.jit
-def free_all_stages(C: gl.constexpr):
-    """The consumers begin with this. Returns their stage and phase."""
-    for stage in gl.static_range(C.NUM_STAGES):
-        meet_at("bar.arrive", gl.to_tensor(stage), C)
-    return 0, 0
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The schedule `specialized`: 4-bit weights on Hopper, in persistent, warp-specialized programs.
+"""4-bit weights on Hopper, in persistent, warp-specialized programs.
 
 Each first takes its share of the tiles that `config.StreamK` shares out, so that the next loads
 overlap their reduction, and then whole tiles in turn.
@@ -18,11 +18,12 @@ from tuner.kernels.gemm.kernel.tile import origin_of
 from tuner.kernels.quant.arguments import packing_of
 from tuner.kernels.quant.kernel.hopper import slots_and_options, tile_constants, weight_arguments
 from tuner.kernels.quant.kernel.hopper.layouts import PIECE, piece_indices, store_piece
-from tuner.kernels.quant.kernel.hopper.mainloop import free_all_stages, multiply_tile
+from tuner.kernels.quant.kernel.hopper.mainloop import multiply_tile
 from tuner.kernels.quant.kernel.hopper.producer import allocate_stages, band_rows, load_tile
 from tuner.kernels.quant.kernel.packed import PackedConstants
 from tuner.kernels.quant.kernel.unpack import factor_of
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
+from tuner.kernels.runtime.hopper import free_all_stages
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 _LOADS_IN_FLIGHT = gl.constexpr(64)  # registers, as partial sums are added up
