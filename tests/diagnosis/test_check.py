@@ -124,6 +124,42 @@ def test_an_engine_s_kernel_does_not_fit_just_because_its_launcher_failed(site):
 
 
 @pytest.mark.parametrize(
+    ("command", "n", "cause"),
+    [("compile", 301, "no forecast"), ("compile", 305, "no default"), ("check", 305, "no default")],
+)
+def test_a_shape_whose_tunable_raises_fails_with_the_cause(site, tmp_path, command, n, cause):
+    site.environment |= {"TRITON_CACHE_DIR": str(tmp_path), "FAULT_FILE": str(tmp_path / "fault")}
+    words = f"{command} --target gfx942:304 fragile n={n}"
+    problem = f"its Tunable raised LookupError: {cause}"
+    assert site.refusal(words, status=1).endswith(f"fragile n={n}: {problem}")
+    (row,) = json.loads(site.run(words, "--json", status=1).stdout)
+    assert (row["shape"], row["fits"], row["problem"]) == ({"n": n}, False, problem)
+
+
+@pytest.mark.slow
+def test_the_shapes_after_one_whose_tunable_raises_are_compiled(site, tmp_path):
+    code = """
+        from contextlib import closing
+        from fragile_tunable import FRAGILE, NO_DEFAULT, UNFORESEEN
+        from tuner import Target
+        from tuner.core.home import Home
+        from tuner.daemon.compilers import Compilers
+        from tuner.diagnosis.fit import check_fit, compile_steps
+        from tuner.settings import Settings
+
+        home, target = Home.from_environment(), Target.parse("gfx942:304")
+        shapes = [(FRAGILE, {"n": n}) for n in (UNFORESEEN, NO_DEFAULT, 8)]
+        with closing(Compilers(Settings.load(home), home.folder("cache"))) as compilers:
+            fits = check_fit(shapes, target, compilers, every_binary=True)
+            assert [(fit.fits, fit.shared_bytes) for fit in fits] == [
+                (False, None), (False, None), (True, 0)
+            ]
+            assert compile_steps(shapes, target, compilers) == fits[:2]
+    """
+    site.python(code, FAULT_FILE=str(tmp_path / "fault"))
+
+
+@pytest.mark.parametrize(
     ("words", "cause"), [(f"--target cpu {GEMM}", "name a GPU"), ("--target h200", "either KERNEL")]
 )
 def test_bad_input_to_compile(site, words, cause):

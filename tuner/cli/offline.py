@@ -89,7 +89,7 @@ def compile_ahead(
     shapes = plan.shapes if plan else read_shapes(kernel, fields, **model)
     with closing(Compilers(Settings.load(home), own_cache())) as compilers:
         fits = check_fit(shapes, chip, compilers, every_binary=True)
-        compile_steps(plan.attention_steps() if plan else (), chip, compilers)
+        fits += compile_steps(plan.attention_steps() if plan else (), chip, compilers)
     if as_json:
         print_json([fit._asdict() for fit in fits])
     else:
@@ -106,7 +106,7 @@ def _require_gpu(target: Target) -> None:
 def _require_fit(fits: Sequence[Fit], chip: Target) -> None:
     if unfit := [fit for fit in fits if not fit.fits]:
         first = f"{unfit[0].kernel} {shape_text(unfit[0].shape)}: {unfit[0].problem}"
-        raise TunerError(f"{len(unfit)} of {len(fits)} would not launch on {chip.arch}; {first}")
+        raise TunerError(f"{len(unfit)} of {len(fits)} failed for {chip.arch}; {first}")
 
 
 def _read_config(text: str) -> Config:

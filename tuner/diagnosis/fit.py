@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tuner import client
-from tuner.core.errors import BadInput, quoted
+from tuner.core.errors import BadInput, quoted, summary
 from tuner.core.fields import Shape, shape_text
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
@@ -25,7 +25,7 @@ class Fit(NamedTuple):
     waves_per_simd: int | None  # the fewest
     matrix_unit: bool
     problem: str | None
-    source: str | None  # as a lookup's; None for a config that was given
+    source: str | None  # as a lookup's; None for a config that was given, or if the Tunable raised
 
 
 class _Wanted(NamedTuple):
@@ -45,33 +45,34 @@ def check_fit(
     """Of each config that lookups give within each shape's bucket, or else of `config`.
 
     A config is compiled for the largest size that it serves, in each variant. With `every_binary`,
-    also for smaller ones and for an engine's layouts.
+    also for smaller ones and for an engine's layouts. A shape whose Tunable raises does not fit.
     """
     started: list[tuple[Tunable, _Wanted, str | None, list[Future[Compiled]]]] = []
     for tunable, shape in shapes:
         if not tunable.compiles_ahead:
             raise BadInput(f"{tunable.name} cannot be compiled without its GPU")
-        site = client.current().site(tunable, shape, target)
-        default = _Wanted(Config(tunable.default(site.bucket, target)), "default", [site.bucket])
-        if config is None:
-            wanted = _served(tunable, site, default)
-        else:
-            wanted = [_Wanted(config, None, [site.bucket])]
-        for each in wanted:
-            problem = tunable.problem(each.config, site.bucket, target)
-            if problem and config and _names_unknown_field(problem, config, default.config):
-                raise BadInput(problem)
-            calls: list[tuple[Shape, Any]] = [
-                (variant, None)
-                for size in (each.shapes if every_binary else each.shapes[:1])
-                for variant in (size, *tunable.variants(size))
+        try:
+            site = client.current().site(tunable, shape, target)
+            default = Config(tunable.default(site.bucket, target))
+            if config is None:
+                wanted = _served(tunable, site, _Wanted(default, "default", [site.bucket]))
+            else:
+                wanted = [_Wanted(config, None, [site.bucket])]
+            problems = [tunable.problem(each.config, site.bucket, target) for each in wanted]
+            calls = [
+                [] if problem else _calls(tunable, each, site.bucket, target, every_binary)
+                for each, problem in zip(wanted, problems, strict=True)
             ]
-            if every_binary and not problem:
-                calls += [(site.bucket, call) for call in tunable.likely_calls(site.bucket, target)]
+        except Exception as error:  # a plugin's, which must not end the other shapes
+            unknown = _Wanted(config or Config(), None, [shape])
+            started.append((tunable, unknown, _raised(error), []))
+            continue
+        for each, problem, its_calls in zip(wanted, problems, calls, strict=True):
+            if problem and config and _names_unknown_field(problem, config, default):
+                raise BadInput(problem)
             work = [
                 compilers.submit(site.key, each.config, shape=size, call=call)
-                for size, call in calls
-                if not problem and each.config.backend == TRITON
+                for size, call in its_calls
             ]
             started.append((tunable, each, problem, work))
     return [_fit(*each) for each in started]
@@ -79,17 +80,47 @@ def check_fit(
 
 def compile_steps(
     steps: Sequence[tuple[Tunable, Shape]], target: Target, compilers: Compilers
-) -> None:
-    """In an engine's layouts. Lengths of keys are left out, since no binary depends on them."""
+) -> list[Fit]:
+    """In an engine's layouts. Lengths of keys are left out, since no binary depends on them.
+
+    Returns the first step at which each error was raised.
+    """
     work = {}
+    failed: dict[str, Fit] = {}
     for tunable, shape in steps:
-        site = client.current().site(tunable, shape, target)
-        config = site.choice().config
-        kind = config, shape_text({**shape, "kv_len": 0, "q_tokens": 0})
-        if config.backend == TRITON and kind not in work:
-            calls = tunable.likely_calls(shape, target)
+        try:
+            site = client.current().site(tunable, shape, target)
+            config = site.choice().config
+            kind = config, shape_text({**shape, "kv_len": 0, "q_tokens": 0})
+            if config.backend != TRITON or kind in work:
+                continue
+            calls = list(tunable.likely_calls(shape, target))
+        except Exception as error:
+            problem = _raised(error)
+            failed.setdefault(problem, _fit(tunable, _Wanted(Config(), None, [shape]), problem, []))
+        else:
             work[kind] = [compilers.submit(site.key, config, call=call) for call in calls]
     wait(each for futures in work.values() for each in futures)
+    return list(failed.values())
+
+
+def _raised(error: Exception) -> str:
+    return f"its Tunable raised {summary(error)}"
+
+
+def _calls(
+    tunable: Tunable, wanted: _Wanted, bucket: Shape, target: Target, every_binary: bool
+) -> list[tuple[Shape, Any]]:
+    if wanted.config.backend != TRITON:
+        return []
+    calls: list[tuple[Shape, Any]] = [
+        (variant, None)
+        for size in (wanted.shapes if every_binary else wanted.shapes[:1])
+        for variant in (size, *tunable.variants(size))
+    ]
+    if every_binary:
+        calls += [(bucket, call) for call in tunable.likely_calls(bucket, target)]
+    return calls
 
 
 def _served(tunable: Tunable, site: client.Site, default: _Wanted) -> list[_Wanted]:

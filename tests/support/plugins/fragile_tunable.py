@@ -20,6 +20,7 @@ from tuner.core.tunable import Binary
 LIBRARY = Config(backend="blas")
 SPILLING = 300  # the n at which step 1 spills
 UNFORESEEN = 301  # the n at which `likely_calls` raises
+NO_DEFAULT = 305  # the n at which `default` raises
 _unseen = {302, 303, 304}  # the last n of these waits for a binary in `triton`, beside FAULT_FILE
 
 
@@ -61,6 +62,8 @@ class Fragile(Tunable):
     fields = (Size("n"),)
 
     def default(self, shape, target):
+        if shape["n"] == NO_DEFAULT:
+            raise LookupError("no default")
         return Config(step=0)
 
     def space(self, shape, target):
