@@ -84,6 +84,24 @@ assert not unfinished(store, keys)
     site.python(START + code)
 
 
+def test_a_longer_time_is_advised_for_what_is_left_beside_a_failed_search(site):
+    code = """
+from unittest.mock import patch
+from tuner.cli.prepare import tune
+from tuner.daemon.timebox import Timebox
+from tuner.integrations.engines.budget import Budget
+
+keys = keys_of("toy", {"m": 1, "n": 1}, {"m": 1, "n": 2, "trouble": "always_wrong"})
+with patch.object(Timebox, "refine"):
+    tune(home, [(key, [], None) for key in keys], 0, 1, time.monotonic(), [3600, far, 0])
+assert not Budget(home, keys, 3600).is_stuck
+"""
+    site.configure(job_seconds=3600)  # so that the first pass tries only seeds
+    line = site.python(START + code).stdout.splitlines()[-1]
+    assert line.startswith("1 of 2 shapes are tuned, 1 of them without a full search; 1 search")
+    assert "no config works" in line and line.endswith("a longer time goes on with the rest")
+
+
 def test_idle_compilers_take_the_seeds_of_jobs_yet_to_start(gpu_site):
     gpu_site.configure(compile_workers=2)
     code = """

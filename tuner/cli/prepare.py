@@ -20,7 +20,7 @@ from tuner.core.home import Home
 from tuner.core.key import Key
 from tuner.core.space import Config
 from tuner.daemon.compilers import Compilers, pool_size
-from tuner.integrations.engines.budget import Budget
+from tuner.integrations.engines.budget import MORE_TIME, Budget
 from tuner.integrations.engines.engine import SERVER_PID
 from tuner.settings import Settings
 
@@ -48,7 +48,7 @@ def tune(
     """Every shape gets a winner first. Then those that were hurried are searched in full."""
     from tuner.cli.progress import clock, name_problems, shown_progress
     from tuner.daemon.capabilities import Capabilities
-    from tuner.daemon.foreground import unfinished
+    from tuner.daemon.foreground import failed_searches, unfinished
     from tuner.daemon.timebox import timebox
     from tuner.db import Store
     from tuner.devices import detect
@@ -73,7 +73,8 @@ def tune(
 
         untuned, hurried = left()
         needed = untuned + hurried
-        if needed and (seconds := min(budget.seconds_left(len(needed)), deadline - began)) > 0:
+        seconds = min(budget.seconds_left(len(needed)), deadline - began)
+        if needed and seconds > 0:
             budget.begin(len(needed))
             before, first_end = len(keys) - len(needed), began + seconds
             second_end = min(first_end, deadline - spare)
@@ -86,15 +87,21 @@ def tune(
                     say(f"searching further for {len(hurried)} shapes, the most costly first")
                 with shown_progress(store, len(hurried), logged=True) as show:
                     box.refine(hurried, second_end, show)
+                failed = failed_searches(store, needed)  # before hurried ones are queued again
             untuned, hurried = left()
-            budget.spend(len(untuned) + len(hurried))
         else:
             store.publisher.publish()  # a start that was killed has not
-            if not needed:
-                budget.spend(0)
+            failed = failed_searches(store, needed)
+    needs_time = any(key not in failed for key in untuned + hurried)
+    if seconds > 0 or not needed:
+        budget.spend(len(untuned + hurried), is_stuck=bool(failed or problems) and not needs_time)
     line = f"{len(keys) - len(untuned)} of {len(keys)} shapes are tuned"
-    line += f", {len(hurried)} of them without a full search" * bool(hurried)
-    say(line + "; a longer time goes on with the rest" * bool(untuned or hurried))
+    if count := sum(key not in failed for key in hurried):
+        line += f", {count} of them without a full search"
+    if failed:
+        key, cause = next(iter(failed.items()))
+        line += f"; {len(failed)} searches failed, which more time does not mend ({key}: {cause})"
+    say(line + f"; {MORE_TIME}" * needs_time)
 
 
 def _end_with_server() -> None:

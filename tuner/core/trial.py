@@ -61,9 +61,13 @@ class Winner:
         return self.reason.startswith(HURRIED)
 
     @property
+    def is_broken(self) -> bool:
+        return self.reason.startswith(BROKEN)
+
+    @property
     def is_partial(self) -> bool:
         """Whether a new search may find a better one."""
-        return self.reason.startswith((HURRIED, BROKEN))
+        return self.is_hurried or self.is_broken
 
     @property
     def configs(self) -> list[Config]:

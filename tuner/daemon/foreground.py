@@ -75,6 +75,14 @@ def unfinished(store: Store, keys: Sequence[Key]) -> list[Key]:
     return [key for key in keys if key not in tuned or (key in jobs and jobs[key].state.is_open)]
 
 
+def failed_searches(store: Store, keys: Sequence[Key]) -> dict[Key, str]:
+    """The cause for each key whose search raised, whether or not it has a winner."""
+    winners, jobs = store.results.winners_of(keys), store.queue.find(keys)
+    causes = {key: winner.reason for key, winner in winners.items() if winner.is_broken}
+    causes |= {key: job.reason or "" for key, job in jobs.items() if job.state is State.FAILED}
+    return {key: causes[key] for key in keys if key in causes}
+
+
 def tune(
     store: Store,
     settings: Settings,

@@ -223,3 +223,16 @@ def test_a_killed_start_leaves_no_worker_and_a_spent_budget_is_not_spent_again(s
     begun = "tuning 1 shapes for at most 1s; 1 tuned before"
     ended = "1 of 2 shapes are tuned; a longer time goes on with the rest"
     assert log.splitlines() == [begun, ended, ended, begun, ended]
+
+
+@pytest.mark.slow
+def test_no_longer_time_is_advised_for_searches_that_broke_down_or_failed(site):
+    code = TUNING.replace('"hang"}', '"search"}, {"m": 1, "n": 3, "trouble": "always_wrong"}')
+    log = finish(site.spawn("-c", code, 3600, 3600)).stdout
+    *_, first, second = log.splitlines()
+    assert "longer time" not in log
+    assert first.startswith(
+        "2 of 3 shapes are tuned; 2 searches failed, which more time does not mend "
+        "(toy m=1 n=2 trouble=search: the search broke down: KeyError"
+    )
+    assert second == "2 of 3 shapes are tuned; more time does not mend what is left"

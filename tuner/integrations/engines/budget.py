@@ -7,6 +7,8 @@ from contextlib import suppress
 from tuner.core.home import Home, write_atomically
 from tuner.core.key import Key, digest
 
+MORE_TIME = "a longer time goes on with the rest"
+
 _FOLDER = "budgets"
 
 
@@ -16,9 +18,10 @@ class Budget:
     def __init__(self, home: Home, keys: Iterable[Key], seconds: float) -> None:
         self._home, self._name, self._seconds = home, digest(sorted(keys)), seconds
         self._spent, self.unfinished = 0.0, 0  # as the last start left them
+        self.is_stuck = False  # shapes were left, and none of them for want of time
         with suppress(OSError, ValueError, TypeError):
-            spent, unfinished = json.loads((home.root / _FOLDER / self._name).read_bytes())
-            self._spent, self.unfinished = float(spent), int(unfinished)
+            spent, unfinished, *stuck = json.loads((home.root / _FOLDER / self._name).read_bytes())
+            self._spent, self.unfinished, self.is_stuck = float(spent), int(unfinished), any(stuck)
 
     def seconds_left(self, unfinished: int) -> float:
         """What earlier starts have spent does not count once winners have been lost."""
@@ -28,9 +31,9 @@ class Budget:
         """A start that is killed spends nothing, and the next must know that work is left."""
         self._write(self._seconds - self.seconds_left(unfinished), unfinished)
 
-    def spend(self, unfinished: int) -> None:
-        self._write(max(self._seconds, self._spent), unfinished)
+    def spend(self, unfinished: int, is_stuck: bool = False) -> None:
+        self._write(max(self._seconds, self._spent), unfinished, is_stuck)
 
-    def _write(self, spent: float, unfinished: int) -> None:
-        record = json.dumps([spent, unfinished])
+    def _write(self, spent: float, unfinished: int, is_stuck: bool = False) -> None:
+        record = json.dumps([spent, unfinished, is_stuck])
         write_atomically(self._home.folder(_FOLDER) / self._name, record)

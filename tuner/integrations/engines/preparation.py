@@ -20,7 +20,7 @@ from tuner import client
 from tuner.client.pinning import pin_snapshot
 from tuner.core.children import python_command
 from tuner.core.errors import TunerError
-from tuner.integrations.engines.budget import Budget
+from tuner.integrations.engines.budget import MORE_TIME, Budget
 from tuner.integrations.engines.workload import Wanted
 from tuner.kernels.runtime.binaries import binary_folder
 from tuner.kernels.runtime.binding import StandIns
@@ -84,9 +84,9 @@ def tune(
     if not untuned and not (budget.unfinished and budget.seconds_left(0) > 0):
         log(f"all {len(shapes)} shapes were tuned before")
     elif began >= limit.deadline or budget.seconds_left(untuned) <= 0:
-        budget.spend(max(untuned, budget.unfinished))
-        tuned = len(shapes) - untuned
-        log(f"{tuned} of {len(shapes)} shapes are tuned; a longer time goes on with the rest")
+        budget.spend(max(untuned, budget.unfinished), budget.is_stuck)
+        outlook = "more time does not mend what is left" if budget.is_stuck else MORE_TIME
+        log(f"{len(shapes) - untuned} of {len(shapes)} shapes are tuned; {outlook}")
     else:
         _Child(
             "tune", limit.deadline - began + _GRACE_SECONDS, shapes=shapes,
