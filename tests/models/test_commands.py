@@ -34,6 +34,20 @@ STUCK_IN_THE_SECOND_JOB = """
 """
 
 
+def test_the_plan_says_that_hopper_keeps_linears_with_zero_points(site, model):
+    path = model(quantization_config={"quant_method": "awq"})
+
+    def reasons(**variables):
+        rows = site.json(
+            "plan --target sm_90:132 --max-num-batched-tokens 1 --model", path, **variables
+        )
+        return {row["reason"] for row in rows if not row["served"]}
+
+    (reason,) = reasons()
+    assert "zero points" in reason and "TUNER_VLLM names linear" in reason
+    assert not reasons(TUNER_VLLM="linear")
+
+
 @pytest.mark.slow
 def test_an_interrupted_run_keeps_its_winners_and_the_next_one_does_the_rest(
     site, model, in_timing_workers

@@ -106,7 +106,33 @@ def test_four_bit_layers_are_planned_and_served_where_forced(model, stored, quan
     on_amd = plan_model(path, targets=[Target.parse("gfx942:304")])
     assert bool(unserved(on_amd)) == (not quant.startswith(("nvfp4", "int4")))
     on_hopper = plan_model(path, targets=[Target.parse("sm_90:132")])
-    assert bool(unserved(on_hopper)) == (quant == "mxfp4")
+    assert ("experts" in unserved(on_hopper)) == (quant == "mxfp4")
+    assert ("o_proj" in unserved(on_hopper)) == (quant == "mxfp4" or "awq" in stored.values())
+
+
+def asymmetric_beside(**weights):
+    stored = weight_only(group_size=128, symmetric=False)
+    group = {"targets": ["o_proj"], "weights": {"type": "int", "num_bits": 4, **weights}}
+    return stored | {"config_groups": stored["config_groups"] | {"group_1": group}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "kept"),
+    [
+        ({"quant_method": "awq"}, {"qkv_proj", "o_proj"}),
+        ({"quant_method": "awq_marlin"}, {"qkv_proj", "o_proj"}),
+        (weight_only(group_size=128, symmetric=False), {"qkv_proj", "o_proj"}),
+        (weight_only(group_size=128, symmetric=True), set()),
+        (asymmetric_beside(type="float", group_size=16), {"qkv_proj"}),
+        (asymmetric_beside(group_size=128), set()),
+    ],
+)
+def test_linears_with_zero_points_are_served_on_hopper_only_if_forced(model, stored, kept):
+    path, hopper = model(**MOE, quantization_config=stored), [Target.parse("sm_90:132")]
+    plan = plan_model(path, targets=hopper)
+    assert unserved(plan) == kept and all("zero points" in reason for reason in plan.unserved)
+    assert not unserved(plan.on([Target.parse("gfx942:304")]))
+    assert not unserved(plan_model(path, targets=hopper, forced=["linear"]))
 
 
 def unserved(plan):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tuner.core.errors import BadInput
 from tuner.kernels.quant.base import QuantScheme
+from tuner.kernels.quant.scheme import INT4_SCHEMES
 from tuner.models.architecture import Architecture
 from tuner.models.modules import in_every_block
 from tuner.models.quantization import Quantization, Unsupported
@@ -17,6 +18,11 @@ UNLESS_FORCED = {
     "linear": "quantized linear layers stay on vLLM's kernels, unless TUNER_VLLM names linear",
     "moe": "4-bit experts stay on vLLM's kernels, unless TUNER_VLLM names moe",
 }
+ZERO_POINTS = "int4 linears with zero points stay on vLLM's kernels, unless TUNER_VLLM names linear"
+
+
+def ends_if_forced(kernel: str, problem: str | None) -> bool:
+    return problem in (UNLESS_FORCED.get(kernel), ZERO_POINTS)
 
 
 class Call(NamedTuple):
@@ -64,6 +70,8 @@ class Calls:
         """Why the server does not send a layer of this scheme to tuner."""
         if scheme.is_packed and (method := self.quantization.unread):
             return f"4-bit layers of {method} checkpoints stay on vLLM's kernels"
+        if kernel == "linear" and scheme in INT4_SCHEMES and self.quantization.has_zero_points:
+            return ZERO_POINTS
         stays = scheme.is_packed or (scheme.is_quantized and kernel == "linear")
         return UNLESS_FORCED[kernel] if stays else None
 

@@ -13,7 +13,7 @@ from tuner.core.target import Target
 from tuner.core.tunable import Tunable
 from tuner.kernels.quant.scheme import FP8_BLOCK, INT4_SCHEMES, MXFP4, NVFP4, SCHEMES
 from tuner.models.architecture import read_architecture
-from tuner.models.calls import UNLESS_FORCED, Call, Calls
+from tuner.models.calls import UNLESS_FORCED, ZERO_POINTS, Call, Calls, ends_if_forced
 from tuner.models.config import Section
 from tuner.models.quantization import read_quantization
 from tuner.models.serving import (
@@ -47,7 +47,9 @@ class Launch(NamedTuple):
 
     def on(self, targets: Collection[Target]) -> "Launch":
         """Without its problem, if a server on one of these sends it to tuner unasked."""
-        is_optional = self.problem == UNLESS_FORCED.get(self.tunable.name)
+        if self.problem == ZERO_POINTS:  # which may cost tuner's kernel its lead on Hopper
+            targets = [each for each in targets if each.vendor == "amd"]
+        is_optional = ends_if_forced(self.tunable.name, self.problem)
         is_served = is_optional and any(_is_served_unasked(self.shape, each) for each in targets)
         return self._replace(problem=None) if is_served else self
 
@@ -203,7 +205,7 @@ def _kv_dtype(asked: str, dtype: str, has_fp8_cache: bool) -> str:
 def _on_ours(calls: Iterable[Call], forced: Collection[str]) -> list[Call]:
     return [
         call._replace(problem=None)
-        if call.problem == UNLESS_FORCED.get(call.kernel) and call.kernel in forced
+        if ends_if_forced(call.kernel, call.problem) and call.kernel in forced
         else call
         for call in calls
     ]

@@ -56,9 +56,14 @@ class Quantization:
     """The first rule that names a module decides. `Linear` stands for all that none names."""
 
     def __init__(
-        self, rules: Iterable[Rule] = (), has_fp8_cache: bool = False, unread: str | None = None
+        self,
+        rules: Iterable[Rule] = (),
+        has_fp8_cache: bool = False,
+        unread: str | None = None,
+        has_zero_points: bool = False,
     ) -> None:
         self.has_fp8_cache = has_fp8_cache
+        self.has_zero_points = has_zero_points  # in all of its int4 layers
         self.unread = unread  # the method, if vLLM keeps its 4-bit layers whatever is forced
         self._default: Format = UNQUANTIZED
         entries: dict[Format, list[str]] = defaultdict(list)
@@ -127,7 +132,8 @@ def read_quantization(config: Section, quantize_on_load: bool) -> Quantization:
         rules += _whole_model_rules(stated, method)
     is_read = is_modelopt or method in _SERVED_METHODS
     is_read |= method == "mxfp4" and text.model_type() == "gpt_oss"
-    return Quantization(rules, _has_fp8_cache(stated), None if is_read else method or "unnamed")
+    unread = None if is_read else method or "unnamed"
+    return Quantization(rules, _has_fp8_cache(stated), unread, _has_zero_points(stated, method))
 
 
 def _skipped(stated: Section) -> Iterator[str]:
@@ -151,6 +157,18 @@ def _has_fp8_cache(stated: Section) -> bool:
     if isinstance(cache, dict):
         return (cache.get("type"), cache.get("num_bits")) == ("float", 8)
     return str(cache).lower() == "fp8"
+
+
+def _has_zero_points(stated: Section, method: str) -> bool:
+    """False if only some int4 layers have them: a wasted search costs less than a missing one."""
+    if method != "compressed-tensors":
+        return method.startswith("awq")
+    groups = (group.section("weights") for group in stated.sections("config_groups").values())
+    return not any(
+        weights.flag("symmetric", True)
+        for weights in groups
+        if weights and (weights.word("type", "int"), weights.size("num_bits", 8)) == ("int", 4)
+    )
 
 
 def _whole_model_rules(stated: Section, method: str) -> Iterator[Rule]:
