@@ -120,6 +120,7 @@ def test_one_binary_has_whole_width_wgmmas_and_its_ring_first_in_shared_memory(
         pytest.skip(f"{other} names no folder")
     cases = [
         ("none", dict(config_of("none", 80, block_m=64, num_stages=2, fit_n=True)), {64, 80}),
+        ("none", dict(config_of("none", 256, block_m=64)), {256}),
         ("fp8_block", dict(config_of("fp8_block", 256)), {128}),
     ]
     site.python(

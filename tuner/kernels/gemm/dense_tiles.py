@@ -83,8 +83,14 @@ class DenseTile(NamedTuple):
 
 def dense_default(shape: Shape, target: Target) -> DenseTile:
     """Of four widths, so that a new shape usually finds its binary compiled."""
-    tiles = _ranked(shape, target, 64 if shape["m"] <= 64 else 128)
-    return next(tile for tile in tiles if tile.block_n % 64 == 0)
+    m, n = shape["m"], shape["n"]
+    tall, short = (
+        next(tile for tile in _ranked(shape, target, block_m) if tile.block_n % 64 == 0)
+        for block_m in (128, 64)
+    )
+    # A short tile loads more for each product, which pays only if more SMs get one.
+    fills_more = tall.tile_count(m, n) < short.tile_count(m, n) <= target.units
+    return short if m <= 64 or fills_more else tall
 
 
 def dense_starts(shape: Shape, target: Target) -> Iterator[DenseTile]:

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 
 from tuner.compat.triton import IS_KNOWN
 from tuner.core.dtypes import DTYPES
-from tuner.core.fields import cdiv
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, descriptor_of
 from tuner.kernels.gemm.dense_tiles import DenseTile
@@ -23,7 +22,9 @@ from tuner.kernels.runtime.hopper import swizzled
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import Call, Launch, Plan, Unfit
 
-_PRODUCER_REGISTERS = gl.constexpr(24)
+# For a consumer's thread, and on average with the producer's. ptxas wants the average to hold a
+# whole wgmma. A narrow tile leaves registers for the next kernel, so that it can start early.
+_WIDE_REGISTERS, _NARROW_REGISTERS = (240, 168), (176, 128)
 
 
 class Constants(NamedTuple):
@@ -33,6 +34,7 @@ class Constants(NamedTuple):
     NUM_STAGES: int
     CONSUMER_WARPS: int
     CONSUMER_REGISTERS: int
+    PRODUCER_REGISTERS: int
     WIDTHS: int  # a bit for each count of subtiles
     RING_BYTES: int  # at most
     PRODUCER_WARPS: int = 1
@@ -57,13 +59,13 @@ def _run(x, w, scales, bias, out, sizes, C: gl.constexpr):
         gl.warp_specialize([
             (consumer_warps, (stages, bias, out, sizes, gl.constexpr(0), C)),
             (producer_warp, (stages, x, w, scales, sizes, C)),
-        ], [C.PRODUCER_WARPS], [_PRODUCER_REGISTERS])  # fmt: skip
+        ], [C.PRODUCER_WARPS], [C.PRODUCER_REGISTERS])  # fmt: skip
     else:
         gl.warp_specialize([
             (consumer_warps, (stages, bias, out, sizes, gl.constexpr(0), C)),
             (consumer_warps, (stages, bias, out, sizes, gl.constexpr(1), C)),
             (producer_warp, (stages, x, w, scales, sizes, C)),
-        ], [4, C.PRODUCER_WARPS], [C.CONSUMER_REGISTERS, _PRODUCER_REGISTERS])  # fmt: skip
+        ], [4, C.PRODUCER_WARPS], [C.CONSUMER_REGISTERS, C.PRODUCER_REGISTERS])  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "width", "x_scale_k_stride", "w_scale_row_stride"])
@@ -92,8 +94,8 @@ def plan_dense(
     if any(each.span >= 2**31 for name, each in call.operands.items() if name.endswith("_scale")):
         raise Unfit("the specialized schedule needs scales within 2**31 elements")
     fitted = tile.fitted(common["m"], common["n"], target)
-    # A narrow tile leaves registers for the next kernel, so that it can start early.
-    registers, consumers = 240 if tile.block_n > 128 else 176, tile.block_m // MMA_M.value
+    registers, average = _WIDE_REGISTERS if tile.block_n > 128 else _NARROW_REGISTERS
+    consumers = tile.block_m // MMA_M.value
     staging_bytes = 2 * tile.block_m * 2 * BOX.value  # two boxes of results for each consumer
     own: dict[str, Any] = {
         "width": fitted.block_n if tile.fit_n else None,
@@ -104,6 +106,7 @@ def plan_dense(
             tile.num_stages,
             tile.num_warps,
             registers,
+            (consumers + 1) * average - consumers * registers,
             WIDTHS=sum(1 << each // SUBTILE_N.value for each in tile.widths),
             RING_BYTES=target.chip.shared_bytes - staging_bytes - 256,  # and the mbarriers
         ),
@@ -118,7 +121,6 @@ def plan_dense(
         layout = swizzled(DTYPES[matrix.dtype].bits, 2)
         own[parameter] = descriptor_of(name, matrix, *block)._replace(layout=layout)
     arguments = {name: (common | own)[name] for name in dense_gemm.arg_names}
-    average = 8 * cdiv(consumers * registers + _PRODUCER_REGISTERS.value, 8 * (consumers + 1))
     grid = (min(fitted.tile_count(common["m"], common["n"]), target.units),)
     return Plan(
         [Launch(dense_gemm, grid, arguments, launch_options(target) | {"maxnreg": average})]
