@@ -3,7 +3,7 @@
 That choice is plain Triton, so it runs on the interpreter too.
 """
 
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import pytest
@@ -15,7 +15,7 @@ from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.attention import examples
 from tuner.kernels.attention.arguments import NO_LIMIT
-from tuner.kernels.attention.kernel.schedule import stream_k_pays, stream_k_share
+from tuner.kernels.attention.kernel.hopper import stream_k
 from tuner.kernels.attention.tunable import TUNABLE
 
 HOPPER = Target("sm_90", 132)
@@ -29,22 +29,40 @@ class Tile(NamedTuple):
     ROW_FILTER: int = 0
     BLOCK_SEQS: int = 256
     MERGE_LAUNCH: bool = False
+    WHOLE_TILES: bool = True
+    MIXED: bool = True
 
 
 @triton.jit
 def choose(cu_q, used_k, seqs, programs, max_splits, window, chosen, C: tl.constexpr):
     batch, offs_seq = (cu_q, None, used_k, seqs), tl.arange(0, C.BLOCK_SEQS)
-    _, share = stream_k_share(batch, offs_seq, programs, max_splits, window, C)
+    mask = (window, 0)
+    total, share, cost = stream_k.equal_share(batch, offs_seq, programs, max_splits, mask, C)
+    tl.store(chosen, stream_k.stream_k_pays(batch, offs_seq, cost, programs, mask, C).to(tl.int32))
     tl.store(chosen + 1, share)
-    tl.store(chosen, stream_k_pays(batch, offs_seq, share, programs, window, C).to(tl.int32))
+    tl.store(chosen + 2, total)
+    chunk, chunks = stream_k.aligned_share(batch, offs_seq, programs, share, mask, C)
+    tl.store(chosen + 3, chunk)
+    tl.store(chosen + 4, chunks)
+
+
+@triton.jit
+def locate(cu_q, used_k, seqs, chunk, window, places, C: tl.constexpr):
+    batch, step = (cu_q, None, used_k, seqs), tl.program_id(0)
+    place = stream_k.locate_step(batch, step, chunk, tl.arange(0, C.BLOCK_SEQS), (window, 0), C)
+    for i in tl.static_range(4):
+        tl.store(places + 4 * step + i, place[i])
+
+
+def batch_of(lengths):
+    queries, keys = zip(*lengths, strict=True)
+    return indices([0, *accumulate(queries)]), indices(keys), len(keys)
 
 
 def chosen_for(lengths, window=NO_LIMIT, max_splits=None, **tile):
-    """Whether it is stream-K, and the blocks in a share of that."""
-    queries, keys = zip(*lengths, strict=True)
-    chosen, starts = indices([-1, -1]), indices([0, *accumulate(queries)])
-    limits = PROGRAMS, max_splits, window
-    choose[(1,)](starts, indices(keys), len(keys), *limits, chosen, Tile(**tile))
+    """Whether it is stream-K, the blocks in a share and in all, a chunk's, and the chunks."""
+    chosen = indices([-1] * 5)
+    choose[(1,)](*batch_of(lengths), PROGRAMS, max_splits, window, chosen, Tile(**tile))
     return chosen.tolist()
 
 
@@ -56,6 +74,8 @@ def chosen_for(lengths, window=NO_LIMIT, max_splits=None, **tile):
         ([(2048, 2048), *[(1, 300)] * 280, (1, 60000)], NO_LIMIT, True),
         ([(560, 16384)], NO_LIMIT, True),  # a second wave of two tiles
         ([(512, 16384)], NO_LIMIT, False),
+        ([(512, 16384), *[(1, 8000)] * 12], NO_LIMIT, True),  # some would wait behind a decode
+        ([(1024, 1024), *[(1, 6000)] * 24], NO_LIMIT, False),  # prompts' shares would fall behind
         ([(4096, 4096)], NO_LIMIT, False),
         ([(129, 513), *[(1, 200)] * 4], NO_LIMIT, False),
         ([(0, 9000), (20, 20)], NO_LIMIT, False),
@@ -74,6 +94,43 @@ def test_a_second_launch_lets_a_tall_tile_use_all_programs():
     shares = [chosen_for([(16, 8192)], MERGE_LAUNCH=apart)[1] for apart in (False, True)]
     assert shares == [8, 2]  # of 64 blocks
     assert [chosen_for([(25, keys)], MERGE_LAUNCH=True)[0] for keys in (400, 1153)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "chunk", "chunks"),
+    [
+        ([(1, 63 * 128)] * 16, 32, 32),
+        ([(1, 100)] * 5, 1, 5),
+        ([(1, 63 * 128)] * 17, 0, 0),
+        ([(1, 100)] * 34, 0, 0),
+    ],
+)
+def test_shares_stay_within_a_tile_where_that_costs_little(lengths, chunk, chunks):
+    assert chosen_for(lengths, MERGE_LAUNCH=True, WHOLE_TILES=False)[3:] == [chunk, chunks]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "window", "is_decode"),
+    [(0, NO_LIMIT, False), (0, 500, False), (0, NO_LIMIT, True), (3, NO_LIMIT, True)],
+)
+def test_steps_cover_each_tile_once_and_in_order(chunk, window, is_decode):
+    lengths = [(600, 700), (0, 900), (1, 0), (500, 100), (1, 1000), (0, 0), (300, 800)]
+    tile = {"GROUP": 1, "BLOCK_SEQS": 4, "WHOLE_TILES": not is_decode}
+    tile_counts = [-(-q_len // 128) for q_len, _ in lengths]
+    total = chosen_for(lengths, window, **tile)[2]
+    if chunk:
+        chunks = (max(-(-k_len // (128 * chunk)), 1) for _, k_len in lengths)
+        total = sum(count * each for count, each in zip(tile_counts, chunks, strict=True))
+    places = indices([[-1] * 4] * total)
+    locate[(total,)](*batch_of(lengths), chunk, window, places, Tile(**tile))
+    runs = [(key, [p[2:] for p in run]) for key, run in groupby(places.tolist(), lambda p: p[:2])]
+    tiles = [[seq, number] for seq, count in enumerate(tile_counts) for number in range(count)]
+    assert sorted(key for key, _ in runs) == tiles
+    assert all(run == [[rank, len(run)] for rank in range(len(run))] for _, run in runs)
+
+
+def test_a_causal_prompts_tiles_count_the_blocks_that_they_read():
+    assert chosen_for([(1024, 2048)], GROUP=1)[2] == sum(range(9, 17))
 
 
 def bucket(**sizes):

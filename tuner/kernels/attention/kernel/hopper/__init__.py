@@ -16,9 +16,9 @@ from tuner.kernels.attention.arguments import NO_LIMIT
 from tuner.kernels.attention.config import CONSUMER_ROWS, Tiles, is_latent
 from tuner.kernels.attention.kernel.hopper.consumer import consume
 from tuner.kernels.attention.kernel.hopper.latent import make_handover
+from tuner.kernels.attention.kernel.hopper.merge import RECORD_SIZE, merge_launch
 from tuner.kernels.attention.kernel.hopper.producer import produce
 from tuner.kernels.attention.kernel.hopper.queue import DESCRIPTOR_SIZE, ROWS, make_ring
-from tuner.kernels.attention.kernel.merge import RECORD_SIZE, merge_launch
 from tuner.kernels.attention.kernel.parameters import (
     UNSPECIALIZED,
     common_arguments,
@@ -61,7 +61,7 @@ def hopper_attention_kernel(
 
     shared = (q_ring, k_ring, v_ring, descriptors, ping_pong)
     sources = (q, q_token_units, q_head_units, k, k_head_units, v, v_head_units)
-    work = ((cu_q, cu_k, used_k, seqs), counters, kv_heads, window, max_splits)
+    work = ((cu_q, cu_k, used_k, seqs), counters, kv_heads, (window, right), max_splits)
     paging = (table, table_seq_stride, table_page_stride, table_width)
     token_stride = out_token_units.to(gl.int64) * C.STRIDE_UNIT
     head_stride = out_head_units.to(gl.int64) * C.STRIDE_UNIT
@@ -128,8 +128,9 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
         if not whole_tiles:
             programs -= programs % kv_heads
         slots = 2 * programs * row_groups  # a share can end one tile and begin another
+        dtype = shape["dtype"] if c.MERGE_LAUNCH else "fp32"
         scratch = {
-            "partials": Operand.dense("fp32", slots, CONSUMER_ROWS, c.V_SPAN),
+            "partials": Operand.dense(dtype, slots, CONSUMER_ROWS, c.V_SPAN),
             "partial_lse": Operand.dense("fp32", slots, CONSUMER_ROWS),
         }
         if c.MERGE_LAUNCH:
@@ -149,5 +150,5 @@ def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int
     options = {**tiles.options(target, 4, 1), "maxnreg": average_registers}
     launches = [Launch(hopper_attention_kernel, (programs,), arguments, options)]
     if c.MERGE_LAUNCH:
-        launches.append(merge_launch(launches[0], slots, CONSUMER_ROWS, target))
+        launches.append(merge_launch(launches[0], programs * row_groups, target))
     return Plan(launches, scratch, counters)

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits
+from tuner.kernels.attention.kernel.hopper.merge import in_thread_order, vector_width, write_record
 from tuner.kernels.attention.kernel.hopper.queue import ROWS
 from tuner.kernels.attention.kernel.memory import row_offsets, slice_pointers
-from tuner.kernels.attention.kernel.merge import RECORD_SIZE, write_record
 from tuner.kernels.attention.kernel.softmax import normalizer
 from tuner.kernels.runtime.device import arrives_last
 
@@ -50,7 +50,7 @@ def _write_result(
             values = gl.convert_layout(values, _row_layout(min(values.shape[1], 64), 8))
         rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, values.type.layout))
         offsets = row_offsets(rows, q_start, kv_head, outputs[1], outputs[2], C.GROUP)
-        _store(outputs[0], offsets, rows < q_len * C.GROUP, values, COLUMN + i * C.V_MAIN, C)
+        _store(outputs[0], offsets, rows < q_len * C.GROUP, values, COLUMN + i * C.V_MAIN, C.V_DIM)
 
 
 @gluon.jit
@@ -70,15 +70,21 @@ def _write_partial(
     offs_m = gl.arange(0, ROWS, row_max.type.layout)
     gl.store(partial_lse + split * ROWS + offs_m, row_lse, offs_m < row_count)
     for i in gl.static_range(len(acc)):
-        offs_m = gl.arange(0, ROWS, gl.SliceLayout(1, acc[i].type.layout))
-        offsets, part = (split * ROWS + offs_m) * C.V_SPAN, acc[i] * per_row(inverse, acc[i])
-        _store(partials, offsets, offs_m < row_count, part, COLUMN + i * C.V_MAIN, C)
+        part = (acc[i] * per_row(inverse, acc[i])).to(partials.dtype.element_ty)
+        if C.MERGE_LAUNCH:
+            part = in_thread_order(part, vector_width(C.V_MAIN, C.V_REST))
+        offs_m = gl.arange(0, ROWS, gl.SliceLayout(1, part.type.layout))
+        offsets = (split * ROWS + offs_m) * C.V_SPAN
+        _store(
+            partials, offsets, offs_m < row_count, part,
+            COLUMN + i * C.V_MAIN, C.V_SPAN if C.MERGE_LAUNCH else C.V_DIM,
+        )  # fmt: skip
     if C.MERGE_LAUNCH:
         if COLUMN == 0:
             write_record(
-                _records_of(records, ROW_GROUP, (split > 0).to(gl.int32)),
+                records, ROW_GROUP, (split > 0).to(gl.int32),
                 (splits, split, 2 * counter, desc.seq, kv_head, q_start, desc.first_row, row_count),
-            )
+            )  # fmt: skip
     elif arrives_last(counters + counter, splits):
         layout: gl.constexpr = _row_layout(C.V_SPAN, 4)
         merge_splits(
@@ -92,19 +98,11 @@ def _write_partial(
 @gluon.jit
 def clear_records(scratch, ROW_GROUP: gl.constexpr):
     for is_continued in gl.static_range(2):
-        write_record(_records_of(scratch[3], ROW_GROUP, is_continued), (0,))
+        write_record(scratch[3], ROW_GROUP, is_continued, (0,))
 
 
 @gluon.jit
-def _records_of(records, ROW_GROUP: gl.constexpr, is_continued):
-    """A share continues at most one tile, and leaves at most one to be continued."""
-    return records + (2 * ROW_GROUP + is_continued) * gl.num_programs(0) * RECORD_SIZE
-
-
-@gluon.jit
-def _store(base, offsets, valid, values, START: gl.constexpr, C: gl.constexpr):
+def _store(base, offsets, valid, values, START: gl.constexpr, DIM: gl.constexpr):
     columns = START + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-    pointers, mask = slice_pointers(
-        base, offsets, valid, columns, 1, START + values.shape[1], C.V_DIM
-    )
+    pointers, mask = slice_pointers(base, offsets, valid, columns, 1, START + values.shape[1], DIM)
     gl.store(pointers, values, mask)

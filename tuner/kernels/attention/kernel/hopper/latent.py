@@ -21,10 +21,12 @@ from tuner.kernels.attention.kernel.hopper.block import (
     descale_of,
     issue_pv,
     issue_qk,
+    mma_layout,
     narrow_probs,
     prepare_rows,
     row_layout,
     softmax,
+    sum_in_threads,
     wait_pv,
     zero_acc,
 )
@@ -44,7 +46,7 @@ _TAKEN, _GIVEN = gl.constexpr(0), gl.constexpr(1)
 
 @gluon.jit
 def make_handover(dtype: gl.constexpr, C: gl.constexpr):
-    """A block's probabilities, and for each row its `alpha`, its maximum and its sum."""
+    """A block's probabilities, each row's `alpha` and, with the last block, its maximum and sum."""
     probs = gl.allocate_shared_memory(dtype, [ROWS, C.BLOCK_N], swizzled(C.BLOCK_N))
     rows = gl.allocate_shared_memory(gl.float32, [3, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return probs, rows
@@ -70,6 +72,7 @@ def _lead(shared, scoring, descales, desc, q_stage, kv_count, state, C: gl.const
     q_ring, k_ring, handover, _descriptors, barriers = shared
     acc, row_max, row_sum = state
     masking, slopes = prepare_rows(desc, scoring, descales, C)
+    thread_sums = sum_in_threads(gl.zeros([ROWS, C.BLOCK_N], gl.float32, mma_layout(C.BLOCK_N)))
     for block in range(desc.blocks):
         stage = consumer_wait(k_ring, kv_count + block)
         # Else the queries' 36 wgmma descriptors are hoisted out of the loop, and spill.
@@ -80,14 +83,17 @@ def _lead(shared, scoring, descales, desc, q_stage, kv_count, state, C: gl.const
             consumer_release(q_ring, q_stage)
         first = desc.first_key + block * C.BLOCK_N
         probs, row_max, alpha = softmax(scores, row_max, first, scoring, masking, slopes, C)
-        row_sum = row_sum * alpha + gl.sum(probs, 1)
+        thread_sums = thread_sums * per_row(alpha, thread_sums) + sum_in_threads(probs)
         p = narrow_probs(probs, handover[0].dtype)
 
         mbarrier.wait(barriers.index(_TAKEN), (kv_count + block) & 1 ^ 1)
         handover[0].store(p)
         handover[1].index(0).store(alpha)
-        handover[1].index(1).store(row_max)
-        handover[1].index(2).store(row_sum)
+        if block == desc.blocks - 1:
+            row_sum = gl.sum(thread_sums, 1)
+            row_sum = gl.convert_layout(row_sum, row_layout(C.BLOCK_N), assert_trivial=True)
+            handover[1].index(1).store(row_max)
+            handover[1].index(2).store(row_sum)
         fence_async_shared()
         warpgroup_arrive(barriers, _GIVEN)
 

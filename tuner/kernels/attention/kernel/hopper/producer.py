@@ -59,11 +59,13 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
             k_base += k_start * C.K_SLOT_STRIDE
             v_base += k_start * C.V_SLOT_STRIDE
         next_pages = _load_pages(paging, tile, span, _PREFETCH_BLOCKS, C)
-        if C.Q_IN_REGISTERS:  # so their buffer has long been free
+        # Queries go first, while page numbers load, if their buffer is free already. Only MLA's are
+        # large enough to be worth a second copy of that code.
+        if C.Q_IN_REGISTERS or (C.V_IN_K and q_count == 0):
             _copy_queries(shared, q_count, sources, tile, C)
         pages = _pages_of(current_pages, 0)
         _copy_block(k_ring, kv_count, k_base, span, left, pages, first, True, C)
-        if not C.Q_IN_REGISTERS:
+        if not C.Q_IN_REGISTERS and (not C.V_IN_K or q_count > 0):
             _copy_queries(shared, q_count, sources, tile, C)
         q_count += C.BLOCK_M // ROWS
         for block in range(1, blocks):

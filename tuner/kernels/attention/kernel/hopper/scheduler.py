@@ -3,8 +3,10 @@
 With WHOLE_TILES, programs claim tiles through the atomic counters[0] and counters[1]. With
 STREAM_K, the key blocks of all tiles are numbered consecutively, and each program of a KV head
 takes an equal share of that range. With both, the real lengths decide, for all programs alike.
+Decodes with a merge launch have large partial results. If slightly longer shares need not cross
+from one tile to the next, their tiles are cut into such chunks instead, one for each program.
 
-`work` is (batch, counters, kv_heads, window, max_splits).
+`work` is (batch, counters, kv_heads, (window, right), max_splits).
 """
 
 from typing import NamedTuple
@@ -13,7 +15,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tuner.kernels.attention.kernel.hopper.queue import ROWS, replicated
-from tuner.kernels.attention.kernel.schedule import locate, stream_k_pays, stream_k_share
+from tuner.kernels.attention.kernel.hopper.stream_k import (
+    aligned_share,
+    equal_share,
+    locate_step,
+    stream_k_pays,
+)
+from tuner.kernels.attention.kernel.schedule import locate
 
 _ALL_BLOCKS = gl.constexpr(2**30)
 
@@ -56,25 +64,29 @@ def stream_k_program(work):
 @gluon.jit
 def first_item(work, C: gl.constexpr):
     """The cursor for `next_item`, and a work item."""
-    batch, _counters, kv_heads, window, max_splits = work
+    batch, _counters, kv_heads, mask, max_splits = work
     position, stop, share = gl.program_id(0) % 2, gl.to_tensor(0), gl.to_tensor(0)
+    chunk = gl.to_tensor(0)
     if C.STREAM_K:
         _kv_head, number, programs = stream_k_program(work)
-        total, share = stream_k_share(batch, _offs_seq(C), programs, max_splits, window, C)
+        total, share, cost = equal_share(batch, _offs_seq(C), programs, max_splits, mask, C)
         if C.WHOLE_TILES:
             claimants = gl.num_programs(0).to(gl.float32) / kv_heads
-            share *= stream_k_pays(batch, _offs_seq(C), share, claimants, window, C).to(gl.int32)
+            share *= stream_k_pays(batch, _offs_seq(C), cost, claimants, mask, C).to(gl.int32)
+        elif C.MERGE_LAUNCH:
+            chunk, chunks = aligned_share(batch, _offs_seq(C), programs, share, mask, C)
+            total, share = gl.where(chunk > 0, chunks, total), gl.where(chunk > 0, 1, share)
         position = gl.where(share > 0, number * share, position)
         stop = gl.minimum(position + share, total)
-    return next_item(work, Cursor(position, stop, share), C, True)
+    return next_item(work, Cursor(position, stop, share), C, True, chunk)
 
 
 @gluon.jit
-def next_item(work, cursor, C: gl.constexpr, IS_FIRST: gl.constexpr = False):
+def next_item(work, cursor, C: gl.constexpr, IS_FIRST: gl.constexpr = False, chunk=0):
     if not C.STREAM_K:
         cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
     elif not C.WHOLE_TILES or cursor.share > 0:
-        cursor, item = _next_stream_k(work, cursor, C)
+        cursor, item = _next_stream_k(work, cursor, gl.to_tensor(chunk), C)
     else:
         cursor, item = _next_whole_tile(work, cursor, IS_FIRST, C)
     return cursor, item
@@ -134,27 +146,27 @@ def _unsplit(found, seq, tile, kv_head):
 
 
 @gluon.jit
-def _next_stream_k(work, cursor, C: gl.constexpr):
+def _next_stream_k(work, cursor, chunk, C: gl.constexpr):
     """A share's tiles are taken from last to first, so that it begins at some tile's first key and
     ends at another's last. Tiles that share keys, as through a cached prefix, then read them at
     about the same time, and all but the first find them in L2.
 
     A tile's count of blocks is an estimate here, so its last item takes all that are left.
+    The cursor counts chunks of `chunk` blocks or, if that is 0, blocks.
     """
-    batch, window = work[0], work[3]
+    batch, mask = work[0], work[3]
     position, stop, share = cursor
     item = _unsplit(position < stop, gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
     if position < stop:
-        seq, rank, blocks, _ = locate(
-            batch, stop - 1, _offs_seq(C), 0, 0, window, C.ROW_FILTER, False, True, C
-        )
-        tile, end = rank // blocks, rank % blocks + 1
+        seq, tile, rank, steps = locate_step(batch, stop - 1, chunk, _offs_seq(C), mask, C)
+        end, step_blocks = rank + 1, gl.maximum(chunk, 1)
         stop -= end  # where the tile begins
-        first_block = gl.maximum(position - stop, 0)
+        first_block = gl.maximum(position - stop, 0) * step_blocks
+        end_block = gl.where(end < steps, end * step_blocks, _ALL_BLOCKS)
         kv_head, number, programs = stream_k_program(work)
-        lowest, highest = stop // share, (stop + blocks - 1) // share
+        lowest, highest = stop // share, (stop + steps - 1) // share
         item = WorkItem(
-            item.found, seq, tile, kv_head, first_block, gl.where(end < blocks, end, _ALL_BLOCKS),
+            item.found, seq, tile, kv_head, first_block, end_block,
             number - lowest, highest - lowest + 1, kv_head * programs + lowest,
         )  # fmt: skip
     return Cursor(position, stop, share), item
