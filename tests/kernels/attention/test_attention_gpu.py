@@ -1,6 +1,7 @@
 """What only a GPU can show: FlashAttention-3, graphs, 64-bit offsets, Hopper's schedule."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -50,6 +51,8 @@ MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
         ([(90, 7000), (80, 90)], {"split": 2}, {"dim": 64, "heads": 20, "kv_heads": 5}),
         (DECODE, {**STREAM_K, "block_n": 32}, {"dim": 256, "dtype": torch.float16}),
         (DRAFTS, {**STREAM_K, **APART}, {"dim": 80, "heads": 14, "sinks": True}),
+        (DECODE, {**STREAM_K, **APART}, {"dim": 8, "dtype": torch.float16}),
+        (DECODE, {**STREAM_K, **APART}, {"dim": 88, "window": (2000, 0), "page": 48}),
         (DRAFTS, {**APART, "block_n": 64}, {"dim": 256, "heads": 6, "kv_heads": 1}),
         ([(70, 9000), *MIXED], APART, {"dim": 128, "heads": 20, "kv_heads": 5, "alibi": True}),
         (PREFILL, {**THREE_CONSUMERS, **APART}, {"dim": 64, "heads": 32, "kv_heads": 8}),
@@ -67,6 +70,35 @@ def test_the_specialized_schedule(lengths, config, options):
     batch, config = Batch(lengths, **options), {**SPECIALIZED, **config}
     first = batch.check(config, with_lse=True)
     assert all(torch.equal(batch.check(config, with_lse=True), first) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("config", "layer", "most_queries"),
+    [
+        (HALVES, {**LATENT, "page": 64}, 5),
+        (TALL_STREAM_K, GROUPED, 300),
+        ({**SPECIALIZED, **APART}, GROUPED, 300),
+    ],
+    ids=["mla", "mixed", "mixed_apart"],
+)
+def test_stream_k_on_seeded_random_batches(config, layer, most_queries):
+    """Only the lengths are drawn, so that a few binaries serve all the batches."""
+    need_hopper()
+    rng = random.Random(0)
+    for _ in range(12):
+        longest = rng.choice([70, 700, 7000])
+        queries = [rng.choice([0, 1, 1, 1, 2, most_queries]) for _ in range(rng.randint(4, 30))]
+        lengths = [(q_len, int(longest * rng.random() ** 3)) for q_len in queries]
+        lengths += [(most_queries, rng.randint(0, 3 * longest)), (1, longest)]
+        rng.shuffle(lengths)
+        Batch(lengths, **layer).check(config, with_lse=True)
+
+
+@pytest.mark.parametrize("keys", [100, 200, 500, 1000, 2000, 4000, 8000, 16000])
+def test_the_second_launch_merges_any_number_of_splits(keys):
+    """With two programs for each SM, the longest has more splits than are loaded at once."""
+    need_hopper()
+    Batch([(1, keys), (2, 90)], **LATENT, page=64).check({**HALVES, "split": 2}, with_lse=True)
 
 
 @pytest.mark.parametrize("num_splits", [1, 2, 32])
