@@ -12,6 +12,7 @@ from tuner.db import Store
 from tuner.integrations.engines.lifecycle import describe_configs
 from tuner.kernels.gemm.space import BLAS
 from tuner.kernels.gemm.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Unfit
 
 TARGET = Target.parse("gfx942:304")
 SHAPE = TUNABLE.shape({"m": 64, "n": 512, "k": 512, "dtype": "bf16"})
@@ -104,3 +105,15 @@ def test_a_config_that_does_not_load_gives_way_to_the_next(publish):
     assert Caller(broken=[WINNER]).config == DEFAULT
     with pytest.raises(TunerError, match="it does not fit"):
         Caller(broken=[WINNER, DEFAULT, *TUNABLE.fallbacks(SHAPE, TARGET)])
+
+
+def test_a_call_whose_layout_needs_a_fallback_does_not_pass_it_on_to_its_bucket(publish):
+    class Unaligned(Caller):
+        def load(self, config):
+            if config == WINNER:
+                raise Unfit("its rows are not aligned")
+
+    publish()
+    assert [kind(size).config for kind, size in ((Caller, 60), (Unaligned, 61), (Caller, 62))] == [
+        WINNER, DEFAULT, WINNER,
+    ]  # fmt: skip

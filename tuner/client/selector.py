@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tuner.client import session
 from tuner.client.session import RECHECK_SECONDS, Choice, Site
-from tuner.core.errors import TunerError, summary
+from tuner.core.errors import BadInput, TunerError, summary
 from tuner.core.key import Key
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
@@ -36,6 +36,7 @@ class Selector:
         self.size = size  # of the kernel's `split_field`
         self.config: Config | None = None
         self.rejected: dict[Config, str] = {}  # what cannot serve this call site, and why
+        self._is_unusual = False  # a config has turned down this call, say its strides
         self.uses, self.expires = 0, math.inf
 
     def load(self, config: Config) -> None:
@@ -80,6 +81,7 @@ class Selector:
 
     def reject(self, config: Config, error: Exception) -> None:
         self.rejected[config] = summary(error)
+        self._is_unusual |= isinstance(error, BadInput)
 
     def load_first(self, site: Site) -> None:
         """Load the first candidate that works, even if that takes a compile."""
@@ -94,7 +96,8 @@ class Selector:
         winner, source = self.choice
         is_due = winner != self.config and (source == "tuned" or winner.backend != TRITON)
         is_awaited = is_due and not self._try(winner, only_if_ready=True)
-        site.running = self.config
+        if self.config == winner or not self._is_unusual:  # or the whole bucket would fall back
+            site.running = self.config
         return winner if is_awaited and winner not in self.rejected else None
 
     def candidates(self, site: Site) -> Iterator[Config]:
