@@ -38,6 +38,7 @@ def plan_of(shape, config):
         ({"quant": "fp8_block"}, {"block_k": 128, "block_n": 208}, "176, 192, 224, 256"),
         ({}, {"block_k": 128}, "a block_k of 64"),
         ({}, {"split_k": 2}, "no swap or split_k"),
+        ({}, {"overlap": True}, "overlap needs"),
         ({}, {"num_stages": 9}, "2 to 8 stages"),
         ({}, {"schedule": "descriptors", "fit_n": True}, "fit_n is for"),
         ({"quant": "fp8_channel"}, {}, "takes no fp8_channel"),
@@ -77,6 +78,24 @@ def test_an_unknown_triton_runs_another_schedule(monkeypatch):
     with pytest.raises(Unfit, match="place its buffers"):
         plan_of(shape, Config(TUNABLE.default(shape, HOPPER)))
     assert plan_of(shape, Config(TUNABLE.fallbacks(shape, HOPPER)[0])).launches
+
+
+@pytest.mark.parametrize("schedule", ["specialized", "pointers"])
+def test_rows_whose_tiles_would_overflow_32_bits_are_refused(schedule):
+    config = config_of("none", 128, num_stages=3).but(schedule=schedule)
+    assert plan_of(shape_of(2**31 - 256, 8, 16), config).launches
+    with pytest.raises(Unfit, match="at most 2,147,483,392 rows"):
+        plan_of(shape_of(2**31 - 5, 8, 16), config)
+
+
+def test_skinny_fp8_has_one_binary_for_any_count_of_blocks():
+    def signature(k):
+        shape = shape_of(16, 8192, k, "fp8_block")
+        call = TUNABLE.with_outputs(TUNABLE.example(shape, HOPPER))
+        *_, gemm = TUNABLE.plan(call, Config(TUNABLE.default(shape, HOPPER)), HOPPER).launches
+        return gemm.arguments["x_scale_row_stride"] % 16, gemm.arguments["C"]
+
+    assert len({signature(k) for k in (128, 1536, 4096, 7168)}) == 1
 
 
 COMPILE = """

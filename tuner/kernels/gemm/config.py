@@ -20,6 +20,7 @@ SCHEDULES = ("pointers", "stream_pointers", "quantizing", "specialized", "gemv",
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 # Those whose parts can each lie within one block of scales.
 BLOCK_SCALED_WIDTHS = (16, 32, 48, 64, 96, 128, 192)
+SKINNY_ROWS = 32  # a tile of up to this many is bound by memory
 
 _LEAST_SAVING = 1 / 8  # of a tile's steps. For less, stream-K leaves the last wave whole
 
@@ -126,6 +127,8 @@ class Tiles(TritonConfig):
         if self.is_specialized and not scheme.is_packed:
             if self.swap or self.split_k != 1:
                 raise BadInput("for these weights, the specialized schedule has no swap or split_k")
+            self.require_warps("num_warps", target=target)
+            self.packed.check(scheme)
             self.dense.check(shape, target)
             return
         if self.fit_n:

@@ -17,7 +17,7 @@ def dense_problem(shape: Shape, target: Target) -> str | None:
     """Why no such tile suits this shape."""
     scheme = scheme_of(shape)
     if target.chip.matrix != "wgmma" or nbytes(shape["dtype"]) != 2:
-        return "the specialized schedule needs Hopper, and activations of 16 bits"
+        return "the specialized schedule needs Hopper, and a result of 16 bits"
     if scheme.is_quantized and not scheme.block:
         return f"the specialized schedule takes no {shape['quant']}"
     if not (shape["n"] and shape["k"]) or shape["n"] % 8 or weight_bytes(shape, shape["k"]) % 16:

@@ -9,7 +9,7 @@ from tuner.core.fields import Shape, cdiv, next_power_of_two
 from tuner.core.space import TRITON, Config, Space
 from tuner.core.target import Target
 from tuner.kernels.gemm import dense_tiles, hopper_space
-from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, WIDTHS, Tiles
+from tuner.kernels.gemm.config import BLOCK_SCALED_WIDTHS, SKINNY_ROWS, WIDTHS, Tiles
 from tuner.kernels.gemm.dense_tiles import DenseTile, dense_default, dense_problem, dense_starts
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, tile_bytes, weight_bytes
 from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
@@ -19,7 +19,6 @@ BLAS = Config(backend="blas")
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _PLAIN_WIDTHS = (16, 32, 64, 128, 256)
-_SKINNY_ROWS = 32
 _MAX_UNEVEN_WAVES = 6  # with more, too little is lost in the last one to reshape the work for it
 
 
@@ -29,9 +28,9 @@ def default(shape: Shape, target: Target) -> Config:
         return hopper_space.default(shape, target)
     rows = _rows(shape)
     aligned = all(size and size % 16 == 0 for size in (shape["n"], shape["k"]))
-    is_tiled = aligned and rows > _SKINNY_ROWS and not scheme_of(shape).is_packed
+    is_tiled = aligned and rows > SKINNY_ROWS and not scheme_of(shape).is_packed
     if scheme_of(shape).block and not dense_problem(shape, target):
-        if rows > _SKINNY_ROWS:
+        if rows > SKINNY_ROWS:
             return _dense_config(dense_default(shape, target))
         return _portable_default(shape, target).but(schedule="descriptors", num_stages=6)
     if target.chip.matrix != "wgmma" or not is_tiled:
@@ -52,7 +51,7 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     if scheme_of(shape).is_packed:
         return next(_packed_starts(shape, target))
     block_m, size = min(_rows(shape), 128), operand_bytes(shape, target)
-    skinny = block_m <= _SKINNY_ROWS
+    skinny = block_m <= SKINNY_ROWS
     block_n = 64 if block_m <= 64 else 128
     block_k = min((256 if skinny else 128) // size, 128)
     if block_m == 128 and (_spills_early(target) or target.capability >= 120):
@@ -116,7 +115,7 @@ def space(shape: Shape, target: Target) -> Space:
             if not scheme_of(shape).is_quantized:
                 yield BLAS
             if _spills_early(target):  # its operands stay in registers, and deep tiles spill
-                is_skinny = rows <= _SKINNY_ROWS
+                is_skinny = rows <= SKINNY_ROWS
                 tiles = [c.but(block_k=c["block_k"] // 2 if is_skinny else 32) for c in tiles]
         if _has_dense_tiles(shape, target):
             yield from map(_dense_config, dense_starts(shape, target))
@@ -130,14 +129,14 @@ def space(shape: Shape, target: Target) -> Space:
 
 def _widths(shape: Shape) -> tuple[int, ...]:
     rows, scheme = _rows(shape), scheme_of(shape)
-    has_tails = rows > _SKINNY_ROWS and not scheme.is_packed
+    has_tails = rows > SKINNY_ROWS and not scheme.is_packed
     widths = (BLOCK_SCALED_WIDTHS if scheme.block else WIDTHS) if has_tails else _PLAIN_WIDTHS
     return tuple(n for n in widths if rows <= 256 or n >= 64)
 
 
 def _schedules(shape: Shape, target: Target) -> tuple[str, ...]:
     rows, scheme = _rows(shape), scheme_of(shape).on(target)
-    has_tma, is_skinny = target.has_tma and not scheme.is_packed, rows <= _SKINNY_ROWS
+    has_tma, is_skinny = target.has_tma and not scheme.is_packed, rows <= SKINNY_ROWS
     offered = {
         "pointers": True,
         "descriptors": has_tma,
@@ -151,7 +150,7 @@ def _schedules(shape: Shape, target: Target) -> tuple[str, ...]:
 
 def _has_dense_tiles(shape: Shape, target: Target) -> bool:
     """Fewer rows leave most of a wgmma's 64 to TMA, which is slow to fill them in."""
-    return _rows(shape) > _SKINNY_ROWS and not dense_problem(shape, target)
+    return _rows(shape) > SKINNY_ROWS and not dense_problem(shape, target)
 
 
 @lru_cache(1024)
@@ -219,7 +218,7 @@ def _starts(shape: Shape, target: Target) -> Iterator[Config]:
     """Tiles that are often good, each split just enough to give every unit work."""
     rows, nvidia = _rows(shape), target.vendor == "nvidia"
     loads = "descriptors" if target.has_tma else "pointers"
-    if rows <= _SKINNY_ROWS:
+    if rows <= SKINNY_ROWS:
         for block_n, block_k, stages in ((64, 128, 5), (32, 256, 4), (16, 256, 5), (64, 256, 3)):
             warps = 4 if block_n > 16 else 2
             if not nvidia:  # at most one for each matrix instruction
@@ -300,7 +299,7 @@ def _packed_starts(shape: Shape, target: Target) -> Iterator[Config]:
     rows = _rows(shape)
     for tile in packed_tiles(rows, scheme_of(shape), target):
         most = max(shape["k"] // (4 * tile.block_k), 1)
-        for fill in (4, 2) if rows <= _SKINNY_ROWS else (1,):
+        for fill in (4, 2) if rows <= SKINNY_ROWS else (1,):
             split = min(_split(shape, tile.block_m, tile.block_n, fill * target.units), most, 8)
             yield _config(target, **tile._asdict(), split_k=2 ** (split.bit_length() - 1))
 

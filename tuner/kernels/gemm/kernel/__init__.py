@@ -3,7 +3,7 @@
 from typing import Any
 
 from tuner.core.dtypes import nbytes
-from tuner.core.fields import next_power_of_two
+from tuner.core.fields import cdiv, next_power_of_two
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import (
@@ -12,13 +12,13 @@ from tuner.kernels.gemm.arguments import (
     given_activation_scales,
     weight_scales,
 )
-from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.gemm.config import SKINNY_ROWS, Tiles
 from tuner.kernels.gemm.kernel.schedules import persistent_gemm, tiled_gemm
 from tuner.kernels.gemm.kernel.tile import Constants
 from tuner.kernels.quant.arguments import Scales, packing_of
 from tuner.kernels.quant.kernel.fp8 import quantize
 from tuner.kernels.quant.kernel.packed import packed_constants
-from tuner.kernels.quant.scheme import FP8_MAX, UNQUANTIZED
+from tuner.kernels.quant.scheme import BLOCK, FP8_MAX, UNQUANTIZED
 from tuner.kernels.quant.tiles import packed_options
 from tuner.kernels.runtime.options import xcd_count
 from tuner.kernels.runtime.plan import (
@@ -34,7 +34,7 @@ from tuner.kernels.runtime.plan import (
 
 _MAX_PARTIALS = 2**26  # of float32, so 256 MiB
 _FEW_SUMS = 2048  # of each partial sum: so few fit any program's registers
-_FEW_ROWS = 32
+_MAX_ROWS = 2**31 - 256  # rounded up to whole tiles, they are still counted in 32 bits
 _UNSCALED = Scales(UNQUANTIZED)
 
 
@@ -43,6 +43,8 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
     schedule = {"persistent": _persistent, "specialized": _specialized}.get(tiles.schedule, _tiled)
     if not call.operands["out"].span:
         return Plan([])
+    if as_matrix(call.operands["out"]).shape[0] > _MAX_ROWS:
+        raise Unfit(f"the Triton kernels take at most {_MAX_ROWS:,} rows in one call")
     if tiles.is_specialized and packing_of(call, "w"):
         # Gluon is experimental, so the other schedules must not depend on importing it.
         from tuner.kernels.gemm.kernel.hopper.packed import plan_specialized
@@ -62,15 +64,25 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
 
     fixed = Pointer("x_scale") if "x_scale" in call.operands else None
     x = as_matrix(call.operands["x"])
-    # With few rows a step is short, and waits for its scales unless an earlier one has cached them.
-    by_block = tiles.block_m > _FEW_ROWS
+    strides = _scale_strides(x, tiles, target)
     first = quantize(
-        Pointer("x"), x, "x8", of_w.scheme, target, fixed_scale=fixed, block_major=by_block
+        Pointer("x"), x, "x8", of_w.scheme, target, fixed_scale=fixed, scale_strides=strides
     )
     scratch = {"x8": first.values, "x8_scale": first.scales}
     of_x = Scales(of_w.scheme, (), *first.scales.strides)
     rest = schedule(Call({**call.operands, **scratch}), "x8", of_x, of_w, tiles, target)
     return Plan([first.launch, *rest.launches], {**scratch, **rest.scratch}, rest.counters)
+
+
+def _scale_strides(x: Operand, tiles: Tiles, target: Target) -> tuple[int, int]:
+    """Of the activations' scales. Those of neighbouring rows lie side by side, for one dense load.
+
+    On Hopper a skinny tile's step was measured to wait for that load, so there they lie row by
+    row, and most steps hit L1. Rows are padded, so that every k specializes alike.
+    """
+    if target.chip.matrix == "wgmma" and tiles.block_m <= SKINNY_ROWS:
+        return 16 * cdiv(max(x.shape[1], 1), 16 * BLOCK), 1
+    return 1, x.shape[0]
 
 
 def _tiled(

@@ -138,15 +138,15 @@ def quantize(
     target: Target,
     *,
     fixed_scale: Pointer | None = None,
-    block_major: bool = False,
+    scale_strides: tuple[int, int] | None = None,
 ) -> Quantized:
     """Quantize the matrix `x` at `source` into scratch buffers, which the caller declares.
 
-    `block_major` puts the scales of neighbouring rows side by side, for readers of dense rows.
+    By default the scales are dense, row by row.
     """
     (m, k), dtype = x.shape, native_fp8(target)
     blocks = cdiv(k, scheme.block) if scheme.block else 1
-    scales = Operand("fp32", (m, blocks), (1, m) if block_major else (blocks, 1))
+    scales = Operand("fp32", (m, blocks), scale_strides or (blocks, 1))
     arguments = {
         "x": source,
         "quantized": Pointer(name),

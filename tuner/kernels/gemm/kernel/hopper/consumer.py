@@ -112,6 +112,7 @@ def _store_box(sums, FIRST: gl.constexpr, buffer, result, PENDING: gl.constexpr)
 @gluon.jit
 def consumer_warps(stages, bias, out, sizes, CONSUMER: gl.constexpr, C: gl.constexpr):
     m, n, k = sizes
+    _, full, scales = stages
     buffers = gl.allocate_shared_memory(out.dtype, [2, MMA_M, BOX], out.layout)
     stage, phase = free_all_stages(C)
     steps = gl.cdiv(k, C.BLOCK_K)
@@ -119,18 +120,19 @@ def consumer_warps(stages, bias, out, sizes, CONSUMER: gl.constexpr, C: gl.const
     for tile in range(gl.program_id(0), tile_count(sizes, C), gl.num_programs(0)):
         m0, n0 = tile_origin(tile, sizes, C)
         if CONSUMER == 0 or m0 + MMA_M < m:
-            if len(stages[2]) > 0:
+            if len(scales) > 0:
                 sums, stage, phase = _fp8_mainloop(stages, stage, phase, steps, CONSUMER, C)
             else:
                 sums, stage, phase = _mainloop(stages, stage, phase, steps, CONSUMER, C)
             result = out, bias, first_row(m0, CONSUMER, m), n0, n
             # The last box ends with the tile, so it may store some columns a second time.
+            # The first waits for all stores: the previous tile may have ended on its buffer.
             for first in gl.static_range(0, C.BLOCK_N, BOX):
                 buffer = buffers.index(first // BOX % 2)
                 _store_box(sums, min(first, C.BLOCK_N - BOX), buffer, result, min(first, 1))
-        else:
-            for _ in range(steps):
-                mbarrier.wait(stages[1].index(stage), phase)
+        else:  # it has no rows, but the producer waits for both consumers
+            for _step in range(steps):
+                mbarrier.wait(full.index(stage), phase)
                 meet_at("bar.arrive", stage, C)
                 stage, phase = advance(stage, phase, C)
     tma.store_wait(0)

@@ -2,7 +2,9 @@
 
 The ring is one buffer of 128-byte rows: first every stage's rows of x, then those of w. TMA copies
 boxes of 64 rows, which Gluon wants aligned, and boxes of 16 for the rest of a width. So stages of w
-lie in pairs, each with that rest on the side of the other.
+lie in pairs, which share the box between them. At a width of 144, in rows:
+
+    | 64 | 64 | 16 (32 unused) 16 | 64 | 64 |
 """
 # mypy: disable-error-code="assignment,var-annotated"
 
@@ -31,7 +33,7 @@ _LANES = gl.constexpr(32)
 
 @gluon.constexpr_function
 def _boxes(stages, width):
-    """That so many stages of w take."""
+    """How many boxes so many stages of w take, with each pair and any last stage rounded up."""
     return stages // 2 * -(-2 * width // BOX.value) + stages % 2 * -(-width // BOX.value)
 
 
@@ -71,7 +73,8 @@ def tile_origin(tile, sizes, C: gl.constexpr):
     """The last tile of a row moves back to end with the matrix, as a consumer does in `first_row`.
 
     TMA takes several times as long to fill in a row that is out of bounds as to copy one. What
-    two tiles then share, both store with the same bits.
+    two tiles then share, both store with the same bits. With scales it stops at a multiple of
+    SCALE_N, so that no run of columns straddles two blocks.
     """
     m, n, _ = sizes
     m0, n0 = origin_of(tile, m, n, C.BLOCK_M, C.BLOCK_N)
@@ -88,18 +91,18 @@ def _load_weights(ring, stage, barrier, w, n0, k0, C: gl.constexpr):
     WHOLE: gl.constexpr = C.BLOCK_N // BOX * BOX
     REST: gl.constexpr = C.BLOCK_N - WHOLE
     start = rows_in_ring(stage, 0, C)[1].to(gl.uint32)
-    boxes, rest = (stage & 1) * REST, (~stage & 1) * WHOLE
+    whole_at, rest_at = (stage & 1) * REST, (~stage & 1) * WHOLE  # within the tile
     for row in gl.static_range(0, WHOLE, BOX):
-        box = ring.index(((start + boxes) // BOX).to(gl.int32) + row // BOX)
-        tma_load(w[0], (n0 + boxes + row, k0), barrier, box)
+        box = ring.index(((start + whole_at) // BOX).to(gl.int32) + row // BOX)
+        tma_load(w[0], (n0 + whole_at + row, k0), barrier, box)
     if REST > 0:
-        shared = ring.index(((start + rest) // BOX).to(gl.int32))
+        shared = ring.index(((start + rest_at) // BOX).to(gl.int32))
         thin = reinterpret(
             shared, ring.dtype, [BOX // SUBTILE_N, SUBTILE_N, C.BLOCK_K], w[1].layout
         )
         for row in gl.static_range(0, REST, SUBTILE_N):
-            box = thin.index(((stage & 1) * (BOX - REST) + row) >> 4)
-            tma_load(w[1], (n0 + rest + row, k0), barrier, box)
+            box = thin.index(((stage & 1) * (BOX - REST) + row) >> 4)  # in boxes of 16
+            tma_load(w[1], (n0 + rest_at + row, k0), barrier, box)
 
 
 @gluon.jit
