@@ -22,6 +22,7 @@ from tuner.kernels.attention.kernel.softmax import (
     INITIAL_MAX,
     adjust_scores,
     apply_mask,
+    apply_mask_in_ptx,
     softmax_step,
 )
 from tuner.kernels.runtime.device import dot, narrow
@@ -29,7 +30,7 @@ from tuner.kernels.runtime.device import dot, narrow
 
 @triton.jit
 def attend(q, queries, cache, scoring, span, pages, head_dim, dtype: tl.constexpr, C: tl.constexpr):
-    """The rows' accumulator, maximum and sum. `pages` are those of the first block.
+    """The rows' accumulator, maximum and sum. `pages` are the first block's, or None.
 
     `span` is (start, low, end, common_low, common_high): blocks begin at `start`, and the others
     are as in `key_range`.
@@ -40,39 +41,57 @@ def attend(q, queries, cache, scoring, span, pages, head_dim, dtype: tl.constexp
     acc = (tl.zeros((C.BLOCK_M, C.V_MAIN), tl.float32),)
     if C.V_REST:
         acc += (tl.zeros((C.BLOCK_M, C.V_REST), tl.float32),)
-    state = (acc, row_max, row_sum, pages)
+    state = (acc, row_max, row_sum)
     given = (q, queries, cache, scoring, span, head_dim)
+    gap = None
     if C.PEEL:
+        inner = start
         if scoring[5] is not None:
-            edge = tl.cdiv(tl.maximum(tl.minimum(common_low, end) - start, 0), C.BLOCK_N)
-            state = _loop(state, given, start, start + edge * C.BLOCK_N, True, dtype, C)
-            start += edge * C.BLOCK_N
-        whole = tl.maximum(tl.minimum(common_high, end) - start, 0) // C.BLOCK_N
-        state = _loop(state, given, start, start + whole * C.BLOCK_N, False, dtype, C)
-        start += whole * C.BLOCK_N
-    acc, row_max, row_sum, _ = _loop(state, given, start, end, True, dtype, C)
+            edge = tl.maximum(tl.minimum(common_low, end) - start, 0)
+            inner += tl.cdiv(edge, C.BLOCK_N) * C.BLOCK_N
+            pages = None
+        whole = tl.maximum(tl.minimum(common_high, end) - inner, 0) // C.BLOCK_N * C.BLOCK_N
+        state, next_pages = _loop(state, given, inner, inner + whole, None, pages, False, dtype, C)
+        if pages is not None:
+            pages = next_pages
+        if scoring[5] is None:
+            start += whole
+        else:  # both edges of a window share a loop, since each loop must fill its pipeline
+            gap, end = (inner, whole), end - whole
+    state, _ = _loop(state, given, start, end, gap, pages, True, dtype, C)
+    acc, row_max, row_sum = state
     return acc, row_max, tl.sum(row_sum, 1) if C.DEFER_ROW_SUM else row_sum
 
 
 @triton.jit
-def _loop(state, given, start, stop, MASKED: tl.constexpr, dtype: tl.constexpr, C: tl.constexpr):
-    """Without MASKED, every row must see every key from `start` to `stop`."""
-    acc, row_max, row_sum, pages = state
+def _loop(
+    state, given, start, stop, gap, pages,
+    MASKED: tl.constexpr, dtype: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
+    """Without MASKED, every row must see every key from `start` to `stop`.
+
+    A `gap` is (a key, how many to skip from there on). `stop` does not count the skipped ones.
+    """
+    acc, row_max, row_sum = state
     q, queries, cache, scoring, span, head_dim = given
     k, v, k_dim_stride, v_dim_stride, table, table_stride = cache
     scale, softcap, slopes, positions, k_len, left, right = scoring
     _start, low, end, common_low, common_high = span
     offs_n = tl.arange(0, C.BLOCK_N)
-    for first in range(start, stop, C.BLOCK_N):
+    if pages is None:
+        pages = load_pages(table, table_stride, _skip(start, gap), offs_n, end, C) if C.PAGE else 0
+    for step in range(start, stop, C.BLOCK_N):
+        first = _skip(step, gap)
         if MASKED:
             mask_n = in_bounds(offs_n, low - first, end - first, left)
         else:
             mask_n = tl.full((C.BLOCK_N,), True, tl.int1)
-        k_offsets = key_offsets(pages, first, offs_n, C.K_PAGE_STRIDE, C.K_SLOT_STRIDE, C.PAGE)
-        v_offsets = key_offsets(pages, first, offs_n, C.V_PAGE_STRIDE, C.V_SLOT_STRIDE, C.PAGE)
+        block = (pages, first, offs_n)
+        k_offsets = key_offsets(*block, C.K_PAGE_STRIDE, C.K_SLOT_STRIDE, C.PAGE, C.KEY_UNIT)
+        v_offsets = key_offsets(*block, C.V_PAGE_STRIDE, C.V_SLOT_STRIDE, C.PAGE, C.KEY_UNIT)
         if C.PAGE:
             # Prefetched: a load that others depend on would take half the pipeline's stages.
-            pages = load_pages(table, table_stride, first + C.BLOCK_N, offs_n, end, C)
+            pages = load_pages(table, table_stride, _skip(step + C.BLOCK_N, gap), offs_n, end, C)
         keys = (k, k_offsets, mask_n, k_dim_stride)
         if C.BLOCK_D:
             scores = _blocked_scores(queries, keys, head_dim, dtype, C)
@@ -80,7 +99,9 @@ def _loop(state, given, start, stop, MASKED: tl.constexpr, dtype: tl.constexpr, 
             scores, k_main = _scores(q, keys, dtype, C)
         if not C.PLAIN_SCORES:
             scores = adjust_scores(scores, scale, softcap, slopes, positions, first + offs_n)
-        if MASKED:
+        if MASKED and C.PTX_MASK:
+            scores = apply_mask_in_ptx(scores, positions, first, offs_n, k_len, left, right)
+        elif MASKED:
             if C.ALWAYS_MASK or (first < common_low) | (first + C.BLOCK_N > common_high):
                 scores = apply_mask(scores, positions, first, offs_n, k_len, left, right)
         probs, row_max, alpha = softmax_step(scores, scale if C.PLAIN_SCORES else 1.0, row_max)
@@ -98,7 +119,12 @@ def _loop(state, given, start, stop, MASKED: tl.constexpr, dtype: tl.constexpr, 
             acc = (main, _dot(probs, v_rest, acc[1], C))
         else:
             acc = (main,)
-    return acc, row_max, row_sum, pages
+    return (acc, row_max, row_sum), pages
+
+
+@triton.jit
+def _skip(key, gap):
+    return key if gap is None else tl.where(key < gap[0], key, key + gap[1])
 
 
 @triton.jit

@@ -52,14 +52,22 @@ def load_pages(table, table_stride, first, offs_n, end, C: tl.constexpr):
 
 @triton.jit
 def key_offsets(
-    pages, first, offs_n, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr
-):
+    pages, first, offs_n, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr,
+    UNIT: tl.constexpr = 0,
+):  # fmt: skip
+    """A UNIT divides both strides, and no key lies 2^32 of them into the cache."""
     if PAGE == 0:  # packed keys
         return tl.cast(first, tl.int64) * SLOT_STRIDE + offs_n.to(tl.int64) * SLOT_STRIDE
     else:
         WHOLE_PAGES: tl.constexpr = offs_n.shape[0] % PAGE == 0
         slots = offs_n % PAGE if WHOLE_PAGES else (first + offs_n).to(tl.uint32) % PAGE
-        return pages.to(tl.int64) * PAGE_STRIDE + slots.to(tl.int64) * SLOT_STRIDE
+        if UNIT:
+            # An address is then one widening multiply-add, with no 64-bit additions.
+            units = pages.to(tl.uint32) * (PAGE_STRIDE // UNIT)
+            units += slots.to(tl.uint32) * (SLOT_STRIDE // UNIT)
+            return units.to(tl.int64) * UNIT
+        else:
+            return pages.to(tl.int64) * PAGE_STRIDE + slots.to(tl.int64) * SLOT_STRIDE
 
 
 @triton.jit

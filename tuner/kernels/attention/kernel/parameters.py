@@ -61,6 +61,10 @@ class Constants(NamedTuple):
     DEFER_ROW_SUM: bool = False  # reduce across threads after the loop, to save its barriers
     ALWAYS_MASK: bool = False  # a branch between the dots sends P through shared memory
     SCALAR_PAGES: int = 0  # a block's pages, if they are loaded one by one and not for each key
+    KEY_UNIT: int = 0  # see `key_offsets`
+    PTX_MASK: bool = False
+    RECOMPUTE_ROWS: bool = False  # for the epilogue, so that they hold no registers in the loop
+    RELOAD_PAGES: bool = False  # handed from loop to loop, they are loaded twice, in two layouts
     PEEL: bool = False
     SWAP: bool = False
     BLOCK_D: int = 0  # see `Tiles.block_d`

@@ -35,6 +35,8 @@ from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.options import is_rdna
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
+_MAX_CACHE_BYTES = 2**39  # more than any card holds, so that one binary serves every size
+
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def attention_kernel(
@@ -76,16 +78,16 @@ def attention_kernel(
         end = tl.minimum(start + blocks * (split + 1) // splits * C.BLOCK_N, end)
         start += blocks * split // splits * C.BLOCK_N
 
-    offs_n = tl.arange(0, C.BLOCK_N)
     k += kv_head.to(tl.int64) * k_head_units * C.STRIDE_UNIT
     v += kv_head.to(tl.int64) * v_head_units * C.STRIDE_UNIT
     if C.PAGE:
         table += seq.to(tl.int64) * table_seq_stride
-        pages = load_pages(table, table_page_stride, start, offs_n, end, C)
     else:
         k += k_start.to(tl.int64) * C.K_SLOT_STRIDE
         v += k_start.to(tl.int64) * C.V_SLOT_STRIDE
-        pages = 0
+    pages = None
+    if C.PAGE and not C.RELOAD_PAGES:
+        pages = load_pages(table, table_page_stride, start, tl.arange(0, C.BLOCK_N), end, C)
 
     rows, valid = first_row + tl.arange(0, C.BLOCK_M), tl.arange(0, C.BLOCK_M) < row_count
     positions = k_len - q_len + rows // C.GROUP
@@ -111,6 +113,12 @@ def attention_kernel(
         (start, low, end, common_low, common_high), pages, head_dim, dtype, C,
     )  # fmt: skip
 
+    if C.RECOMPUTE_ROWS:  # an opaque copy, or LLVM reuses what it computed for the queries
+        first_row = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [first_row], tl.int32, is_pure=False, pack=1
+        )
+        rows = first_row + tl.arange(0, C.BLOCK_M)
+        valid = rows < first_row + row_count
     token_stride = out_token_units.to(tl.int64) * C.STRIDE_UNIT
     head_stride = out_head_units.to(tl.int64) * C.STRIDE_UNIT
     outputs = (out, token_stride, head_stride, out_dim_stride, lse, lse_stride)
@@ -196,6 +204,8 @@ def _constants(
     c, seqs = constants(call, shape, tiles, row_filter), shape["seqs"]
     block_d, threads = tiles.block_d(shape, target), tiles.num_warps * target.chip.wave
     v_main, v_rest = tiles.v_slices(shape, target)
+    in_ptx = target.vendor == "nvidia" and tiles.peel
+    is_lean = in_ptx and v_main + v_rest <= 128  # wider heads would spill in sm_80's loop
     return c._replace(
         V_MAIN=v_main,
         V_REST=v_rest,
@@ -206,9 +216,21 @@ def _constants(
         ALWAYS_MASK=target.chip.matrix == "mfma" or tiles.peel,
         BLOCK_D=block_d,
         SCALAR_PAGES=_scalar_pages(shape, tiles.block_n),
+        KEY_UNIT=_key_unit(call, c) if is_lean else 0,
+        PTX_MASK=in_ptx,
+        RECOMPUTE_ROWS=is_lean,
+        RELOAD_PAGES=tiles.peel and not is_rdna(target),
         PEEL=tiles.peel,
         SWAP=tiles.swap,
     )
+
+
+def _key_unit(call: Call, c: Constants) -> int:
+    """The elements that a paged key's 32-bit offset counts in, or 0 if it could overflow."""
+    k, v = call.operands["k"], call.operands["v"]
+    unit = math.gcd(c.K_PAGE_STRIDE, c.K_SLOT_STRIDE, c.V_PAGE_STRIDE, c.V_SLOT_STRIDE)
+    reach = nbytes(k.dtype, unit) * 2**32
+    return unit if c.PAGE and reach >= max(_MAX_CACHE_BYTES, k.nbytes, v.nbytes) else 0
 
 
 def _scalar_pages(shape: Shape, block_n: int) -> int:

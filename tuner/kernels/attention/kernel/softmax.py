@@ -43,6 +43,29 @@ def apply_mask(scores, positions, first, offs_n, k_len, left, right):
 
 
 @triton.jit
+def apply_mask_in_ptx(scores, positions, first, offs_n, k_len, left, right):
+    """`apply_mask`, hidden from LLVM.
+
+    With four rows to a thread it vectorizes the comparisons, and then packs and unpacks their
+    bits: three more instructions for each score.
+    """
+    register_bits, thread_key = (offs_n & ~6)[None, :], first + (offs_n & 6)[None, :]
+    last = tl.minimum(positions + right, k_len - 1)[:, None] - thread_key
+    if left is None:
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.le.s32 p, $2, $3; selp.f32 $0, $1, 0fFF800000, p; }",
+            "=f,f,r,r", [scores, register_bits, last], tl.float32, True, 1,
+        )  # fmt: skip
+    else:
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.le.s32 p, $2, $3; setp.ge.and.s32 p, $2, $4, p; "
+            "selp.f32 $0, $1, 0fFF800000, p; }",
+            "=f,f,r,r,r", [scores, register_bits, last, (positions - left)[:, None] - thread_key],
+            tl.float32, True, 1,
+        )  # fmt: skip
+
+
+@triton.jit
 def softmax_step(scores, scale, row_max):
     """The block's unnormalized probabilities, the new maximum, and the factor for earlier sums.
 
