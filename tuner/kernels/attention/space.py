@@ -31,6 +31,7 @@ Axes = dict[str, tuple[Any, ...]]
 _LARGE_RESULT = 2**13  # of a tile, in elements: one program is slow to merge many of these
 _MAX_UNSPLIT_KEYS = 1024  # merging splits of a tall tile takes about as long as these
 _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
+_MMA_WARPS = 8  # of a peeled tile, that an SM has registers for
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -171,15 +172,39 @@ def _peeled(config: Config, shape: Shape, target: Target) -> Config:
     """Where the compiled loop is then shorter, and fits."""
     peeled = config.but(peel=True)
     if target.chip.matrix == "mma":
-        tall = peeled.but(block_m=min(_rows(shape), 128), num_stages=3)
-        for each in (tall.but(block_n=n) for n in (64, 32, 16) if n <= config["block_n"]):
+        for each, programs in _mma_tiles(peeled.but(num_stages=3), shape, target):
             tiles = Tiles.read(each)
-            fits = tiles.shared_bytes(shape, target) + 1024 <= target.chip.shared_bytes
+            # Each program also takes 1 KiB of the SM's, and the chip's limit leaves room for one.
+            needed = programs * (tiles.shared_bytes(shape, target) + 1024)
+            fits = needed <= target.chip.shared_bytes + 1024 * (programs - 1)
             if fits and tiles.chains_mma(shape, target) and shape["head_dim"] <= 256:
                 return each
     gains = target.chip.matrix == "mfma" or target.arch.startswith("gfx12")
     spills = shape["window"] or config["block_m"] < 128  # a window's edge is a third loop
     return peeled if gains and not spills else config
+
+
+def _mma_tiles(config: Config, shape: Shape, target: Target) -> Iterator[tuple[Config, int]]:
+    """In order of preference, each with the programs that must fit one SM.
+
+    Two programs of four warps hide each other's softmax and prologue. With 32 rows to a warp, they
+    also read keys from shared memory half as often, but 64 keys spill above head size 80.
+    """
+    block_m = min(_rows(shape), 128)
+    columns = max(sum(slices(shape[dim])) for dim in ("head_dim", "v_dim"))
+    if block_m == 128 and columns <= 128 and shape["kv_dtype"] == shape["dtype"]:
+        paired, is_narrow = config.but(block_m=block_m, num_warps=4), columns <= 80
+        waves = _prompt_tiles(shape, block_m) / target.units
+        is_few = waves < (4 if is_narrow else 1) and not _has_context(shape)
+        if is_few or 80 < columns <= 96:
+            yield paired.but(block_m=64), 2
+        if is_narrow:
+            yield paired, 2
+        elif waves >= 6 and shape["kv_len"] <= 512:
+            yield paired.but(block_n=32), 2  # the prologue takes as long as so short a loop
+    for block_n in (64, 32, 16):
+        if block_n <= config["block_n"]:
+            yield config.but(block_m=block_m, block_n=block_n), 1
 
 
 def _portable_default(shape: Shape, target: Target) -> Config:
@@ -198,6 +223,8 @@ def _portable_default(shape: Shape, target: Target) -> Config:
     if target.chip.wave == 64:
         split = _CDNA_WAVES // config["num_warps"]
         decode_split = _CDNA_WAVES // decode_tiles(shape, target, 0).num_warps
+    elif target.chip.matrix == "mma" and config.get("peel"):
+        split = _MMA_WARPS // config["num_warps"]  # more would wait for a second wave
     return config.but(
         split=split * needs_split, decode_split=decode_split * (shape["batch"] == "mixed")
     )
@@ -215,6 +242,8 @@ def _portable_starts(shape: Shape, target: Target) -> list[Config]:
         if "merge_launch" in first:  # then it is tried on the specialized kernel
             flipped = [each for each in flipped if not each["merge_launch"]]
             flipped.insert(0, first.but(merge_launch=not first["merge_launch"]))
+    if usual.get("peel") and usual["block_m"] < 128 <= _rows(shape):
+        flipped.append(usual.but(block_m=128, num_warps=8, split=min(usual["split"], 1)))
     return [*_nvidia_starts(usual), *flipped]
 
 
