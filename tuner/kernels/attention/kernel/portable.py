@@ -58,7 +58,7 @@ def attention_kernel(
     batch = (cu_q, cu_k, used_k, seqs)
     seq, rank, splits, slot = locate(
         batch, item, tl.arange(0, C.BLOCK_SEQS), programs, max_splits, window, C.ROW_FILTER,
-        SPLIT_KV, False, C,
+        SPLIT_KV, C,
     )  # fmt: skip
     if C.MERGE_LAUNCH:
         write_record(records, (splits,))

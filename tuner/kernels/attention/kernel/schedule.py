@@ -15,12 +15,6 @@ MIN_KEYS_PER_SPLIT = tl.constexpr(256)
 MIN_KEYS_WITH_MERGE_LAUNCH = tl.constexpr(128)
 # A share of 1.6 programs or more becomes 2. So no tile gets over 5/4 of its share.
 ROUND_UP = tl.constexpr(0.4)
-# Stream-K runs this much longer for each key, and a split of a tall tile costs as much as these.
-STREAM_K_SLOWDOWN, KEYS_PER_MERGED_SPLIT = tl.constexpr(1.05), tl.constexpr(256)
-# A second launch is paid for anyway. Merging in it costs this many keys, and each split these.
-KEYS_PER_MERGE_LAUNCH, KEYS_PER_SPLIT_APART = tl.constexpr(256), tl.constexpr(4)
-# Tiles with at least this share of the longest one's keys are taken to run in waves.
-LONG_TILE = tl.constexpr(0.75)
 
 
 @triton.jit
@@ -54,15 +48,13 @@ def _workload(batch, seq, window, row_filter, C: tl.constexpr):
 @triton.jit
 def locate(
     batch, item, offs_seq, programs, max_splits, window, row_filter,
-    SPLIT_KV: tl.constexpr, STREAM_K: tl.constexpr, C: tl.constexpr,
+    SPLIT_KV: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """The item's sequence, its rank among that one's items, the splits of a tile, and a slot.
 
     With SPLIT_KV, `programs` are divided in proportion to the keys that tiles read. Only the items
     of split tiles have scratch slots, which count up from zero. The grid is only an upper bound:
     past the last item, `splits` is 0. `offs_seq` is the range 0..BLOCK_SEQS.
-
-    With STREAM_K instead, an item is one block of keys.
     """
     seqs, step = batch[3], C.BLOCK_SEQS
     if SPLIT_KV:
@@ -83,7 +75,7 @@ def locate(
             per_tile = tl.maximum(tl.minimum(keys * programs_per_key + ROUND_UP, useful), 1.0)
             per_tile = tl.minimum(per_tile.to(tl.int32), max_splits)
         else:
-            per_tile = _blocks(keys, C) if STREAM_K else 1
+            per_tile = 1
         items = tiles * per_tile
         ends = tl.associative_scan(items, 0, _add)
         passed = ends <= rank
@@ -94,74 +86,6 @@ def locate(
         rank -= tl.sum(tl.where(passed, items, 0))
         first += step
     return seq, rank, splits, slot + rank
-
-
-@triton.jit
-def stream_k_share(batch, offs_seq, programs, max_splits, window, C: tl.constexpr):
-    """The number of key blocks in all tiles, and how many of them each program takes.
-
-    `max_splits` is None, or 2 or more.
-    """
-    tiles, rows, keys = _workload(batch, offs_seq, window, C.ROW_FILTER, C)
-    blocks, least, longest = tiles * _blocks(keys, C), _least_share(tiles, rows, keys, C), keys
-    for first in tl.range(C.BLOCK_SEQS, batch[3], C.BLOCK_SEQS, num_stages=1):
-        tiles, rows, keys = _workload(batch, first + offs_seq, window, C.ROW_FILTER, C)
-        blocks += tiles * _blocks(keys, C)
-        least = tl.maximum(least, _least_share(tiles, rows, keys, C))
-        longest = tl.maximum(longest, keys)
-    total = tl.sum(blocks)
-    min_share = tl.cdiv(tl.max(least).to(tl.int32), C.BLOCK_N)
-    if max_splits is not None:  # a tile may begin with the last block of a share
-        min_share = tl.maximum(min_share, tl.cdiv(tl.max(_blocks(longest, C)), max_splits - 1))
-    return total, tl.maximum(tl.cdiv(total, programs), min_share)
-
-
-@triton.jit
-def _least_share(tiles, rows, keys, C: tl.constexpr):
-    """With fewer keys in a split, merging the splits would outlast reading one."""
-    rows, keys = tl.where(tiles > 0, rows, 0), tl.where(tiles > 0, keys, 0.0)
-    if C.MERGE_LAUNCH:
-        least = tl.maximum(2 * rows, MIN_KEYS_WITH_MERGE_LAUNCH)
-        return tl.maximum(tl.sqrt(keys * KEYS_PER_SPLIT_APART), least)
-    else:
-        return tl.maximum(tl.sqrt(keys * rows), MIN_KEYS_PER_SPLIT)
-
-
-@triton.jit
-def stream_k_pays(batch, offs_seq, share, programs, window, C: tl.constexpr):
-    """Whether shares of this many blocks end sooner than whole tiles on `programs` would.
-
-    Times are counted in keys. Whole tiles take as long as the longest of them, as their even part
-    of all keys, or as the waves of the long ones.
-    """
-    total, most = (offs_seq * 0).to(tl.float32), (offs_seq * 0).to(tl.float32)
-    for first in tl.range(0, batch[3], C.BLOCK_SEQS, num_stages=1):
-        tiles, keys, mean_keys = _causal_workload(batch, first + offs_seq, window, C)
-        total += tiles * mean_keys
-        most = tl.maximum(most, tl.where(tiles > 0, keys, 0.0))
-    longest, long_tiles = tl.max(most), offs_seq * 0
-    for first in tl.range(0, batch[3], C.BLOCK_SEQS, num_stages=1):
-        tiles, _, mean_keys = _causal_workload(batch, first + offs_seq, window, C)
-        long_tiles += tl.where(mean_keys >= LONG_TILE * longest, tiles, 0)
-    waves = tl.ceil(tl.sum(long_tiles) / programs) * (1 + LONG_TILE) / 2
-    whole = tl.maximum(tl.maximum(waves, 1.0) * longest, tl.sum(total) / programs)
-    keys_each = share * C.BLOCK_N
-    splits = longest / tl.maximum(keys_each, 1) + 1
-    merge = KEYS_PER_MERGE_LAUNCH if C.MERGE_LAUNCH else splits * KEYS_PER_MERGED_SPLIT
-    return keys_each * STREAM_K_SLOWDOWN + merge < whole
-
-
-@triton.jit
-def _causal_workload(batch, seq, window, C: tl.constexpr):
-    """Each sequence's tiles, and the keys that its last tile and its average tile read."""
-    tiles, _, keys = _workload(batch, seq, window, C.ROW_FILTER, C)
-    _, q_len, _, k_len = lengths(batch, seq)
-    return tiles, keys, tl.minimum(keys, tl.maximum(k_len - q_len // 2, 0).to(tl.float32))
-
-
-@triton.jit
-def _blocks(keys, C: tl.constexpr):
-    return tl.cdiv(tl.maximum(keys.to(tl.int32), MIN_KEYS_PER_SPLIT), C.BLOCK_N)
 
 
 @triton.jit

@@ -134,7 +134,7 @@ def _next_whole_tile(work, cursor, IS_FIRST: gl.constexpr, C: gl.constexpr):
 def _whole_tile(work, claimed, row_filter, C: gl.constexpr):
     batch, kv_heads = work[0], work[2]
     seq, tile, found, _ = locate(
-        batch, claimed // kv_heads, _offs_seq(C), 0, 0, 0, row_filter, False, False, C
+        batch, claimed // kv_heads, _offs_seq(C), 0, 0, 0, row_filter, False, C
     )
     return _unsplit(found != 0, seq, tile, claimed % kv_heads)
 
