@@ -34,15 +34,20 @@ class Final:
         self._specialists: list[Config] = []
 
     def invite_specialists(self, may_compile: bool) -> None:
-        """For reported sizes, add what the cost model favours there. It may be slow at the top."""
+        """Add what the cost model favours at reported sizes and at the low end, though it may be
+        slow at the top. For the low end, nothing more is compiled.
+        """
         trials, tunable, field = self._trials, self._tunable, self._tunable.split_field
-        for size in self._sizes if field else ():
-            shape = {**self._shape, str(field): size}
+        if field is None:
+            return
+        for size in dict.fromkeys([*self._sizes, tunable.low_end(self._shape)[field]]):
+            shape = {**self._shape, field: size}
             if shape == self._shape or not (
                 model := tunable.search_cost_model(shape, self._target)
             ):
                 continue
-            starts = tunable.space(shape, self._target).starts if may_compile else ()
+            is_worth_a_compile = may_compile and size in self._sizes
+            starts = tunable.space(shape, self._target).starts if is_worth_a_compile else ()
             candidates = [*trials.times, *filter(trials.is_allowed, map(Config, starts))]
             racers = [*contenders(trials.times), *self._specialists]
             if config := specialist(model, candidates, racers):

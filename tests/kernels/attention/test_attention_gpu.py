@@ -94,6 +94,19 @@ def test_stream_k_on_seeded_random_batches(config, layer, most_queries):
         Batch(lengths, **layer).check(config, with_lse=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dim": 128, "softcap": 2.0, "window": (200, 0)},
+        {"dim": 96, "alibi": True, "causal": False, "window": (70, 30), "page": 48},
+        {"dim": 72, "page": 0, "dtype": torch.float16},
+        {"dim": 256, "sinks": True},
+    ],
+)
+def test_the_peeled_loops_which_mask_in_ptx_on_nvidia(options):
+    Batch(MIXED, **options).check(PEELED, with_lse=True)
+
+
 @pytest.mark.parametrize("keys", [100, 200, 500, 1000, 2000, 4000, 8000, 16000])
 def test_the_second_launch_merges_any_number_of_splits(keys):
     """With two programs for each SM, the longest has more splits than are loaded at once."""

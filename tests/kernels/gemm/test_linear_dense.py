@@ -37,7 +37,10 @@ def plan_of(shape, config):
         ({}, {"block_n": 72}, "block_n among 64, 80,"),
         ({"quant": "fp8_block"}, {"block_k": 128, "block_n": 208}, "176, 192, 224, 256"),
         ({}, {"block_k": 128}, "a block_k of 64"),
-        ({}, {"split_k": 2}, "no swap or split_k"),
+        ({}, {"swap": True}, "no swap"),
+        ({}, {"split_k": 2, "block_n": 144}, "96, 112, 128, and"),
+        ({"k": 128}, {"split_k": 3}, "split_k from 1 to 2"),
+        ({}, {"block_m": 192}, "a block_m of 64 or 128"),
         ({}, {"overlap": True}, "overlap needs"),
         ({}, {"num_stages": 9}, "2 to 8 stages"),
         ({}, {"schedule": "descriptors", "fit_n": True}, "fit_n is for"),
@@ -58,6 +61,22 @@ def test_each_size_of_a_bucket_gets_the_width_that_fills_one_wave(m, width):
     (launch,) = plan_of(shape_of(m, 4096, 4096), fitting).launches
     assert launch.arguments["width"] == width
     assert 0.95 * HOPPER.units < launch.grid[0] <= HOPPER.units
+
+
+def test_few_tiles_over_a_long_k_are_split():
+    def splits(k):
+        starts = map(Config, TUNABLE.space(shape_of(128, 2560, k), HOPPER).starts)
+        return {each["split_k"] for each in starts if each.get("schedule") == "specialized"}
+
+    assert (splits(512), splits(9728)) == ({1}, {1, 3, 4})
+
+
+def test_the_cost_model_knows_that_tma_is_slow_past_the_last_row():
+    tile = Config(block_m=128, block_n=64, block_k=128, split_k=3, num_stages=4, swap=True)
+    configs = [tile.but(schedule=loads) for loads in ("descriptors", "pointers")]
+    for m, fastest in ((128, 0), (65, 1)):
+        clocks = TUNABLE.search_cost_model(shape_of(m, 2560, 9728), HOPPER).estimate(configs)
+        assert clocks.mean(axis=1).argmin() == fastest
 
 
 def test_it_is_the_default_of_block_fp8_beyond_32_rows_in_few_binaries():
@@ -176,6 +195,23 @@ def test_every_width_at_ragged_sizes(quant, block_n):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("quant", "block_m", "block_n", "split_k"),
+    [
+        ("none", 64, 128, 6), ("none", 128, 80, 3), ("none", 128, 112, 2),
+        ("fp8_block", 64, 64, 4), ("fp8_block", 128, 96, 3),
+    ],
+)  # fmt: skip
+def test_splits_at_ragged_sizes(quant, block_m, block_n, split_k):
+    """Down to one step for each split, and up to several waves."""
+    need_hopper()
+    draw, config = random.Random(block_n), config_of(quant, block_n, block_m, split_k=split_k)
+    for m in (1, 65, 130, draw.randint(200, 900)):
+        for k in (BLOCK_K[quant] * (split_k - 1) + 16, 16 * draw.randint(50, 200)):
+            assert_right(shape_of(m, 8 * draw.randint(1, 500), k, quant), config, has_bias=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("quant", BLOCK_K)
 def test_a_fitted_width_gives_the_bits_of_a_fixed_one(quant):
     need_hopper()
@@ -206,5 +242,6 @@ def test_strided_rows_and_an_output_inside_a_larger_one(quant):
 @pytest.mark.parametrize("quant", BLOCK_K)
 def test_memory_safety_of_dense_tiles(quant):
     need_hopper()
-    for m, n in ((150, 200), (7, 40)):
-        assert_right(shape_of(m, n, 272, quant), config_of(quant, 80), has_bias=True)
+    for m, n, split_k in ((150, 200, 1), (7, 40, 1), (200, 200, 2)):
+        config = config_of(quant, 80, split_k=split_k)
+        assert_right(shape_of(m, n, 272, quant), config, has_bias=True)

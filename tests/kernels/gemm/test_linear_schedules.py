@@ -173,6 +173,10 @@ ON_A_LAYER = {
         TILE.but(schedule="quantizing", block_n=64, block_k=128, swap=True, split_k=2),
     ),
     "dense": ("none", LARGE.but(schedule="specialized", block_n=144, block_k=64, num_stages=8)),
+    "dense_split": (
+        "none",
+        LARGE.but(schedule="specialized", block_n=80, block_k=64, split_k=2),
+    ),
     "dense_fp8": ("fp8_block", LARGE.but(schedule="specialized", block_n=256, num_stages=8)),
 }
 

@@ -94,7 +94,7 @@ class Tiles(TritonConfig):
 
     @property
     def dense(self) -> DenseTile:
-        return DenseTile(self.block_m, self.block_n, self.block_k, self.num_stages, self.fit_n)
+        return DenseTile(*(getattr(self, name) for name in DenseTile._fields))
 
     @property
     def gemv(self) -> GemvTile:
@@ -125,9 +125,9 @@ class Tiles(TritonConfig):
     def check(self, shape: Shape, target: Target) -> None:
         scheme = scheme_of(shape)
         if self.is_specialized and not scheme.is_packed:
-            if self.swap or self.split_k != 1:
-                raise BadInput("for these weights, the specialized schedule has no swap or split_k")
-            self.require_warps("num_warps", target=target)
+            if self.swap:
+                raise BadInput("for these weights, the specialized schedule has no swap")
+            self.require("num_warps", least=1, most=32)  # which it sets itself
             self.packed.check(scheme)
             self.dense.check(shape, target)
             return

@@ -7,13 +7,14 @@ from typing import Any
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
-from tuner.kernels.gemm.config import Tiles
+from tuner.kernels.gemm.config import SKINNY_ROWS, Tiles
 from tuner.kernels.gemm.dense_tiles import ROW_BYTES, DenseTile
 from tuner.kernels.quant.cost import gemv_loop, specialized_loop
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
 from tuner.kernels.runtime.cost import Loop, LoopModel, dot, gemm_loop
 
+_OUT_OF_BOUNDS = 3.5  # times as long as TMA takes for a row that exists
 _QUANTIZE_INSTRUCTIONS = 8  # for each element of x, as counted in a compiled main loop
 
 
@@ -34,7 +35,9 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
     if tiles.schedule == "gemv":
         return [gemv_loop("packed_gemv", tiles.gemv, shape, target, n, k)]
     if tiles.is_specialized and not scheme.is_packed:
-        tile_loop = _dense_loop(tiles.dense.fitted(m, n, target), shape, target, config, dram_bytes)
+        tile_loop = _dense_loop(
+            tiles.dense.fitted(shape, target), shape, target, config, dram_bytes
+        )
         return [tile_loop, *[_quantize("quantize_blocks", m * k)] * scheme.is_quantized]
     if tiles.is_specialized:
         # The search also surveys tiles that do not fit.
@@ -51,6 +54,9 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
         staging_bytes=tiles.persistent * block_m * tiles.head_n * out_size // 2,
         **_grid(tiles, tiles.count(m, n), k, rows * block_n, out_size, target.units),
     )  # fmt: skip
+    if tiles.uses_tma and block_m > SKINNY_ROWS and (m < block_m or tiles.streams):
+        missing = (block_m - rows) * block_k * size
+        loop = loop._replace(load_bytes=loop.load_bytes + _OUT_OF_BOUNDS * missing)
     if tiles.tail_n:  # its product reads x again, and runs beside the head's promotion
         tail = dot(target, block_m, tiles.tail_n, block_k, size, tiles.num_warps)
         loop = loop._replace(
@@ -73,13 +79,14 @@ def _dense_loop(
     tile: DenseTile, shape: Shape, target: Target, config: Mapping[str, Any], dram_bytes: float
 ) -> Loop:
     """Its consumers have registers to spare, and its stages are as many as fit."""
-    size, steps = weight_bytes(shape), cdiv(shape["k"], tile.block_k)
+    size, steps = weight_bytes(shape), cdiv(shape["k"], tile.block_k * tile.split_k)
+    sums = (tile.split_k > 1) * tile.split_k
     stages = (target.chip.shared_bytes - 256 * tile.block_m) // (sum(tile[:2]) * ROW_BYTES)
     loop = gemm_loop(
         "dense_gemm", target, config, tile[:3], size, tile.num_warps, min(stages, tile.num_stages),
         (True, True), size == 1, tile.block_m, size, 0, dram_bytes=dram_bytes, programs_per_unit=1,
-        programs=tile.tile_count(max(shape["m"], 1), shape["n"]), steps=steps, max_steps=steps,
-        round_trips=0, edge_bytes=2 * tile.block_m * tile.block_n,
+        programs=tile.tile_count(shape) * tile.split_k, steps=steps, max_steps=steps,
+        round_trips=2 * (sums > 0), edge_bytes=(2 + 4 * sums) * tile.block_m * tile.block_n,
     )  # fmt: skip
     return loop._replace(registers=0, is_async=True)
 

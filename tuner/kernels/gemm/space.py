@@ -155,7 +155,7 @@ def _has_dense_tiles(shape: Shape, target: Target) -> bool:
 
 @lru_cache(1024)
 def _dense_config(tile: DenseTile) -> Config:
-    fields = {"num_warps": tile.num_warps, "split_k": 1, "swap": False, **tile._asdict()}
+    fields = {"num_warps": tile.num_warps, "swap": False, **tile._asdict()}
     return Config({"backend": TRITON, "schedule": "specialized", **fields})
 
 

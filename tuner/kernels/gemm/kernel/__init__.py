@@ -39,7 +39,13 @@ _UNSCALED = Scales(UNQUANTIZED)
 
 
 def plan(call: Call, config: Config, target: Target) -> Plan:
-    tiles = Tiles.read(config)
+    planned = _plan(call, Tiles.read(config), target)
+    if (partials := planned.scratch.get("partials")) and partials.span > _MAX_PARTIALS:
+        raise Unfit("split_k would need more than 256 MiB of scratch memory")
+    return planned
+
+
+def _plan(call: Call, tiles: Tiles, target: Target) -> Plan:
     schedule = {"persistent": _persistent, "specialized": _specialized}.get(tiles.schedule, _tiled)
     if not call.operands["out"].span:
         return Plan([])
@@ -99,8 +105,6 @@ def _tiled(
         programs, count = stream.whole_tiles + stream.sharers, max(stream.shared_tiles, 1)
         slots = stream.sharers + count
     partials = Operand.dense("fp32", slots, tiles.block_m, tiles.block_n)
-    if split and partials.span > _MAX_PARTIALS:
-        raise Unfit("split_k would need more than 256 MiB of scratch memory")
     packing = packing_of(call, "w")
     quantizes = tiles.quantizes and not of_x.scheme.is_quantized
     arguments = {

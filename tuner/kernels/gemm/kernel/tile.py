@@ -60,6 +60,10 @@ def origin_of(tile, m, n, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
 def spans_of(tile, m, n, C: tl.constexpr):
     """A tile's rows, its columns, and those of its tail, which mean nothing without one."""
     m0, n0 = origin_of(tile, m, n, C.BLOCK_M, C.BLOCK_N + C.TAIL_N)
+    if C.TMA and not C.STREAM_K:
+        # TMA is slow to fill in rows past the end. Those that two tiles then share get the same
+        # bits from both, unless stream-K splits them differently.
+        m0 = tl.minimum(m0, tl.maximum(m - C.BLOCK_M, 0))
     tail_n0 = n0 + C.BLOCK_N
     if C.BLOCK_SCALED and C.TAIL_N > 0:
         # In every other tile the tail goes first, so that neither part straddles two blocks.

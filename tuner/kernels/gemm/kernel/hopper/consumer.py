@@ -14,12 +14,13 @@ from tuner.kernels.gemm.kernel.hopper.ring import (
     BOX,
     ROW_BYTES,
     first_row,
+    item_count,
     rows_in_ring,
-    tile_count,
+    steps_of,
     tile_origin,
 )
 from tuner.kernels.gemm.kernel.hopper.wgmma import MMA_M, SUBTILE_N, mma_layout
-from tuner.kernels.runtime.device import await_previous_kernel
+from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.hopper import (
     advance,
     free_all_stages,
@@ -110,28 +111,66 @@ def _store_box(sums, FIRST: gl.constexpr, buffer, result, PENDING: gl.constexpr)
 
 
 @gluon.jit
-def consumer_warps(stages, bias, out, sizes, CONSUMER: gl.constexpr, C: gl.constexpr):
-    m, n, k = sizes
+def _epilogue(sums, buffers, result, C: gl.constexpr):
+    """The last box ends with the tile, so it may store some columns a second time. The first waits
+    for all earlier stores, since the previous tile may have ended on its buffer.
+    """
+    for first in gl.static_range(0, C.BLOCK_N, BOX):
+        buffer = buffers.index(first // BOX % 2)
+        _store_box(sums, min(first, C.BLOCK_N - BOX), buffer, result, min(first, 1))
+
+
+@gluon.jit
+def _reduce(sums, buffers, result, scratch, item, CONSUMER: gl.constexpr, C: gl.constexpr):
+    """The last split to arrive adds up all of them in their order, so that the result is
+    deterministic, and no program waits for another.
+    """
+    partials, counters = scratch
+    SIZE: gl.constexpr = MMA_M * C.BLOCK_N
+    slot, own = item // C.SPLIT_K * (C.BLOCK_M // MMA_M) + CONSUMER, item % C.SPLIT_K
+    layout: gl.constexpr = mma_layout(SUBTILE_N)
+    rows = gl.arange(0, MMA_M, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, SUBTILE_N, gl.SliceLayout(0, layout))[None, :]
+    # In runs of 8 columns, so that what a warp moves at once is contiguous.
+    ptrs = (
+        partials + slot * (C.SPLIT_K * SIZE) + (columns // 8 * (8 * MMA_M) + rows * 8 + columns % 8)
+    )
+    for part in gl.static_range(len(sums)):
+        gl.store(ptrs + own * SIZE + part * MMA_M * SUBTILE_N, sums[part])
+    if arrives_last(counters + slot, C.SPLIT_K):
+        totals = ()
+        for part in gl.static_range(len(sums)):
+            total = 0.0
+            for split in gl.static_range(C.SPLIT_K):
+                source = ptrs + (split * SIZE + part * MMA_M * SUBTILE_N)
+                total += gl.load(source, own != split, sums[part], cache_modifier=".cg")
+            totals += (total,)
+        _epilogue(totals, buffers, result, C)
+
+
+@gluon.jit
+def consumer_warps(stages, outputs, sizes, CONSUMER: gl.constexpr, C: gl.constexpr):
     _, full, scales = stages
+    out, bias, scratch = outputs
+    m, n, _k = sizes
     buffers = gl.allocate_shared_memory(out.dtype, [2, MMA_M, BOX], out.layout)
     stage, phase = free_all_stages(C)
-    steps = gl.cdiv(k, C.BLOCK_K)
     await_previous_kernel(C.DEPENDENT)
-    for tile in range(gl.program_id(0), tile_count(sizes, C), gl.num_programs(0)):
-        m0, n0 = tile_origin(tile, sizes, C)
+    for item in range(gl.program_id(0), item_count(sizes, C), gl.num_programs(0)):
+        m0, n0 = tile_origin(item, sizes, C)
+        first, end = steps_of(item, sizes, C)
         if CONSUMER == 0 or m0 + MMA_M < m:
             if len(scales) > 0:
-                sums, stage, phase = _fp8_mainloop(stages, stage, phase, steps, CONSUMER, C)
+                sums, stage, phase = _fp8_mainloop(stages, stage, phase, end - first, CONSUMER, C)
             else:
-                sums, stage, phase = _mainloop(stages, stage, phase, steps, CONSUMER, C)
+                sums, stage, phase = _mainloop(stages, stage, phase, end - first, CONSUMER, C)
             result = out, bias, first_row(m0, CONSUMER, m), n0, n
-            # The last box ends with the tile, so it may store some columns a second time.
-            # The first waits for all stores: the previous tile may have ended on its buffer.
-            for first in gl.static_range(0, C.BLOCK_N, BOX):
-                buffer = buffers.index(first // BOX % 2)
-                _store_box(sums, min(first, C.BLOCK_N - BOX), buffer, result, min(first, 1))
+            if C.SPLIT_K > 1:
+                _reduce(sums, buffers, result, scratch, item, CONSUMER, C)
+            else:
+                _epilogue(sums, buffers, result, C)
         else:  # it has no rows, but the producer waits for both consumers
-            for _step in range(steps):
+            for _step in range(first, end):
                 mbarrier.wait(full.index(stage), phase)
                 meet_at("bar.arrive", stage, C)
                 stage, phase = advance(stage, phase, C)

@@ -20,20 +20,17 @@ from tuner.kernels.gemm.kernel.hopper.wgmma import MAX_N, MMA_M, SUBTILE_N
 from tuner.kernels.quant.kernel.fp8 import BLOCK
 from tuner.kernels.runtime.hopper import swizzled
 from tuner.kernels.runtime.options import launch_options
-from tuner.kernels.runtime.plan import Call, Launch, Plan, Unfit
-
-# For a consumer's thread, and on average with the producer's. ptxas wants the average to hold a
-# whole wgmma. A narrow tile leaves registers for the next kernel, so that it can start early.
-_WIDE_REGISTERS, _NARROW_REGISTERS = (240, 168), (176, 128)
+from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
 
 
 class Constants(NamedTuple):
     DEPENDENT: bool
     BLOCK_M: int
     BLOCK_K: int
+    SPLIT_K: int
     NUM_STAGES: int
     CONSUMER_WARPS: int
-    CONSUMER_REGISTERS: int
+    REGISTERS: int  # of a consumer's thread
     PRODUCER_REGISTERS: int
     WIDTHS: int  # a bit for each count of subtiles
     RING_BYTES: int  # at most
@@ -53,24 +50,24 @@ def _for_width(c, width, has_scales):
 
 
 @gluon.jit
-def _run(x, w, scales, bias, out, sizes, C: gl.constexpr):
+def _run(x, w, scales, outputs, sizes, C: gl.constexpr):
     stages = allocate_stages(x, len(scales) > 0, C)
     if C.BLOCK_M == MMA_M:
         gl.warp_specialize([
-            (consumer_warps, (stages, bias, out, sizes, gl.constexpr(0), C)),
+            (consumer_warps, (stages, outputs, sizes, gl.constexpr(0), C)),
             (producer_warp, (stages, x, w, scales, sizes, C)),
         ], [C.PRODUCER_WARPS], [C.PRODUCER_REGISTERS])  # fmt: skip
     else:
         gl.warp_specialize([
-            (consumer_warps, (stages, bias, out, sizes, gl.constexpr(0), C)),
-            (consumer_warps, (stages, bias, out, sizes, gl.constexpr(1), C)),
+            (consumer_warps, (stages, outputs, sizes, gl.constexpr(0), C)),
+            (consumer_warps, (stages, outputs, sizes, gl.constexpr(1), C)),
             (producer_warp, (stages, x, w, scales, sizes, C)),
-        ], [4, C.PRODUCER_WARPS], [C.CONSUMER_REGISTERS, C.PRODUCER_REGISTERS])  # fmt: skip
+        ], [4, C.PRODUCER_WARPS], [C.REGISTERS, C.PRODUCER_REGISTERS])  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "width", "x_scale_k_stride", "w_scale_row_stride"])
 def dense_gemm(
-    x, w, w_thin, bias, out, x_scale, w_scale, m, n, k, width, bias_stride,
+    x, w, w_thin, bias, out, x_scale, w_scale, partials, counters, m, n, k, width, bias_stride,
     x_scale_row_stride, x_scale_k_stride, w_scale_row_stride, w_scale_k_stride, C: gl.constexpr,
 ):  # fmt: skip
     scales = ()
@@ -80,7 +77,7 @@ def dense_gemm(
     for each in gl.static_range(BOX, MAX_N + 1, SUBTILE_N):
         if C.WIDTHS >> each // SUBTILE_N & 1 and (width is None or width == each):
             _run(
-                x, (w, w_thin), scales, (bias, bias_stride), out, (m, n, k),
+                x, (w, w_thin), scales, (out, (bias, bias_stride), (partials, counters)), (m, n, k),
                 _for_width(C, each, len(scales) > 0),
             )  # fmt: skip
 
@@ -93,16 +90,20 @@ def plan_dense(
         raise Unfit("the specialized schedule relies on where Triton 3.6 to 3.9 place its buffers")
     if any(each.span >= 2**31 for name, each in call.operands.items() if name.endswith("_scale")):
         raise Unfit("the specialized schedule needs scales within 2**31 elements")
-    fitted = tile.fitted(common["m"], common["n"], target)
-    registers, average = _WIDE_REGISTERS if tile.block_n > 128 else _NARROW_REGISTERS
-    consumers = tile.block_m // MMA_M.value
+    fitted, consumers = tile.fitted(common, target), tile.block_m // MMA_M.value
+    tiles, is_split = fitted.tile_count(common), tile.split_k > 1
+    partials = Operand.dense("fp32", tiles, tile.split_k, tile.block_m, fitted.block_n)
+    registers, average = _registers(tile)
     staging_bytes = 2 * tile.block_m * 2 * BOX.value  # two boxes of results for each consumer
     own: dict[str, Any] = {
         "width": fitted.block_n if tile.fit_n else None,
+        "partials": Pointer("partials") if is_split else None,
+        "counters": Pointer(COUNTERS) if is_split else None,
         "C": Constants(
             target.has_dependent_launch,
             tile.block_m,
             tile.block_k,
+            tile.split_k,
             tile.num_stages,
             tile.num_warps,
             registers,
@@ -121,7 +122,14 @@ def plan_dense(
         layout = swizzled(DTYPES[matrix.dtype].bits, 2)
         own[parameter] = descriptor_of(name, matrix, *block)._replace(layout=layout)
     arguments = {name: (common | own)[name] for name in dense_gemm.arg_names}
-    grid = (min(fitted.tile_count(common["m"], common["n"]), target.units),)
-    return Plan(
-        [Launch(dense_gemm, grid, arguments, launch_options(target) | {"maxnreg": average})]
-    )
+    options = launch_options(target) | {"maxnreg": average}
+    launch = Launch(dense_gemm, (min(tiles * tile.split_k, target.units),), arguments, options)
+    return Plan([launch], {"partials": partials}, tiles * consumers) if is_split else Plan([launch])
+
+
+def _registers(tile: DenseTile) -> tuple[int, int]:
+    """For a consumer's thread, and on average with the producer's, which must hold a whole wgmma.
+
+    A narrow tile leaves some for the next kernel, so that it can start early.
+    """
+    return (240, 168) if tile.block_n > 128 or tile.split_k > 1 else (176, 128)

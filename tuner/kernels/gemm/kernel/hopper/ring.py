@@ -64,12 +64,20 @@ def rows_in_ring(stage, CONSUMER: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def tile_count(sizes, C: gl.constexpr):
-    return gl.cdiv(sizes[0], C.BLOCK_M) * gl.cdiv(sizes[1], C.BLOCK_N)
+def item_count(sizes, C: gl.constexpr):
+    """A work item is one split of one tile."""
+    return gl.cdiv(sizes[0], C.BLOCK_M) * gl.cdiv(sizes[1], C.BLOCK_N) * C.SPLIT_K
 
 
 @gluon.jit
-def tile_origin(tile, sizes, C: gl.constexpr):
+def steps_of(item, sizes, C: gl.constexpr):
+    """The first, and the end of them."""
+    split, steps = item % C.SPLIT_K, gl.cdiv(sizes[2], C.BLOCK_K)
+    return split * steps // C.SPLIT_K, (split + 1) * steps // C.SPLIT_K
+
+
+@gluon.jit
+def tile_origin(item, sizes, C: gl.constexpr):
     """The last tile of a row moves back to end with the matrix, as a consumer does in `first_row`.
 
     TMA takes several times as long to fill in a row that is out of bounds as to copy one. What
@@ -77,7 +85,7 @@ def tile_origin(tile, sizes, C: gl.constexpr):
     SCALE_N, so that no run of columns straddles two blocks.
     """
     m, n, _ = sizes
-    m0, n0 = origin_of(tile, m, n, C.BLOCK_M, C.BLOCK_N)
+    m0, n0 = origin_of(item // C.SPLIT_K, m, n, C.BLOCK_M, C.BLOCK_N)
     return m0, gl.minimum(n0, gl.maximum(n - C.BLOCK_N + C.SCALE_N - 1, 0) & -C.SCALE_N)
 
 
@@ -120,14 +128,14 @@ def _scale_offsets(scales, m0, n0, sizes, C: gl.constexpr):
 def producer_warp(stages, x, w, scales, sizes, C: gl.constexpr):
     """`w` has a descriptor for each kind of box. `scales` are pointers, each with its strides."""
     ring, full, staged_scales = stages
-    m, _, k = sizes
-    stage = 0
-    for tile in range(gl.program_id(0), tile_count(sizes, C), gl.num_programs(0)):
-        m0, n0 = tile_origin(tile, sizes, C)
+    m, stage = sizes[0], 0
+    for item in range(gl.program_id(0), item_count(sizes, C), gl.num_programs(0)):
+        m0, n0 = tile_origin(item, sizes, C)
+        first, end = steps_of(item, sizes, C)
         if len(scales) > 0:
             offsets = _scale_offsets(scales, m0, n0, sizes, C)
         await_previous_kernel(C.DEPENDENT)  # after the divisions, which overlap that kernel's end
-        for step in range(gl.cdiv(k, C.BLOCK_K)):
+        for step in range(first, end):
             barrier, k0 = full.index(stage), step * C.BLOCK_K
             meet_at("bar.sync", stage, C)
             mbarrier.expect(barrier, (C.BLOCK_M + C.BLOCK_N) * ROW_BYTES)
