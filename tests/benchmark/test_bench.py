@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.installation import ROOT
+from support.installation import ROOT, Installation
 
 from tuner.benchmark import suite, workloads
 from tuner.benchmark.offline import OFFLINE
@@ -160,6 +160,22 @@ def test_a_shape_is_tuned_first_and_then_runs_on_its_winner(site):
     (row,), (winner,) = results["rows"], site.json("list")
     assert (results["tuning"]["shapes"], results["tuning"]["tuned"]) == (1, 1)
     assert (row["source"], row["config"], row["shape"]["m"]) == ("tuned", winner["config"], 3)
+
+
+@pytest.mark.slow
+def test_a_size_with_a_config_of_its_own_in_a_split_bucket_counts_as_tuned(site, tmp_path):
+    site.configure(trials=1)
+    shape, file = "linear m=3 n=32 k=128 dtype=fp16", tmp_path / "winners.json"
+    site.run(f"tune {shape}")
+    site.run("export", file)
+    exported = json.loads(file.read_text())
+    own = {"backend": "triton", "block_m": 16, "block_n": 16, "block_k": 16}
+    exported["winners"][0]["overrides"] = [[3, 3, own]]
+    file.write_text(json.dumps(exported))
+    with Installation(tmp_path / "other") as other:
+        other.run("import", file)
+        (row,) = other.json(f"bench {shape}")["rows"]
+    assert (row["source"], row["config"]) == ("tuned", own)
 
 
 @pytest.mark.slow

@@ -106,7 +106,8 @@ class BenchmarkWorker:
                 "config": config,
             }
         site = client.current().site(self._tunable, self._case.shape, self._target)
-        choice, running = site.choice(), site.running
+        size = self._tunable.split_field_value(self._case.shape)
+        choice, running = site.choice(size), site.running
         if running is None:
             raise TunerError("the call was looked up under another shape than the case's")
         # A config that does not launch gives way to the default.
