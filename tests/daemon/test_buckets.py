@@ -37,6 +37,18 @@ def test_a_reported_size_gets_a_config_that_is_slow_at_the_top(site):
     assert served(site, 40, 64, kernel="modelled") == [("low", "tuned"), ("top", "tuned")]
 
 
+def test_a_reported_sizes_best_is_raced_there_though_it_fell_behind_at_the_top(site):
+    served(site, 40, kernel="throttled")
+    site.run("tune --queued")
+    assert served(site, 40, 64, kernel="throttled") == [("low", "tuned"), ("top", "tuned")]
+
+
+def test_so_is_the_low_ends_best_though_no_size_was_reported(site):
+    site.run("tune throttled m=64")
+    raced = site.sql("SELECT config FROM trials WHERE phase = 'sample' AND detail = 'm=33'")
+    assert {json.loads(config)["tile"] for (config,) in raced} == {"even", "top", "low"}
+
+
 def test_a_bucket_is_split_at_a_reported_size_and_stays_so_in_an_export(site, tmp_path):
     assert served(site, 52) == [("even", "default")]
     site.run("daemon start")

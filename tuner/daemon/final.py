@@ -49,9 +49,10 @@ class Final:
             is_worth_a_compile = may_compile and size in self._sizes
             starts = tunable.space(shape, self._target).starts if is_worth_a_compile else ()
             candidates = [*trials.times, *filter(trials.is_allowed, map(Config, starts))]
-            racers = [*contenders(trials.times), *self._specialists]
-            if config := specialist(model, candidates, racers):
-                self._specialists.append(config)
+            # Any contender may drop out in the race at the top, so none is counted on here.
+            for rival in contenders(trials.times):
+                if config := specialist(model, candidates, [rival, *self._specialists]):
+                    self._specialists.append(config)
         untried = {c: trials.compile(c) for c in self._specialists if c not in trials.times}
         for config, compiling in untried.items():
             trials.run(config, Phase.SEARCH, compiling)

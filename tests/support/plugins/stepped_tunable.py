@@ -68,4 +68,27 @@ class Modelled(Splittable):
         return inputs[0] + inputs[0]
 
 
+class Throttled(Modelled):
+    """`low` is level with `top` in its first short timing, and behind it in any race at the top."""
+
+    name = "throttled"
+    turns_of_low, was_low = 0, False
+
+    def space(self, shape, target):
+        return Space({"tile": ("even", "top", "low")})
+
+    def seconds(self, m, config):
+        is_best = config["tile"] == "low" or (config["tile"] == "top" and m > 48)
+        return 0.002 if is_best else 0.016
+
+    def run(self, inputs, config):
+        x, is_low = inputs[0], config["tile"] == "low"
+        self.turns_of_low += is_low and not self.was_low
+        self.was_low = is_low
+        slowdown = 2 if is_low and self.turns_of_low > 1 and len(x) > 48 else 1
+        charge(slowdown * self.seconds(len(x), config))
+        return x + x
+
+
+THROTTLED = Throttled()
 STEPPED, SPLITTABLE, SLIPPING, MODELLED = Stepped(), Splittable(), Slipping(), Modelled()
