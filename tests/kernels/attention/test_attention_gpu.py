@@ -229,7 +229,7 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
     ids=["default", "two", "mixed", "apart", "whole_tiles", "peeled", "mla", "mla_halves"],
 )
 def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options):
-    """Races are rare, so this looks at 12,000 calls that overlap by dependent launch."""
+    """Races are rare, so this looks at 60,000 calls that overlap by dependent launch."""
     need_hopper()
     batches = [Batch(lengths, **options) for _ in range(6)]
     expected = torch.cat([batch.check(config) for batch in batches])
@@ -238,7 +238,7 @@ def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options
         for batch, out in zip(batches, outs.chunk(6), strict=True):
             batch.run(config, out=out)
     wrong, unwritten = (torch.zeros_like(outs[..., 0], dtype=torch.int32) for _ in range(2))
-    for replay in range(2000):
+    for replay in range(10_000):
         outs.fill_(math.nan)
         graph.replay()
         wrong += (outs != expected).any(2)

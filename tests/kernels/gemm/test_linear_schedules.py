@@ -88,6 +88,26 @@ def test_a_tail_at_any_size(quant, schedule):
         assert_right(shape, config)
 
 
+@pytest.mark.parametrize(
+    ("quant", "changes"),
+    [
+        ("none", {"schedule": "stream_pointers", "split_k": 2}),
+        ("none", {"schedule": "stream_descriptors", "split_k": 4}),
+        ("none", {"schedule": "descriptors", "split_k": 2}),
+        ("none", {"block_n": 80}),
+        ("fp8_block", {"schedule": "persistent", "block_n": 192}),
+        ("fp8_block", {"schedule": "quantizing", "block_m": 16, "swap": True}),
+        ("fp8_block", {"schedule": "descriptors", "block_m": 16, "swap": True}),
+    ],
+)
+def test_memory_safety_of_schedules(quant, changes):
+    """Short, for compute-sanitizer. Tiles end past both edges, or are moved back."""
+    config = Config(block_m=64, block_n=64, block_k=128).but(**changes)
+    if not runs_here(config, shape := shape_of(config["block_m"] + 6, 200, 528, quant)):
+        pytest.skip("not for this chip")
+    assert_right(shape, config)
+
+
 @pytest.mark.skipif(local_target().chip.fp8 == "none", reason="needs fp8")
 @pytest.mark.parametrize("seed", range(6))
 def test_quantizing_in_the_gemm_changes_no_bit_and_saves_a_launch(seed):

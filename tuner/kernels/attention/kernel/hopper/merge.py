@@ -94,6 +94,7 @@ def hopper_merge_kernel(
     scratch = (partials + slot * (ROWS * C.V_SPAN), partial_lse + slot * ROWS)
     v_scale = descale(v_descale, seq, kv_head, v_descale_seq_stride, v_descale_head_stride)
     tile = (first_row, row_count, q_start, kv_head, v_scale)
+    # A split owns every `splits`-th patch, however many programs share those out.
     patches = ((part & (parts - 1)) * splits + split, parts * splits)  # first, and step
     for bits in gl.static_range(1, _MAX_SPLIT_BITS + 1):
         if (2 * splits > 2**bits) & ((splits <= 2**bits) | (bits == _MAX_SPLIT_BITS)):
@@ -121,6 +122,7 @@ def _merge(outputs, sinks, scratch, tile, patches, splits, SPLITS: gl.constexpr,
     while first < row_count * ACROSS:
         vectors = first + offs
         offs_m, across = (vectors.to(gl.uint32) // ACROSS).to(gl.int32), vectors & (ACROSS - 1)
+        # This, and `within` below, undo `in_thread_order`.
         column = (across & ~3) * C.VECTOR + (across & 3) * 2
         valid = (offs_m < row_count) & (column < C.V_DIM)
         patch = (vectors, offs_m, valid)
