@@ -24,7 +24,7 @@ _AMD_FENCES = (
 
 @triton.jit
 def await_previous_kernel(DEPENDENT: tl.constexpr):
-    """A kernel's first statement. It was started early, and may touch no memory until this."""
+    """A kernel was started early, and may touch no global memory until this."""
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()

@@ -68,13 +68,12 @@ def attention_merge_kernel(
     )  # fmt: skip
 
 
-def merge_launch(first: Launch, records: int, slot_rows: int, target: Target) -> Launch:
+def merge_launch(first: Launch, records: int, target: Target) -> Launch:
     c: Constants = first.arguments["C"]
-    rows = min(max(4 * _WARPS * target.chip.wave // c.V_SPAN, 1), slot_rows)  # 16 bytes a thread
-    given = {"out_dim_stride": 1, **first.arguments}
-    arguments = {name: given[name] for name in attention_merge_kernel.arg_names}
+    rows = min(max(4 * _WARPS * target.chip.wave // c.V_SPAN, 1), c.BLOCK_M)  # 16 bytes a thread
+    arguments = {name: first.arguments[name] for name in attention_merge_kernel.arg_names}
     arguments["C"] = _Constants(
-        slot_rows, c.GROUP, c.V_DIM, c.V_SPAN, c.STRIDE_UNIT, target.has_dependent_launch, rows
+        c.BLOCK_M, c.GROUP, c.V_DIM, c.V_SPAN, c.STRIDE_UNIT, target.has_dependent_launch, rows
     )
-    grid = records, min(cdiv(slot_rows * c.V_SPAN, _ELEMENTS_PER_PROGRAM), _MAX_PROGRAMS_PER_SPLIT)
+    grid = records, min(cdiv(c.BLOCK_M * c.V_SPAN, _ELEMENTS_PER_PROGRAM), _MAX_PROGRAMS_PER_SPLIT)
     return Launch(attention_merge_kernel, grid, arguments, launch_options(target, _WARPS))

@@ -195,7 +195,7 @@ def plan(
     if not c.MERGE_LAUNCH:
         return Plan([launch], scratch, 4 * cdiv(kv_heads * slots, 8))
     scratch[f"{prefix}records"] = Operand.dense("i32", *grid, RECORD_SIZE.value)
-    return Plan([launch, merge_launch(launch, *grid, tiles.block_m, target)], scratch)
+    return Plan([launch, merge_launch(launch, *grid, target)], scratch)
 
 
 def _constants(

@@ -77,7 +77,7 @@ def locate(
         else:
             per_tile = 1
         items = tiles * per_tile
-        ends = tl.associative_scan(items, 0, _add)
+        ends = tl.associative_scan(items, 0, add)
         passed = ends <= rank
         splits = tl.sum(tl.where(~passed & (ends - items <= rank), per_tile, 0))
         if SPLIT_KV:
@@ -89,7 +89,7 @@ def locate(
 
 
 @triton.jit
-def _add(a, b):
+def add(a, b):
     return a + b
 
 

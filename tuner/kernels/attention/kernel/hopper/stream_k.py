@@ -13,11 +13,9 @@ and how many of them come after its own.
 import triton
 import triton.language as tl
 
-from tuner.kernels.attention.kernel.schedule import lengths
+from tuner.kernels.attention.kernel.schedule import MIN_KEYS_PER_SPLIT, add, lengths
 
-# A tile takes at least as long as these keys do, and so does merging a split in place.
-MIN_KEYS = tl.constexpr(256)
-MIN_KEYS_WITH_MERGE_LAUNCH = tl.constexpr(64)
+MIN_KEYS_WITH_MERGE_LAUNCH = tl.constexpr(64)  # half the portable kernel's, whose merge is slower
 # A second tile in a share costs about this many blocks: its queries, and one more partial result.
 BLOCKS_PER_TILE_SWITCH = tl.constexpr(2)
 # Fixed shares run longer for each key than whole tiles, and more so as the decodes' part of all
@@ -54,7 +52,8 @@ def _cdiv(count, DIVISOR: tl.constexpr):
 
 @triton.jit
 def _blocks(keys, C: tl.constexpr):
-    return _cdiv(tl.maximum(keys, MIN_KEYS), C.BLOCK_N)
+    """A tile takes at least as long as merging a split in place does."""
+    return _cdiv(tl.maximum(keys, MIN_KEYS_PER_SPLIT), C.BLOCK_N)
 
 
 @triton.jit
@@ -113,8 +112,8 @@ def _demand(batch, seq, mask, C: tl.constexpr):
     if C.MERGE_LAUNCH:
         least = tl.maximum(2 * rows, MIN_KEYS_WITH_MERGE_LAUNCH)
     else:
-        least = tl.maximum(tl.sqrt(keys.to(tl.float32) * rows).to(tl.int32), MIN_KEYS)
-    is_long_decode = (rows <= _DECODE_ROWS) & (keys > MIN_KEYS)
+        least = tl.maximum(tl.sqrt(keys.to(tl.float32) * rows).to(tl.int32), MIN_KEYS_PER_SPLIT)
+    is_long_decode = (rows <= _DECODE_ROWS) & (keys > MIN_KEYS_PER_SPLIT)
     return blocks, tl.where(is_long_decode, blocks, 0), least, keys
 
 
@@ -154,7 +153,7 @@ def locate_step(batch, step, chunk, offs_seq, mask, C: tl.constexpr):
         most = tl.where(chunk > 0, chunks, _blocks(keys, C))
         fewest = tl.where(chunk > 0, chunks, _blocks(fewest, C))
         steps = _sequence_blocks(tiles, most, fewest, C)
-        ends = tl.associative_scan(steps, 0, _add)
+        ends = tl.associative_scan(steps, 0, add)
         passed = ends <= rank
         found = ~passed & (ends - steps <= rank)
         seq_tiles, seq_most = tl.sum(tl.where(found, tiles, 0)), tl.sum(tl.where(found, most, 0))
@@ -172,11 +171,6 @@ def locate_step(batch, step, chunk, offs_seq, mask, C: tl.constexpr):
         return seq, tile, rank, tl.where(is_longer, longer, both - longer)
     else:
         return seq, rank // seq_most, rank % seq_most, seq_most
-
-
-@triton.jit
-def _add(a, b):
-    return a + b
 
 
 @triton.jit
