@@ -3,11 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from tuner.core.dtypes import FP8
+from tuner.core.dtypes import FP8, nbytes
 from tuner.core.errors import BadInput
+from tuner.core.fields import Shape
 from tuner.kernels.quant.arguments import Scales, packing_of, read_scales, weight_shape
 from tuner.kernels.quant.base import QuantScheme
-from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED
+from tuner.kernels.quant.scheme import BLOCK, UNQUANTIZED, weight_bytes
 from tuner.kernels.runtime.plan import Call, Descriptor, Operand, Output, Pointer, Unfit
 
 
@@ -115,6 +116,14 @@ def as_matrix(operand: Operand) -> Operand:
     steps = [step for size, step in zip(leading, operand.strides, strict=False) if size > 1]
     strides = (steps[-1] if steps else width, operand.strides[-1])
     return operand._replace(shape=(math.prod(leading), width), strides=strides)
+
+
+def descriptor_problem(shape: Shape, stores: bool) -> str | None:
+    """Why TMA could not load a dense x and w of this shape, or store the result if it `stores`."""
+    rows = [weight_bytes(shape, shape["k"])] + [nbytes(shape["dtype"], shape["n"])] * stores
+    if any(not size or size % 16 for size in rows):
+        return "tensor descriptors need rows that are multiples of 16 bytes"
+    return None
 
 
 def descriptor_of(name: str, matrix: Operand, *block: int) -> Descriptor:

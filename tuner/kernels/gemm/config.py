@@ -7,9 +7,10 @@ from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
+from tuner.kernels.gemm.arguments import descriptor_problem
 from tuner.kernels.gemm.dense_tiles import DenseTile
 from tuner.kernels.quant.gemv import GemvTile, gemv_problem
-from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes, weight_bytes
+from tuner.kernels.quant.scheme import BLOCK, scheme_of, tile_bytes
 from tuner.kernels.quant.specialized import SpecializedTile, specialized_problem
 from tuner.kernels.quant.tiles import PackedTile
 from tuner.kernels.runtime.options import TritonConfig
@@ -177,9 +178,7 @@ class Tiles(TritonConfig):
             raise BadInput(f"the {self.schedule} schedule takes no {shape['quant']}")
         if not target.has_tma:
             raise BadInput(f"{target.arch} has no tensor descriptors")
-        rows = [weight_bytes(shape, shape["k"])]
-        rows += [nbytes(shape["dtype"], shape["n"])] * self.persistent
-        if any(not size or size % 16 for size in rows):
-            raise BadInput("tensor descriptors need rows that are multiples of 16 bytes")
+        if problem := descriptor_problem(shape, stores=self.persistent):
+            raise BadInput(problem)
         if self.persistent and (self.swap or self.split_k > 1):
             raise BadInput("the persistent schedule takes neither swap nor split_k")

@@ -78,15 +78,17 @@ def _loops(shape: Shape, target: Target, config: Mapping[str, Any]) -> list[Loop
 def _dense_loop(
     tile: DenseTile, shape: Shape, target: Target, config: Mapping[str, Any], dram_bytes: float
 ) -> Loop:
-    """Its consumers have registers to spare, and its stages are as many as fit."""
-    size, steps = weight_bytes(shape), cdiv(shape["k"], tile.block_k * tile.split_k)
-    sums = (tile.split_k > 1) * tile.split_k
-    stages = (target.chip.shared_bytes - 256 * tile.block_m) // (sum(tile[:2]) * ROW_BYTES)
+    """Its consumers have registers to spare, and its stages are about as many as fit."""
+    block_m, block_n, block_k, split_k = tile[:4]
+    size, steps = weight_bytes(shape), cdiv(shape["k"], block_k * split_k)
+    trips, partials = (2, split_k) if split_k > 1 else (0, 0)
+    stages = (target.chip.shared_bytes - 256 * block_m) // ((block_m + block_n) * ROW_BYTES)
     loop = gemm_loop(
-        "dense_gemm", target, config, tile[:3], size, tile.num_warps, min(stages, tile.num_stages),
-        (True, True), size == 1, tile.block_m, size, 0, dram_bytes=dram_bytes, programs_per_unit=1,
-        programs=tile.tile_count(shape) * tile.split_k, steps=steps, max_steps=steps,
-        round_trips=2 * (sums > 0), edge_bytes=(2 + 4 * sums) * tile.block_m * tile.block_n,
+        "dense_gemm", target, config, (block_m, block_n, block_k), size, tile.num_warps,
+        min(stages, tile.num_stages), tma=(True, True), promotes=size == 1, rows=block_m,
+        dram_bytes=dram_bytes, programs_per_unit=1, programs=tile.tile_count(shape) * split_k,
+        steps=steps, max_steps=steps, round_trips=trips,
+        edge_bytes=(2 + 4 * partials) * block_m * block_n,
     )  # fmt: skip
     return loop._replace(registers=0, is_async=True)
 

@@ -1,19 +1,19 @@
 """The tiles of Hopper's specialized kernel for 16-bit and block-fp8 weights."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import NamedTuple
 
 from tuner.core.dtypes import nbytes
 from tuner.core.errors import BadInput
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
+from tuner.kernels.gemm.arguments import descriptor_problem
 from tuner.kernels.quant.scheme import scheme_of, weight_bytes
 
 ROW_BYTES = 128  # of a row in one step: the span of TMA's widest swizzle
 MAX_STAGES = 8  # each has a named barrier
 
-_HEIGHTS, _SPLITS = (64, 128), (2, 3, 4, 6)
+_SPLITS = (2, 3, 4, 6)
 # As measured, a step costs 0.06 us beyond its area, and a split 1.5 us beyond its bytes.
 _STEP_OVERHEAD, _REDUCTION = 3000, 75_000
 
@@ -25,9 +25,7 @@ def dense_problem(shape: Shape, target: Target) -> str | None:
         return "the specialized schedule needs Hopper, and a result of 16 bits"
     if scheme.is_quantized and not scheme.block:
         return f"the specialized schedule takes no {shape['quant']}"
-    if not (shape["n"] and shape["k"]) or shape["n"] % 8 or weight_bytes(shape, shape["k"]) % 16:
-        return "tensor descriptors need rows that are multiples of 16 bytes"
-    return None
+    return descriptor_problem(shape, stores=True)
 
 
 def block_k_of(shape: Shape) -> int:
@@ -82,7 +80,7 @@ class DenseTile(NamedTuple):
             raise BadInput(problem)
         block_k = block_k_of(shape)
         widths = widths_for(block_k, self.split_k)
-        if self.block_m not in _HEIGHTS or self.block_n not in widths or self.block_k != block_k:
+        if self.block_m not in (64, 128) or self.block_n not in widths or self.block_k != block_k:
             raise BadInput(
                 "here the specialized schedule takes a block_m of 64 or 128, a "
                 f"block_n among {', '.join(map(str, widths))}, and a block_k of {block_k}"
@@ -96,7 +94,7 @@ class DenseTile(NamedTuple):
 def dense_default(shape: Shape, target: Target) -> DenseTile:
     """Of four widths, so that a new shape usually finds its binary compiled."""
     tall, short = (
-        next(tile for tile in _ranked(shape, target, [block_m]) if tile.block_n % 64 == 0)
+        next(tile for tile in _ranked(shape, target, block_m) if tile.block_n % 64 == 0)
         for block_m in (128, 64)
     )
     # A short tile loads more for each product, which pays only if more SMs get one.
@@ -106,14 +104,15 @@ def dense_default(shape: Shape, target: Target) -> DenseTile:
 
 def dense_starts(shape: Shape, target: Target) -> Iterator[DenseTile]:
     """The best tiles at this size. Where a bucket's sizes differ in waves, all widths in one."""
-    heights = _HEIGHTS if shape["m"] > 64 else _HEIGHTS[:1]
-    yield from _ranked(shape, target, heights[-1:])[:2]
+    block_m, short = 128 if shape["m"] > 64 else 64, _ranked(shape, target, 64)
+    whole = _ranked(shape, target, 128) if block_m == 128 else short
+    yield from whole[:2]
     if 64 < shape["m"] <= 256:
-        yield _ranked(shape, target, [64])[0]
+        yield short[0]
     if shape["m"] > 256:
         yield DenseTile(128, 256, block_k_of(shape), fit_n=True)
-    unsplit = _ranked(shape, target, heights)[0].duration(shape, target)
-    for tile in _ranked(shape, target, heights[-1:], _SPLITS)[:2]:
+    unsplit = min(tiles[0].duration(shape, target) for tiles in (whole, short))
+    for tile in _ranked(shape, target, block_m, _SPLITS)[:2]:
         if tile.duration(shape, target) < unsplit:
             yield tile
 
@@ -127,12 +126,12 @@ def is_promising(tile: DenseTile, shape: Shape, target: Target) -> bool:
 
 
 def _ranked(
-    shape: Shape, target: Target, heights: Sequence[int], splits: Sequence[int] = (1,)
+    shape: Shape, target: Target, block_m: int, splits: Sequence[int] = (1,)
 ) -> list[DenseTile]:
     block_k = block_k_of(shape)
     tiles = (
         DenseTile(block_m, block_n, block_k, split_k)
-        for block_m, split_k in product(heights, splits)
+        for split_k in splits
         for block_n in reversed(widths_for(block_k, split_k))
         if split_k <= cdiv(shape["k"], block_k)
     )
