@@ -6,20 +6,17 @@ import random
 import pytest
 import torch
 from support.kernels import need_hopper
+from support.linear import assert_right, shape_of
 
 from tuner import Config, Target, kernels
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.gemm.dense_tiles import widths_for
 from tuner.kernels.gemm.tunable import TUNABLE
 from tuner.kernels.runtime.plan import Unfit
-from tuner.worker.verify import Gate, Poison
+from tuner.worker.verify import Poison
 
 HOPPER = Target.parse("sm_90:132")
 BLOCK_K = {"none": 64, "fp8_block": 128}
-
-
-def shape_of(m, n, k, quant="none", dtype="bf16"):
-    return TUNABLE.shape({"m": m, "n": n, "k": k, "dtype": dtype, "quant": quant})
 
 
 def config_of(quant, block_n, block_m=128, num_stages=8, **others):
@@ -168,18 +165,6 @@ def test_one_binary_has_whole_width_wgmmas_and_its_ring_first_in_shared_memory(
     )  # fmt: skip
 
 
-def assert_right(shape, config, has_bias):
-    """With NaN in the output and in scratch memory, and scales that differ from block to block."""
-    inputs = TUNABLE.inputs(shape, "cuda")
-    if has_bias:
-        inputs["bias"] = torch.randn(shape["n"], device="cuda").to(inputs["x"].dtype)
-    if "w_scale" in inputs:
-        inputs["w_scale"] = inputs["w_scale"] * (0.5 + torch.rand_like(inputs["w_scale"]))
-    with Poison():
-        actual = kernels.linear(**inputs, config=config)
-    Gate(TUNABLE.reference(inputs), TUNABLE.tolerance(shape)).check(actual, f"{shape} {config}")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("quant", "block_n"), [(quant, n) for quant, k in BLOCK_K.items() for n in widths_for(k)]
@@ -208,7 +193,7 @@ def test_splits_at_ragged_sizes(quant, block_m, block_n, split_k):
     draw, config = random.Random(block_n), config_of(quant, block_n, block_m, split_k=split_k)
     for m in (1, 65, 130, draw.randint(200, 900)):
         for k in (BLOCK_K[quant] * (split_k - 1) + 16, 16 * draw.randint(50, 200)):
-            assert_right(shape_of(m, 8 * draw.randint(1, 500), k, quant), config, has_bias=True)
+            assert_right(shape_of(m, 8 * draw.randint(1, 500), k, quant), config)
 
 
 @pytest.mark.gpu
@@ -244,4 +229,4 @@ def test_memory_safety_of_dense_tiles(quant):
     need_hopper()
     for m, n, split_k in ((150, 200, 1), (7, 40, 1), (200, 200, 2)):
         config = config_of(quant, 80, split_k=split_k)
-        assert_right(shape_of(m, n, 272, quant), config, has_bias=True)
+        assert_right(shape_of(m, n, 272, quant), config)

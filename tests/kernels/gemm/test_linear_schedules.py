@@ -6,35 +6,20 @@ from itertools import product
 import pytest
 import torch
 from support.kernels import DEVICE, local_target, relative_error
+from support.linear import assert_right, shape_of
 
 from tuner import Config, Target, kernels
 from tuner.kernels.gemm.config import Tiles
 from tuner.kernels.gemm.tunable import TUNABLE
 from tuner.kernels.quant.scheme import SCHEMES
-from tuner.worker.verify import Gate, Poison
 
 HOPPER, MI300 = Target.parse("sm_90:132"), Target.parse("gfx942:304")
 TILE = Config(block_m=16, block_n=32, block_k=64)
 
 
-def shape_of(m, n, k, quant="none"):
-    return TUNABLE.shape({"m": m, "n": n, "k": k, "dtype": "bf16", "quant": quant})
-
-
 def runs_here(config, shape):
     """The interpreter takes Hopper's configs."""
     return TUNABLE.allows(config, shape, HOPPER if DEVICE == "cpu" else local_target())
-
-
-def assert_right(shape, config):
-    """With NaN in the output and in scratch memory, and scales that differ from block to block."""
-    inputs = TUNABLE.inputs(shape, DEVICE)
-    inputs["bias"] = torch.randn(shape["n"], device=DEVICE).bfloat16()
-    if "w_scale" in inputs:
-        inputs["w_scale"] = inputs["w_scale"] * (0.5 + torch.rand_like(inputs["w_scale"]))
-    with Poison():
-        actual = kernels.linear(**inputs, config=config)
-    Gate(TUNABLE.reference(inputs), TUNABLE.tolerance(shape)).check(actual, f"{shape} {config}")
 
 
 def test_stream_k_gives_each_step_to_one_program_and_each_partial_sum_a_slot():
