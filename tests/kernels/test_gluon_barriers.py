@@ -24,6 +24,10 @@ def streamed(m):
     return "moe", {"m": m, **EXPERTS}, next(c for c in starts if c["path"] == "streamed")
 
 
+def swapped(block_m):
+    return "moe", {"m": 4096, **EXPERTS}, {"path": "swapped", "block_m": block_m}
+
+
 def specialized(block_m):
     return "attention", PREFILL, {"schedule": "specialized", "block_m": block_m, "block_n": 32}
 
@@ -34,8 +38,11 @@ def packed(m):
 
 @pytest.mark.parametrize(
     ("case", "size"),
-    [(specialized, 64), (specialized, 192), (streamed, 128), (streamed, 4096), (packed, 32)],
-)
+    [
+        (specialized, 64), (specialized, 192), (streamed, 128), (streamed, 4096), (packed, 32),
+        (swapped, 32),
+    ],
+)  # fmt: skip
 def test_every_barrier_that_is_set_up_reaches_a_partition(case, size, tmp_path, monkeypatch):
     kernel, fields, config = case(size)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

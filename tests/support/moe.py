@@ -153,5 +153,9 @@ def tokenwise(path="tokenwise", **changes):
     return {"path": path, "up_n": 32, "up_k": 256, "down_n": 32, "down_k": 256, **changes}
 
 
+def swapped(**changes):
+    return {"path": "swapped", "block_m": 192, **changes}
+
+
 def streamed(**changes):
     return {"path": "streamed", "block_m": 128, "width": 256, "depth": 64, "stages": 4, **changes}

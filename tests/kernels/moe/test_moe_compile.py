@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.kernels import cross_compile
-from support.moe import qwen, streamed, tiles, tokenwise
+from support.moe import qwen, streamed, swapped, tiles, tokenwise
 
 from tuner import Target, kernels
 from tuner.kernels.moe.tunable import TUNABLE
@@ -46,6 +46,41 @@ def test_the_streamed_path_compiles_and_fits():
     assert max(binary["shared_bytes"] for binary in binaries) <= HOPPER.chip.shared_bytes
 
 
+_COMPILE_SWAPPED = r"""
+    import os, re
+    from tuner import Config, Target
+    from tuner.compat.triton import compile_for
+    from tuner.kernels.moe.tunable import TUNABLE
+    from tuner.kernels.runtime.binaries import specializations
+    from tuner.kernels.runtime.sass import disassemble
+
+    compile_for(target := Target.parse("sm_90:132"))
+    shape = TUNABLE.shape(dict(m=4096, experts=8, n=384, k=4096, top_k=2, dtype="bf16"))
+    call = TUNABLE.with_outputs(TUNABLE.example(shape, target))
+    plan = TUNABLE.plan(call, Config(TUNABLE.default(shape, target)), target)
+    kernel = specializations(plan, call, target)[-2].compile()
+    sass = " ".join(disassemble(kernel))
+    assert set(map(int, re.findall(r"GMMA.64x(\d+)x", sass))) == set(range(16, 193, 16))
+    assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR"), "wgmmas are serialized"
+    assert kernel.metadata.shared <= target.chip.shared_bytes
+    with open(os.environ["MLIR_DUMP_PATH"]) as dump:
+        buffer = r"local_alloc .*allocation.offset = (\d+).*memdesc<(\d+x\d+)x64x"
+        assert set(re.findall(buffer, dump.read())) == {("0", "16x64"), ("131072", "24x32")}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["", "TUNER_TEST_TRITON38", "TUNER_TEST_TRITON39"])
+def test_the_swapped_default_has_every_height_and_its_buffers_in_order(site, tmp_path, other):
+    if other and not os.environ.get(other):
+        pytest.skip(f"{other} names no folder")
+    site.python(
+        _COMPILE_SWAPPED, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path),
+        MLIR_ENABLE_DUMP="swapped_moe", MLIR_DUMP_PATH=str(tmp_path / "dump"),
+        **({"PYTHONPATH": os.environ[other]} if other else {}),
+    )  # fmt: skip
+
+
 @pytest.mark.slow
 def test_every_kernel_compiles_under_jit_hooks_which_still_fire():
     """vLLM sets one. Triton then serializes a kernel's constants as JSON, to hand them to it."""
@@ -54,6 +89,7 @@ def test_every_kernel_compiles_under_jit_hooks_which_still_fire():
         (qwen(16), tiles()),
         ({**qwen(16), "quant": "mxfp4"}, tiles()),
         (qwen(4096), streamed(block_m=64, width=128)),
+        (qwen(4096), swapped(block_m=32)),
     ]
     done = subprocess.run(
         [sys.executable, "-c", _COMPILE_UNDER_HOOKS],
@@ -64,7 +100,7 @@ def test_every_kernel_compiles_under_jit_hooks_which_still_fire():
     compiled, fired = json.loads(done.stdout.splitlines()[-1])
     assert set(compiled) == {
         "tokenwise_moe", "sort_block", "grouped_gemm", "combine",
-        "count_pairs", "sort_counted", "streamed_moe",
+        "count_pairs", "sort_counted", "streamed_moe", "swapped_moe",
     }  # fmt: skip
     for names in fired.values():
         assert {name.rpartition(".")[2] for name in names} == set(compiled)

@@ -1,5 +1,7 @@
 """What the interpreter cannot show: Hopper's own path, races, graphs and large offsets."""
 
+import random
+
 import pytest
 import torch
 from support.kernels import is_hopper, need_hopper
@@ -10,6 +12,7 @@ from support.moe import (
     layer,
     quantized,
     streamed,
+    swapped,
     tiles,
     tokenwise,
 )
@@ -20,8 +23,8 @@ pytestmark = pytest.mark.gpu
 
 
 def large_tiles():
-    """The default, and the streamed path where there is one."""
-    return [None, streamed()] if is_hopper() else [None]
+    """The default, and Hopper's own paths."""
+    return [None, streamed(), swapped()] if is_hopper() else [None]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,52 @@ def test_streamed_on_seeded_layers(activation, dtype, biased, config):
     assert not kernels.fused_moe(**call, config=config).any()
 
 
+@pytest.mark.parametrize(
+    ("activation", "dtype", "biased", "block_m"),
+    [
+        ("silu", torch.bfloat16, False, 192),
+        ("swigluoai", torch.bfloat16, True, 160),
+        ("gelu", torch.float16, True, 96),
+        ("relu2_no_mul", torch.bfloat16, True, 128),
+        ("gelu_tanh_no_mul", torch.float16, False, 32),
+        ("silu", torch.float16, False, 64),
+    ],
+)
+def test_swapped_on_seeded_layers(activation, dtype, biased, block_m):
+    need_hopper()
+    draw, unit = random.Random(block_m), 32 if activation.endswith("_no_mul") else 16
+    for m in (1, draw.randint(2, 200), draw.randint(200, 2000), 9000):
+        for _ in range(3):
+            n, k = unit * draw.randint(1, 30), 32 * draw.randint(1, 40)
+            call = layer(
+                m, draw.randint(1, 20), n, k, draw.randint(1, 4), dtype, activation, biased
+            )
+            call["topk_ids"][1::5, 0] = -1
+            config = swapped(block_m=block_m, span=draw.randint(1, 5))
+            assert_right(call | {"apply_router_weight_on_input": biased}, config)
+    call["topk_ids"].fill_(-1)
+    assert not kernels.fused_moe(**call, config=config).any()
+
+
+def test_swapped_at_every_height_on_padded_rows():
+    """Expert e has e + 1 pairs. What lies between the rows is never multiplied."""
+    need_hopper()
+    experts = torch.arange(400, device="cuda")
+    ids = experts.repeat_interleave(experts + 1)[:, None].int()
+    call = layer(len(ids), len(experts), 48, 96, 1) | {"topk_ids": ids}
+    wanted = expected(call)
+    for name in ("x", "w1", "w2"):
+        call[name] = torch.nn.functional.pad(call[name], (0, 16), value=torch.nan)[..., :-16]
+    assert_right(call, swapped(), wanted)
+
+
+@pytest.mark.parametrize("activation", ["silu", "swigluoai"])
+def test_memory_safety_of_swapped_tiles(activation):
+    need_hopper()
+    call = layer(230, 3, 176, 288, 2, activation=activation, biased=True)
+    assert_right(call | {"apply_router_weight_on_input": True}, swapped(span=2))
+
+
 @pytest.mark.parametrize("block_m", [64, 128])
 def test_streamed_fp8(block_m):
     need_hopper()
@@ -58,7 +107,7 @@ def test_qwen3_235b_at_tp4(m):
     assert_right(call)
 
 
-@pytest.mark.parametrize("path", ["sorted", "joined", "streamed"])
+@pytest.mark.parametrize("path", ["sorted", "joined", "streamed", "swapped"])
 def test_graphs_side_by_side_repeat_bit_for_bit(path):
     """Each call takes the result of the one before it, alongside which it is started."""
     if path != "sorted":
@@ -67,6 +116,7 @@ def test_graphs_side_by_side_repeat_bit_for_bit(path):
         "sorted": (300, tiles()),
         "joined": (3, tokenwise("joined", up_n=8, down_n=8)),
         "streamed": (2000, streamed(mixed=True)),
+        "swapped": (2000, swapped()),
     }[path]
     call = layer(m, 64, 256, 1024, 4)
 
@@ -82,7 +132,7 @@ def test_graphs_side_by_side_repeat_bit_for_bit(path):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             replays.append((graph, torch.cuda.Stream(), chain()))
-    for _ in range(100):
+    for _ in range(10_000 // len(replays) + 1):
         torch.cuda.synchronize()
         for graph, stream, _ in replays:
             with torch.cuda.stream(stream):
@@ -91,14 +141,17 @@ def test_graphs_side_by_side_repeat_bit_for_bit(path):
         assert all(torch.equal(result, wanted) for _, _, result in replays)
 
 
-def test_a_graph_follows_new_routing():
-    call, later = (layer(40, 8, 64, 256, 2) for _ in range(2))
+@pytest.mark.parametrize("m", [40, 900])
+def test_a_graph_follows_new_routing(m):
+    """Down to a few pairs, as when a server pads a short batch to the size that it captured."""
+    call, later = (layer(m, 8, 64, 256, 2) for _ in range(2))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = kernels.fused_moe(**call)
-    call["topk_ids"].copy_(later["topk_ids"])
-    graph.replay()
-    assert_matches(out, call)
+    for used in (m, m // 3, 1):
+        call["topk_ids"].copy_(later["topk_ids"])[used:] = -1
+        graph.replay()
+        assert_matches(out, call)
 
 
 @pytest.mark.parametrize(("m", "k"), [(56_000, 7168), (100_000, 256)])

@@ -1,6 +1,6 @@
 import pytest
 from support.kernels import DEVICE, local_target, sample_configs
-from support.moe import assert_right, expected, layer, qwen, streamed, tiles, tokenwise
+from support.moe import assert_right, expected, layer, qwen, streamed, swapped, tiles, tokenwise
 
 from tuner import Config, Target
 from tuner.kernels.moe.tunable import TUNABLE
@@ -41,6 +41,12 @@ def test_every_shape_has_a_default_fallbacks_and_a_space(arch):
         (streamed(), {"activation": "relu2"}, "sm_90", "needs a gated activation"),
         (streamed(stages=5), {}, "sm_90", "overflow shared memory"),
         (streamed(), {}, "gfx942", "is for Hopper"),
+        (swapped(), {}, "sm_100", "is for Hopper"),
+        (swapped(), {"quant": "fp8_block"}, "sm_90", "in bf16 or fp16"),
+        (swapped(), {"k": 4112}, "sm_90", "multiple of 32 rows"),
+        (swapped(), {"n": 48, "activation": "relu2_no_mul"}, "sm_90", "multiple of 32 rows"),
+        (swapped(block_m=224), {}, "sm_90", "from 32 to 192"),
+        (swapped(block_m=48), {}, "sm_90", "multiple of 32, not 48"),
         (tiles(up_tma=True), {}, "sm_80", "no tensor descriptors"),
         (tokenwise(), {"quant": "fp8_block", "m": 1}, "gfx1100", "takes no fp8 on gfx1100"),
         (tiles(path="unsorted"), {"m": 128}, "sm_90", "up to 512"),

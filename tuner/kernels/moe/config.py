@@ -6,7 +6,7 @@ the names that the kernels use.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tuner.core.errors import BadInput, quoted
 from tuner.core.fields import Shape, next_power_of_two
@@ -221,6 +221,43 @@ def streamed_problem(shape: Shape, target: Target) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Swapped(TritonConfig):
+    """The path `swapped`: as `streamed`, with tiles of any multiple of 16 pairs up to `block_m`."""
+
+    path: str
+    block_m: int
+    span: int = 1
+
+    block_n: ClassVar[int] = 256
+    block_k: ClassVar[int] = 64
+    band: ClassVar[int] = 32  # pairs that the producer copies at once
+
+    def num_stages(self, target: Target) -> int:
+        """As many as fit beside the mbarriers and the queue."""
+        stage_bytes = 2 * self.block_k * (self.block_m + self.block_n)
+        return (target.chip.shared_bytes - 1024) // stage_bytes
+
+    def check(self, shape: Shape, target: Target) -> None:
+        if problem := swapped_problem(shape, target):
+            raise BadInput(problem)
+        self.require("block_m", least=self.band, most=192)  # each pair takes a register
+        self.require("span", least=1, most=64)
+        if self.block_m % self.band:
+            raise BadInput(f"block_m must be a multiple of {self.band}, not {self.block_m}")
+
+
+def swapped_problem(shape: Shape, target: Target) -> str | None:
+    """Why no config of the swapped path suits this shape."""
+    if target.chip.matrix != "wgmma":
+        return f"the swapped path is for Hopper, not for {target.arch}"
+    if shape["dtype"] == "fp32" or scheme_of(shape).is_quantized:
+        return "the swapped path needs weights in bf16 or fp16"
+    if ACTIVATIONS[shape["activation"]].parts * shape["n"] % 32 or shape["k"] % 32:
+        return "the swapped path needs a multiple of 32 rows in both w1 and w2"
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Specialized(TritonConfig):
     """The path `specialized`: as `streamed`, for 4-bit weights."""
 
@@ -277,7 +314,7 @@ class Gemv(TritonConfig):
         self.down.check()
 
 
-AnyConfig = Tiles | Tokenwise | Streamed | Specialized | Gemv
+AnyConfig = Tiles | Tokenwise | Streamed | Swapped | Specialized | Gemv
 
 _KINDS: dict[str, type[AnyConfig]] = {
     "tokenwise": Tokenwise,
@@ -285,6 +322,7 @@ _KINDS: dict[str, type[AnyConfig]] = {
     "unsorted": Tiles,
     "sorted": Tiles,
     "streamed": Streamed,
+    "swapped": Swapped,
     "specialized": Specialized,
     "gemv": Gemv,
 }

@@ -15,7 +15,7 @@ from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
 from tuner.core.target import Target
 from tuner.kernels.moe.activations import ACTIVATIONS
-from tuner.kernels.moe.config import Gemm, Gemv, Specialized
+from tuner.kernels.moe.config import Gemm, Gemv, Specialized, Swapped
 from tuner.kernels.quant.cost import gemv_loop, specialized_loop
 from tuner.kernels.quant.scheme import operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import unpack_instructions
@@ -61,6 +61,8 @@ class _Layer:
             return [self._gemv(config, matrix) for matrix in matrices]
         if path == "streamed":
             return [self._streamed(config, matrix) for matrix in matrices]
+        if path == "swapped":
+            return [self._swapped(Swapped(**config), matrix) for matrix in matrices]
         if path == "specialized":
             return [self._specialized(Specialized(**config), matrix) for matrix in matrices]
         if path == "gemv":
@@ -106,6 +108,17 @@ class _Layer:
         gemm = Gemm(config["width"], config["depth"], 8, config["stages"], True, 1)
         loop = self._gemm(matrix, gemm, (config["block_m"], False, False, "streamed", 0, 0, 0))
         return loop._replace(kernel="streamed_moe", round_trips=0, registers=0)
+
+    def _swapped(self, config: Swapped, matrix: _Matrix) -> Loop:
+        """As `_streamed`, but only an expert's last 16 pairs are padded."""
+        gemm = Gemm(config.block_n, config.block_k, 8, config.num_stages(self._target), True, 1)
+        loop = self._gemm(matrix, gemm, (config.block_m, True, False, "swapped", 0, 0, 0))
+        tiles = self._row_tiles(config.block_m, False)[0]
+        height = 16 * self._row_tiles(16, False)[0] / (tiles * config.block_m)
+        return loop._replace(
+            kernel="swapped_moe", round_trips=0, registers=0,
+            matrix_clocks=height * loop.matrix_clocks, operand_bytes=height * loop.operand_bytes,
+        )  # fmt: skip
 
     def _specialized(self, config: Specialized, matrix: _Matrix) -> Loop:
         tiles, span = self._row_tiles(config.block_m, False)[0], config.span

@@ -16,17 +16,24 @@ from tuner.kernels.moe.config import (
     MAX_UNSORTED_PAIRS,
     Gemm,
     Streamed,
+    Swapped,
     Tiles,
     Tokenwise,
     max_pairs,
     stored_fields,
     streamed_problem,
+    swapped_problem,
 )
 from tuner.kernels.quant.scheme import BLOCK, operand_bytes, scheme_of, weight_bytes
 from tuner.kernels.quant.tiles import is_promising, packed_axes, packed_tiles
 from tuner.kernels.runtime.options import CDNA_GEMM, is_rdna, vendor_axes, vendor_defaults
 
 _SKINNY_ROWS = 32
+_SWAPPED_AXES: dict[str, tuple[Any, ...]] = {
+    "path": ("swapped",),
+    "block_m": (96, 128, 160, 192),
+    "span": (1, 2, 4, 8),
+}
 
 
 class _VendorRules(NamedTuple):
@@ -65,6 +72,8 @@ def default(shape: Shape, target: Target) -> Config:
         return _tiles(target, "sorted", _block_m(shape, 64), gemm, gemm)
     if _rules(target).tokenwise_by_default and shape["m"] == 1 and _suits_tokenwise(shape, target):
         return next(_tokenwise_starts(shape, target))
+    if _suits_swapped(shape, target):
+        return next(_swapped_starts(shape))
     suits_hopper = not streamed_problem(shape, target)
     if suits_hopper and _block_m(shape, 128) == 128 and not scheme_of(shape).is_quantized:
         return next(_tiled_starts(shape, target))
@@ -86,6 +95,13 @@ def space(shape: Shape, target: Target) -> Space:
         return Space({**axes, "up_n": (64, 128, 256), "down_n": (64, 128, 256)})
     tiled = (c for c in _tiled_starts(shape, target) if _promising_tiles(c, shape, target))
     streamed = () if streamed_problem(shape, target) else _streamed_starts(shape, target)
+    swapped = () if swapped_problem(shape, target) else _swapped_starts(shape)
+    if _suits_swapped(shape, target):
+        return Space(
+            _SWAPPED_AXES,
+            lambda config: Swapped.read(config).block_m in _SWAPPED_AXES["block_m"],
+            chain(swapped, streamed, tiled),
+        )
     if _suits_tokenwise(shape, target):
         return Space(
             _tokenwise_axes(target),
@@ -101,7 +117,7 @@ def space(shape: Shape, target: Target) -> Space:
     return Space(
         _tiled_axes(shape, target),
         lambda config: _promising_tiles(config, shape, target),
-        chain(tiled, streamed),
+        chain(tiled, streamed, swapped),
     )
 
 
@@ -123,6 +139,11 @@ def _suits_tokenwise(shape: Shape, target: Target) -> bool:
     scheme = scheme_of(shape).on(target)
     is_taken = not scheme.is_quantized or (scheme.block is not None and not scheme.is_widened)
     return alone and vectorized and is_taken
+
+
+def _suits_swapped(shape: Shape, target: Target) -> bool:
+    """Whether experts have enough pairs for padding to cost time."""
+    return _block_m(shape, 128) == 128 and not swapped_problem(shape, target)
 
 
 def _tiles(target: Target, path: str, block_m: int, up: Gemm, down: Gemm, **others: Any) -> Config:
@@ -291,10 +312,23 @@ def _promising_tokenwise(config: Config, shape: Shape, target: Target) -> bool:
     )
 
 
-def _streamed_starts(shape: Shape, target: Target) -> Iterator[Config]:
+def _span(shape: Shape, block_k: int) -> int:
     """A work item of the down GEMM spans enough tiles to hide the latency of claiming it."""
+    return min(next_power_of_two(cdiv(6 * block_k, shape["n"])), 4)
+
+
+def _swapped_starts(shape: Shape) -> Iterator[Config]:
+    """A tile is only as tall as its pairs, so a lower `block_m` gains nothing but stages."""
+    wanted_m, span = max(_block_m(shape, 128), Swapped.band), _span(shape, Swapped.block_k)
+    config = Config(path="swapped", block_m=wanted_m, span=span)
+    if wanted_m == 128:
+        yield from (config.but(block_m=192), config.but(block_m=192, span=2 * span))
+    yield config
+
+
+def _streamed_starts(shape: Shape, target: Target) -> Iterator[Config]:
     line_k = 128 // weight_bytes(shape)  # one swizzled line of shared memory
-    span = min(next_power_of_two(cdiv(6 * line_k, shape["n"])), 4)
+    span = _span(shape, line_k)
     wanted_m, rows = _block_m(shape, 128), _rows_per_expert(shape)
     tiles = [(128, 256, line_k)] * (wanted_m >= 64) + [(64, 256, line_k)] * (rows <= 64)
     if wanted_m <= _SKINNY_ROWS and not scheme_of(shape).is_quantized:

@@ -43,6 +43,14 @@ def advance(stage, phase, C: gl.constexpr):
 
 
 @gluon.jit
+def advance_by(stage, phase, steps, C: gl.constexpr):
+    """For after branches: what comes out of them, ptxas would not keep in uniform registers."""
+    passed = (stage + steps).to(gl.uint32)
+    wraps = (passed // C.NUM_STAGES).to(gl.int32)
+    return (passed % C.NUM_STAGES).to(gl.int32), phase ^ wraps & 1
+
+
+@gluon.jit
 def meet_at(INSTRUCTION: gl.constexpr, stage, C: gl.constexpr):
     """Consumers free a stage by "bar.arrive" at a named barrier, and the producer takes it by
     "bar.sync". Around an mbarrier, Triton would twice make all consumers wait for each other.

@@ -11,7 +11,7 @@ from tuner.core.fields import cdiv
 from tuner.core.space import Config
 from tuner.core.target import Target
 from tuner.kernels.moe.arguments import Layer
-from tuner.kernels.moe.config import Gemv, Specialized, Streamed, Tiles, Tokenwise, read
+from tuner.kernels.moe.config import Gemv, Specialized, Streamed, Swapped, Tiles, Tokenwise, read
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows
 from tuner.kernels.moe.kernel.grouped_gemm import plan_grouped
 from tuner.kernels.moe.kernel.routing import plan_combine, plan_sort
@@ -58,7 +58,7 @@ def _chunk_size(layer: Layer) -> int:
     return cdiv(layer.m, chunks * _CHUNK_ALIGNMENT) * _CHUNK_ALIGNMENT
 
 
-def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed | Specialized) -> None:
+def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed | Swapped | Specialized) -> None:
     plan_sort(chunk, clears_progress=not isinstance(tiles, Tiles))
     matrix = chunk.call.operands["x"]._replace(shape=(chunk.tokens, chunk.layer.k))
     x = Rows(chunk.pointer("x"), matrix)
@@ -68,6 +68,10 @@ def _plan_chunk(chunk: Chunk, tiles: Tiles | Streamed | Specialized) -> None:
         from tuner.kernels.moe.kernel.hopper import plan_streamed
 
         plan_combine(chunk, plan_streamed(chunk, tiles, x))
+    elif isinstance(tiles, Swapped):
+        from tuner.kernels.moe.kernel.hopper.dense import plan_swapped
+
+        plan_combine(chunk, plan_swapped(chunk, tiles, x))
     elif isinstance(tiles, Specialized):
         from tuner.kernels.moe.kernel.hopper.packed import plan_specialized
 

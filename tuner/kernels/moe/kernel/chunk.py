@@ -30,6 +30,13 @@ class Rows(NamedTuple):
         base = Pointer(self.start.name, self.start.offset - block_m * columns)
         return Descriptor(base, (count + 1, block_m, columns), (columns, columns, 1), (1, *block))
 
+    def require_vector_loads(self, path: str) -> None:
+        """Of x, which Hopper's producers gather 16 bytes at a time, by offsets of 32 bits."""
+        if not self.matrix.aligned or self.matrix.strides[0] % 16:
+            raise Unfit(f"the {path} path needs the rows of x aligned to 16 elements")
+        if self.matrix.span >= 2**31:
+            raise Unfit(f"the {path} path needs the rows of x within 2**31 elements")
+
 
 @dataclass
 class Chunk:
@@ -105,11 +112,34 @@ class Chunk:
         self.launches.append(replace(launch, arguments={**launch.arguments, "quantized": start}))
         return Rows(start, values, Pointer(f"{name}_scale"), scales.strides)
 
+    def queue_arguments(self, x: Rows, down_tiles: int) -> tuple[dict[str, Any], Rows, Rows]:
+        """What the kernels that claim tiles from a queue all take, then `hidden` and `results`."""
+        layer = self.layer
+        hidden = self.sorted_rows("hidden", x.matrix.dtype, layer.n)
+        results = self.sorted_rows("results", layer.dtype, layer.k)
+        arguments = {
+            **{name: Pointer(name) for name in ("table", "tokens", "progress")},
+            "x": x.start,
+            "x_stride": x.matrix.strides[0],
+            "hidden": hidden.start,
+            "results": results.start,
+            "weights": Pointer("sorted_weights") if layer.weights_on_input else None,
+            "n": layer.n,
+            "k": layer.k,
+            "lag": self.max_tiles,  # row tiles by which down follows up
+            "down_tiles": down_tiles,
+            "up_offset": layer.up_offset,
+        }
+        return arguments, hidden, results
+
+    def tileable_weights(self, name: str) -> Operand:
+        if not (weights := self.call.operands[name]).tileable:
+            raise Unfit(f"tensor descriptors need the rows of {name} dense and aligned to 16 bytes")
+        return weights
+
     def weight_descriptor(self, name: str, gemm: Gemm, gated: bool) -> Descriptor:
         """If `gated`, a tile is block_n / 2 gate rows and then their up rows."""
-        weights, layer = self.call.operands[name], self.layer
-        if not weights.tileable:
-            raise Unfit(f"tensor descriptors need the rows of {name} dense and aligned to 16 bytes")
+        weights, layer = self.tileable_weights(name), self.layer
         if not gated:
             block = (1, gemm.block_n, gemm.block_k)
             return Descriptor(Pointer(name), weights.shape, weights.strides, block)

@@ -185,13 +185,17 @@ def sort_counted(
 
 
 @triton.jit
-def locate(table, work, columns, BLOCK_M: tl.constexpr):
-    """The expert, first row, row count, column tile and row tile of a work item."""
+def locate(table, work, columns, BLOCK_M: tl.constexpr, GRAIN: tl.constexpr = 0):
+    """The expert, first row, row count, column tile and row tile of a work item.
+
+    With a GRAIN, a group's rows are shared out evenly among its tiles, in multiples of it.
+    """
     entry = table + (1 + work // columns) * _ENTRY
     rows, first_tile = tl.load(entry + 2), tl.load(entry + 3)
     within, group_m = work - first_tile * columns, tl.maximum((rows + BLOCK_M - 1) // BLOCK_M, 1)
-    skipped = within % group_m * BLOCK_M
-    count = tl.minimum(rows - skipped, BLOCK_M)
+    height = tl.cdiv(rows, group_m * GRAIN) * GRAIN if GRAIN else BLOCK_M
+    skipped = within % group_m * height
+    count = tl.minimum(rows - skipped, height)
     tile = first_tile + within % group_m
     return tl.load(entry), tl.load(entry + 1) + skipped, count, within // group_m, tile
 

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from tuner.kernels.gemm.kernel.hopper import wgmma
 from tuner.kernels.gemm.kernel.hopper.ring import (
     BOX,
     ROW_BYTES,
@@ -19,7 +18,7 @@ from tuner.kernels.gemm.kernel.hopper.ring import (
     steps_of,
     tile_origin,
 )
-from tuner.kernels.gemm.kernel.hopper.wgmma import MMA_M, SUBTILE_N, mma_layout
+from tuner.kernels.runtime import wgmma
 from tuner.kernels.runtime.device import arrives_last, await_previous_kernel
 from tuner.kernels.runtime.hopper import (
     advance,
@@ -29,6 +28,7 @@ from tuner.kernels.runtime.hopper import (
     side_by_side,
     tma_store,
 )
+from tuner.kernels.runtime.wgmma import MMA_M, SUBTILE_N, mma_layout
 
 
 @gluon.jit

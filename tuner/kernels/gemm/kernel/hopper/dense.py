@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tuner.compat.triton import IS_KNOWN
 from tuner.core.dtypes import DTYPES
 from tuner.core.target import Target
 from tuner.kernels.gemm.arguments import as_matrix, descriptor_of
 from tuner.kernels.gemm.dense_tiles import DenseTile
 from tuner.kernels.gemm.kernel.hopper.consumer import consumer_warps
 from tuner.kernels.gemm.kernel.hopper.ring import BOX, allocate_stages, producer_warp, ring_bytes
-from tuner.kernels.gemm.kernel.hopper.wgmma import MAX_N, MMA_M, SUBTILE_N
 from tuner.kernels.quant.kernel.fp8 import BLOCK
 from tuner.kernels.runtime.hopper import swizzled
 from tuner.kernels.runtime.options import launch_options
 from tuner.kernels.runtime.plan import COUNTERS, Call, Launch, Operand, Plan, Pointer, Unfit
+from tuner.kernels.runtime.wgmma import MAX_N, MMA_M, SUBTILE_N, require_known_triton
 
 
 class Constants(NamedTuple):
@@ -86,8 +85,7 @@ def plan_dense(
     call: Call, x_name: str, common: dict[str, Any], tile: DenseTile, target: Target
 ) -> Plan:
     """`common` has the arguments that all schedules share."""
-    if not IS_KNOWN:
-        raise Unfit("the specialized schedule relies on where Triton 3.6 to 3.9 place its buffers")
+    require_known_triton()
     if any(each.span >= 2**31 for name, each in call.operands.items() if name.endswith("_scale")):
         raise Unfit("the specialized schedule needs scales within 2**31 elements")
     fitted, consumers = tile.fitted(common, target), tile.block_m // MMA_M.value

@@ -13,7 +13,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from tuner.kernels.gemm import dense_tiles
-from tuner.kernels.gemm.kernel.hopper.wgmma import MMA_M, SUBTILE_N
 from tuner.kernels.gemm.kernel.tile import origin_of
 from tuner.kernels.quant.kernel.fp8 import BLOCK
 from tuner.kernels.runtime.device import await_previous_kernel
@@ -25,6 +24,7 @@ from tuner.kernels.runtime.hopper import (
     reinterpret,
     tma_load,
 )
+from tuner.kernels.runtime.wgmma import MMA_M, SUBTILE_N
 
 BOX = gl.constexpr(64)
 ROW_BYTES = gl.constexpr(dense_tiles.ROW_BYTES)

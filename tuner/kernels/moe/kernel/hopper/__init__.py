@@ -30,7 +30,7 @@ from tuner.kernels.quant.scheme import BLOCK, FP8_MAX
 from tuner.kernels.runtime.device import await_previous_kernel
 from tuner.kernels.runtime.hopper import swizzled
 from tuner.kernels.runtime.options import launch_options
-from tuner.kernels.runtime.plan import Descriptor, Pointer, Unfit
+from tuner.kernels.runtime.plan import Descriptor
 
 _MAX_REGISTERS = 168  # for each thread, on average over the partitions
 
@@ -105,12 +105,8 @@ def streamed_moe(
 def plan_streamed(chunk: Chunk, tiles: Streamed, x: Rows) -> Rows:
     """Adds the launch of both GEMMs. Returns each pair's result, in sorted order."""
     layer, target, gemm, dtype = chunk.layer, chunk.target, tiles.gemm, x.matrix.dtype
-    if not x.matrix.aligned or x.matrix.strides[0] % 16:
-        raise Unfit("the streamed path needs the rows of x aligned to 16 elements")
-    if x.matrix.span >= 2**31:
-        raise Unfit("the streamed path needs the rows of x within 2**31 elements")
-    hidden = chunk.sorted_rows("hidden", dtype, layer.n)
-    results = chunk.sorted_rows("results", layer.dtype, layer.k)
+    x.require_vector_loads(tiles.path)
+    arguments, hidden, results = chunk.queue_arguments(x, tiles.down_tiles)
     scales = x.scales and chunk.allocate("hidden_scale", "fp32", chunk.pairs, layer.n // BLOCK)
     constants = Constants(
         target.has_dependent_launch, CONSUMERS=tiles.block_m // MMA_M.value, BLOCK_M=tiles.block_m,
@@ -118,8 +114,8 @@ def plan_streamed(chunk: Chunk, tiles: Streamed, x: Rows) -> Rows:
         NUM_STAGES=gemm.num_stages, FP8_MAX=FP8_MAX.get(dtype, 0.0), **activation_constants(layer),
     )  # fmt: skip
     ups, downs = cdiv(layer.n, constants.HIDDEN_N), cdiv(layer.k, tiles.down_tiles * gemm.block_n)
-    # In row tiles. A whole group must be claimed first; a wave later it has finished too.
-    lag = GROUP_M.value + cdiv(target.units, ups) if tiles.overlaps_gemms else chunk.max_tiles
+    if tiles.overlaps_gemms:  # a whole group must be claimed first, and a wave later it is done
+        arguments["lag"] = GROUP_M.value + cdiv(target.units, ups)
     weights: dict[str, Any] = {}
     for name in ("w1", "w2"):
         weights[name] = _swizzled(chunk.weight_descriptor(name, gemm, gated=name == "w1"), dtype)
@@ -129,16 +125,12 @@ def plan_streamed(chunk: Chunk, tiles: Streamed, x: Rows) -> Rows:
         descriptor = rows.ragged_descriptor(MMA_M.value, MMA_M.value, columns)
         return _swizzled(descriptor, rows.matrix.dtype)
 
+    arguments["results"] = ragged(results, SUBTILE_N.value)
     chunk.launch(
         streamed_moe, min(chunk.max_tiles * (ups + downs), target.units),
         launch_options(target) | {"maxnreg": _MAX_REGISTERS},
-        x=x.start, x_scale=x.scales, x_stride=x.matrix.strides[0], **weights,
-        hidden=hidden.start, hidden_scale=scales, hidden_tiles=ragged(hidden, gemm.block_k),
-        results=ragged(results, SUBTILE_N.value),
-        table=Pointer("table"), tokens=Pointer("tokens"), progress=Pointer("progress"),
-        weights=Pointer("sorted_weights") if layer.weights_on_input else None,
-        n=layer.n, k=layer.k, lag=lag, down_tiles=tiles.down_tiles, up_offset=layer.up_offset,
-        C=constants,
+        **arguments, **weights, x_scale=x.scales, hidden_scale=scales,
+        hidden_tiles=ragged(hidden, gemm.block_k), C=constants,
     )  # fmt: skip
     return results
 

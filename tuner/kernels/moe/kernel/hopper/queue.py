@@ -91,7 +91,7 @@ def _work_of(claim, tiles, lag, ups, downs):
 
 
 @gluon.jit
-def scheduler_warp(schedule, C: gl.constexpr):
+def scheduler_warp(schedule, C: gl.constexpr, GRAIN: gl.constexpr = 0):
     queue, table, progress, n, k, lag, down_tiles = schedule
     ups, downs = gl.cdiv(n, C.HIDDEN_N), gl.cdiv(k, down_tiles * C.BLOCK_N)
     tiles = gl.load(table)
@@ -99,7 +99,7 @@ def scheduler_warp(schedule, C: gl.constexpr):
     while claim < tiles * (ups + downs):
         is_up, work = _work_of(claim, tiles, gl.minimum(lag, tiles), ups, downs)
         expert, first_row, count, column, tile = locate(
-            table, work, gl.where(is_up, ups, downs), C.BLOCK_M
+            table, work, gl.where(is_up, ups, downs), C.BLOCK_M, GRAIN
         )
         if not is_up:
             while gl.atomic_add(progress + 1 + tile, 0, sem="acquire") < ups:

@@ -8,6 +8,8 @@ is the next row, or with HALVES the same row of the tile's second half.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tuner.kernels.runtime.wgmma import mma_layout
+
 # Tokens that an epilogue takes at a time. The compiler would hoist a whole tile's indices out of
 # the loop over tiles, into the main loop's registers.
 PIECE = gl.constexpr(8)
@@ -55,11 +57,6 @@ def piece_layout(columns, warps):
         [],
         [PIECE.value, columns],
     )
-
-
-@gluon.constexpr_function
-def mma_layout(tokens, warps):
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, tokens, 16])
 
 
 @gluon.constexpr_function

@@ -13,14 +13,14 @@ from tuner.kernels.quant.kernel.hopper.layouts import (
     from_accumulator,
     head_of,
     lower_height,
-    mma_layout,
     stored_layout,
     to_operand,
     word_layout,
 )
 from tuner.kernels.quant.kernel.packed import scale_bits
 from tuner.kernels.quant.kernel.unpack import SLAB, boosted_scales, widen
-from tuner.kernels.runtime.hopper import advance, meet_at, side_by_side
+from tuner.kernels.runtime.hopper import advance, advance_by, meet_at, side_by_side
+from tuner.kernels.runtime.wgmma import mma_layout
 
 
 @gluon.constexpr_function
@@ -189,7 +189,4 @@ def multiply_tile(pipeline, first_step, end_step, count, EPILOGUE: gl.constexpr,
     matrix's factor and the `shortfall`.
     """
     _lowest_tile(pipeline, (first_step, end_step), count, EPILOGUE, context, C.BLOCK_M, HALVES, C)
-    # Counted anew: what comes out of the branches, ptxas would not keep in uniform registers.
-    passed = (pipeline[1] + end_step - first_step).to(gl.uint32)
-    stage, wraps = (passed % C.NUM_STAGES).to(gl.int32), (passed // C.NUM_STAGES).to(gl.int32)
-    return stage, pipeline[2] ^ wraps & 1
+    return advance_by(pipeline[1], pipeline[2], end_step - first_step, C)
