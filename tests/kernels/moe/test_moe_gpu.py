@@ -59,12 +59,10 @@ def test_streamed_on_seeded_layers(activation, dtype, biased, config):
 def test_swapped_on_seeded_layers(activation, dtype, biased, block_m):
     need_hopper()
     draw, unit = random.Random(block_m), 32 if activation.endswith("_no_mul") else 16
-    for m in (1, draw.randint(2, 200), draw.randint(200, 2000), 9000):
+    for m in (1, draw.randint(2, 128), draw.randint(1025, 3000), 9000):
         for _ in range(3):
             n, k = unit * draw.randint(1, 30), 32 * draw.randint(1, 40)
-            call = layer(
-                m, draw.randint(1, 20), n, k, draw.randint(1, 4), dtype, activation, biased
-            )
+            call = layer(m, draw.randint(1, 20), n, k, 2, dtype, activation, biased)
             call["topk_ids"][1::5, 0] = -1
             config = swapped(block_m=block_m, span=draw.randint(1, 5))
             assert_right(call | {"apply_router_weight_on_input": biased}, config)

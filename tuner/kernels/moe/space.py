@@ -319,7 +319,7 @@ def _span(shape: Shape, block_k: int) -> int:
 
 def _swapped_starts(shape: Shape) -> Iterator[Config]:
     """A tile is only as tall as its pairs, so a lower `block_m` gains nothing but stages."""
-    wanted_m, span = max(_block_m(shape, 128), Swapped.band), _span(shape, Swapped.block_k)
+    wanted_m, span = max(_block_m(shape, 128), Swapped.band), min(_span(shape, Swapped.block_k), 2)
     config = Config(path="swapped", block_m=wanted_m, span=span)
     if wanted_m == 128:
         yield from (config.but(block_m=192), config.but(block_m=192, span=2 * span))
