@@ -60,12 +60,12 @@ _COMPILE_SWAPPED = r"""
     plan = TUNABLE.plan(call, Config(TUNABLE.default(shape, target)), target)
     kernel = specializations(plan, call, target)[-2].compile()
     sass = " ".join(disassemble(kernel))
-    assert set(map(int, re.findall(r"GMMA.64x(\d+)x", sass))) == set(range(16, 193, 16))
+    assert set(map(int, re.findall(r"GMMA.64x(\d+)x", sass))) == set(range(16, 161, 16))
     assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR"), "wgmmas are serialized"
     assert kernel.metadata.shared <= target.chip.shared_bytes
     with open(os.environ["MLIR_DUMP_PATH"]) as dump:
         buffer = r"local_alloc .*allocation.offset = (\d+).*memdesc<(\d+x\d+)x64x"
-        assert set(re.findall(buffer, dump.read())) == {("0", "16x64"), ("131072", "24x32")}
+        assert set(re.findall(buffer, dump.read())) == {("0", "16x64"), ("131072", "20x32")}
 """
 
 

@@ -322,7 +322,8 @@ def _swapped_starts(shape: Shape) -> Iterator[Config]:
     wanted_m, span = max(_block_m(shape, 128), Swapped.band), min(_span(shape, Swapped.block_k), 2)
     config = Config(path="swapped", block_m=wanted_m, span=span)
     if wanted_m == 128:
-        yield from (config.but(block_m=192), config.but(block_m=192, span=2 * span))
+        tall = config.but(block_m=160)  # mostly a percent ahead of 192, whose producer spills
+        yield from (tall, tall.but(span=2 * span), config.but(block_m=192))
     yield config
 
 
