@@ -114,6 +114,23 @@ def test_the_second_launch_merges_any_number_of_splits(keys):
     Batch([(1, keys), (2, 90)], **LATENT, page=64).check({**HALVES, "split": 2}, with_lse=True)
 
 
+@pytest.mark.parametrize(
+    ("config", "layer"),
+    [({**STREAM_K, **APART}, {"dim": 64, "kv_heads": 1}), (HALVES, LATENT)],
+    ids=["apart", "mla"],
+)
+def test_partial_results_hold_the_largest_fp16_values(config, layer):
+    """Most probabilities round up by almost half a step, and their sum does not."""
+    need_hopper()
+    batch = Batch([(1, 4096)], **layer, page=0, dtype=torch.float16)
+    q, k, v = (batch.call[name].zero_() for name in "qkv")
+    q[..., -1], k[..., -1], k[::16, :, -1] = 1, -1, 0
+    v[..., 0], v[..., 1], v[:2048, :, 2:4], v[2048:, :, 3] = 65504, -65504, 65504, -65504
+    out = batch.run(config, softmax_scale=-math.log(0.5 + 0.55 * 2**-11))[0, :, :4].float()
+    expected = out.new_tensor([65504, -65504, 32752, 0]).expand_as(out)
+    torch.testing.assert_close(out, expected, rtol=0, atol=16)
+
+
 @pytest.mark.parametrize("num_splits", [1, 2, 32])
 def test_the_default_takes_a_limit_on_splits(num_splits):
     Batch(DECODE, dim=64).check(num_splits=num_splits)

@@ -4,7 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tuner.kernels.attention.kernel.epilogue import finish_rows, merge_splits
-from tuner.kernels.attention.kernel.hopper.merge import in_thread_order, vector_width, write_record
+from tuner.kernels.attention.kernel.hopper.merge import (
+    FP16_PARTIAL_SCALE,
+    in_thread_order,
+    vector_width,
+    write_record,
+)
 from tuner.kernels.attention.kernel.hopper.queue import ROWS
 from tuner.kernels.attention.kernel.memory import row_offsets, slice_pointers
 from tuner.kernels.attention.kernel.softmax import normalizer
@@ -69,6 +74,8 @@ def _write_partial(
     inverse, row_lse = normalizer(row_max, row_sum, None, None, None)
     offs_m = gl.arange(0, ROWS, row_max.type.layout)
     gl.store(partial_lse + split * ROWS + offs_m, row_lse, offs_m < row_count)
+    if partials.dtype.element_ty == gl.float16:
+        inverse *= FP16_PARTIAL_SCALE
     for i in gl.static_range(len(acc)):
         part = (acc[i] * per_row(inverse, acc[i])).to(partials.dtype.element_ty)
         if C.MERGE_LAUNCH:

@@ -29,6 +29,8 @@ RECORD_SIZE = gl.constexpr(8)
 # the work is spread over all SMs, whose bandwidth to L2 is the limit.
 _PARTS = gl.constexpr(4)
 _THREADS, _MAX_SPLIT_BITS = gl.constexpr(128), gl.constexpr(7)
+# Probabilities are rounded for P·V but not for their sum, so a mean can exceed its largest value.
+FP16_PARTIAL_SCALE, _FP16_MAX = gl.constexpr(0.5), gl.constexpr(65504.0)
 
 
 class _Constants(NamedTuple):
@@ -136,7 +138,12 @@ def _merge(outputs, sinks, scratch, tile, patches, splits, SPLITS: gl.constexpr,
                 row_max, row_sum = new_max, row_sum * alpha + other[2] * beta
         rows = first_row + offs_m
         factor = finish_rows(outputs, sinks, rows, valid, q_start, kv_head, row_max, row_sum, C)
-        values = (acc * _per_vector(factor * v_scale, acc)).to(outputs[0].dtype.element_ty)
+        if scratch[0].dtype.element_ty == gl.float16:
+            factor *= 1 / FP16_PARTIAL_SCALE
+            values = _within_fp16(acc * _per_vector(factor, acc)) * v_scale
+        else:
+            values = acc * _per_vector(factor * v_scale, acc)
+        values = values.to(outputs[0].dtype.element_ty)
         offsets = row_offsets(rows, q_start, kv_head, outputs[1], outputs[2], C.GROUP)
         within = gl.arange(0, C.VECTOR, gl.SliceLayout(0, acc.type.layout))[None, :]
         within = within // 2 * 8 + within % 2
@@ -145,6 +152,13 @@ def _merge(outputs, sinks, scratch, tile, patches, splits, SPLITS: gl.constexpr,
             mask &= _per_vector(column, acc) + within < C.V_DIM
         gl.store(outputs[0] + _per_vector(offsets + column, acc) + within, values, mask)
         first += patches[1] * VECTORS
+
+
+@gluon.jit
+def _within_fp16(mean):
+    """Only rounding takes a mean of finite values past the limit."""
+    within = gl.minimum(gl.maximum(mean, -_FP16_MAX), _FP16_MAX)
+    return gl.where(gl.abs(mean) < float("inf"), within, mean)
 
 
 @gluon.jit
