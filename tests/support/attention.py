@@ -61,6 +61,7 @@ class Batch:
     fp8: bool = False
     latent: bool = False  # the values are a view of the keys' first columns
     layout: str = "dense"
+    q_v: str = ""  # its layout, if a latent batch's queries come in two parts
 
     def __post_init__(self):
         self.v_dim = self.v_dim or self.dim
@@ -82,6 +83,11 @@ class Batch:
             "softcap": self.softcap,
             **self._cache(stored),
         }
+        if self.q_v:
+            q, k = self.call["q"], self.call["k"]
+            self.call["q_v"] = LAYOUTS[self.q_v](q[..., : self.v_dim].clone())
+            q[..., : self.v_dim] = math.nan
+            self.call |= {"q": q[..., self.v_dim :], "k": k[..., self.v_dim :]}
         if self.sinks:
             self.call["s_aux"] = _random(self.dtype, self.heads)
         if self.alibi:

@@ -77,6 +77,26 @@ def test_split_keys_with_any_option(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("block_d", [0, 16], ids=["resident", "as_on_rdna"])
+def test_a_query_in_two_parts_with_any_option(block_d, monkeypatch):
+    monkeypatch.setattr(Tiles, "block_d", lambda *_: block_d)
+
+    @hypothesis_seed(block_d)
+    @settings(max_examples=8 if ON_CPU else 2)
+    @given(
+        lengths=st.lists(sequences, max_size=2), heads=heads, options=options,
+        dims=st.sampled_from([(48, 32), (37, 32), (96, 64), (152, 128)]),
+        q_v=st.sampled_from(sorted(LAYOUTS)), split=st.sampled_from([0, 2]), swap=st.booleans(),
+    )  # fmt: skip
+    def check(lengths, heads, dims, options, q_v, split, swap):
+        config = {"block_m": 32, "block_n": 32, "split": split, "decode_split": split, "swap": swap}
+        batch = Batch([(3, 40), *lengths], *heads, *dims, **options, latent=True, q_v=q_v)
+        batch.check(config, with_lse=True)
+
+    check()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lengths",
     [[(1, 520), (1, 70)], [(70, 70), (60, 100)], MIXED],

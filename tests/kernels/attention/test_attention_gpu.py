@@ -21,6 +21,7 @@ HALVES = {**STREAM_K, **APART, "num_stages": 2}
 PEELED = {"block_m": 64, "block_n": 32, "peel": True, "split": 2}
 GROUPED = {"heads": 32, "kv_heads": 8, "dim": 128}
 LATENT = {"heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}
+IN_PARTS = {**LATENT, "q_v": "heads_first"}  # as in vLLM 0.24
 DECODE = [(1, 5000), (1, 17), (0, 0), (1, 700)]
 DRAFTS = [(16, 4000), (0, 7), (5, 0), (16, 9), *[(3, 40 * n) for n in range(140)]]
 PREFILL = [(700, 700), (650, 1000), (690, 300), (700, 0)]
@@ -63,6 +64,18 @@ MIXED = [(1, 3000), (600, 1500), (0, 40), *[(1, 300)] * 70, (3, 2), (40, 129)]
             DECODE, {**HALVES, "block_n": 32, "num_stages": 4},
             {**LATENT, "dim": 288, "v_dim": 256, "dtype": torch.float16, "page": 0}, id="mla_small",
         ),
+        pytest.param(DECODE, HALVES, IN_PARTS, id="q_v"),
+        pytest.param(
+            PREFILL, {**HALVES, "split": 0}, {**IN_PARTS, "heads": 5, "q_v": "interleaved"},
+            id="q_v_prompts",
+        ),
+        pytest.param(
+            DRAFTS, HALVES, {**IN_PARTS, "dim": 280, "v_dim": 256, "page": 0}, id="q_v_small"
+        ),
+        pytest.param(
+            MIXED, {"block_n": 64}, {**IN_PARTS, "dim": 192, "v_dim": 128, "kv_heads": 2},
+            id="q_v_narrow",
+        ),
     ],
 )  # fmt: skip
 def test_the_specialized_schedule(lengths, config, options):
@@ -76,10 +89,11 @@ def test_the_specialized_schedule(lengths, config, options):
     ("config", "layer", "most_queries"),
     [
         (HALVES, {**LATENT, "page": 64}, 5),
+        (HALVES, IN_PARTS, 300),
         (TALL_STREAM_K, GROUPED, 300),
         ({**SPECIALIZED, **APART}, GROUPED, 300),
     ],
-    ids=["mla", "mixed", "mixed_apart"],
+    ids=["mla", "q_v", "mixed", "mixed_apart"],
 )
 def test_stream_k_on_seeded_random_batches(config, layer, most_queries):
     """Only the lengths are drawn, so that a few binaries serve all the batches."""
@@ -143,6 +157,7 @@ def test_the_default_takes_a_limit_on_splits(num_splits):
         (PREFILL, {"dim": 128, "heads": 12, "softcap": 20.0}),
         (PREFILL, {"dim": 72, "page": 0, "causal": False, "window": (100, 20)}),
         (MIXED, {"dim": 128, "heads": 32, "kv_heads": 8}),
+        pytest.param(MIXED, {**IN_PARTS, "scale": 0.05}, id="q_v"),
     ],
 )
 def test_agrees_with_flash_attention_3(lengths, options):
@@ -181,17 +196,20 @@ def test_offsets_past_2_to_the_31(config, page):
 
 
 @pytest.mark.parametrize(
-    ("queries", "config"),
+    ("queries", "config", "latent"),
     [
-        *(([1] * 6, config) for config in (None, MERGE_LAUNCH, PEELED)),
-        pytest.param([1] * 6, HALVES, id="mla"),
-        *(([1, 1, 1, 1, 1, 40], config) for config in (TALL_STREAM_K, {**SPECIALIZED, **APART})),
-        ([1, 1, 1, 1, 1, 40], None),
+        *(([1] * 6, config, None) for config in (None, MERGE_LAUNCH, PEELED)),
+        pytest.param([1] * 6, HALVES, LATENT, id="mla"),
+        pytest.param([1] * 6, None, IN_PARTS, id="q_v"),
+        *(
+            ([1, 1, 1, 1, 1, 40], config, None)
+            for config in (TALL_STREAM_K, {**SPECIALIZED, **APART}, None)
+        ),
     ],
 )
-def test_a_graph_follows_the_lengths_that_it_is_replayed_on(queries, config):
+def test_a_graph_follows_the_lengths_that_it_is_replayed_on(queries, config, latent):
     """On Hopper, the mixed batch changes between stream-K and whole tiles, which share counters."""
-    layer = LATENT if config is HALVES else {"heads": 8, "dim": 128}
+    layer = latent or {"heads": 8, "dim": 128}
     batch = Batch([(q_len, 9000) for q_len in queries], **layer)
     if "schedule" in (config or {}):
         need_hopper()
@@ -242,8 +260,9 @@ def test_a_call_sees_what_the_call_before_it_wrote(lengths, config):
         ([(40, 8192), (1, 900)], PEELED, GROUPED),
         ([(1, 8192)], {**MERGE_LAUNCH, "split": 1, "swap": True}, LATENT),
         ([(1, 8192), (2, 300)], HALVES, LATENT),
+        ([(1, 8192), (20, 300)], HALVES, IN_PARTS),
     ],
-    ids=["default", "two", "mixed", "apart", "whole_tiles", "peeled", "mla", "mla_halves"],
+    ids=["default", "two", "mixed", "apart", "whole_tiles", "peeled", "mla", "mla_halves", "q_v"],
 )
 def test_every_call_of_many_replays_gives_the_same_bits(lengths, config, options):
     """Races are rare, so this looks at 60,000 calls that overlap by dependent launch."""
@@ -283,3 +302,12 @@ def test_memory_safety_of_attention(config):
     lengths = [(1, 1100), (0, 0), (150, 170), (2, 1)]
     layer = LATENT if config is HALVES else {"heads": 6, "dim": 72}
     Batch(lengths, **layer, window=(600, 0), sinks=True).check(config, with_lse=True)
+
+
+@pytest.mark.parametrize(
+    "config", [{**SPLIT, "block_n": 32}, HALVES], ids=["portable", "specialized"]
+)
+def test_memory_safety_of_attention_with_q_v(config):
+    if "schedule" in config:
+        need_hopper()
+    Batch([(1, 1100), (0, 0), (21, 170), (2, 1)], **IN_PARTS).check(config, with_lse=True)

@@ -18,6 +18,7 @@ from tuner.kernels.runtime.tensors import operand_of
 
 LENGTHS = [(1, 40), (0, 3), (9, 5), (6, 21)]
 SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32, "dtype": "bf16"}
+IN_PARTS = {"kv_heads": 1, "dim": 48, "v_dim": 32, "latent": True, "q_v": "heads_first"}
 BATCHES = {
     "decode": {"seqs": 33, "q_len": 1, "kv_len": 131072},
     "prefill": {"seqs": 3, "q_len": 3000, "kv_len": 5000},
@@ -34,7 +35,9 @@ def zeros(*shape, dtype=torch.bfloat16):
     [
         ({"dropout_p": 0.1}, "dropout"),
         ({"return_attn_probs": True}, "return_attn_probs"),
-        ({"q_v": zeros(1)}, "q_v is not supported"),
+        ({"q_v": zeros(1)}, r"q_v must be bf16 \[16, 4, 32\]"),
+        ({"q_v": [1.0]}, "q_v must be a tensor"),
+        ({"q_v": zeros(16, 4, 32)}, "at least twice q's, not 32 beside 32"),
         ({"cp_world_size": 2}, "cp_world_size is not supported"),
         ({"unheard_of": 1}, "unheard_of is not supported"),
         ({"q": zeros(16, 4)}, r"q must be \[tokens, heads, dim\]"),
@@ -90,7 +93,44 @@ def test_sdpa_as_a_backend(page, causal, window):
     Batch(LENGTHS, page=page, causal=causal, window=window).check({"backend": "sdpa"})
 
 
+def test_q_v_needs_one_cache_that_it_does_not_overwrite():
+    batch = Batch([(1, 40)], **IN_PARTS)
+    for change in ({"k": batch.call["k"].clone()}, {"out": batch.call["v"][0, :4, 0][None]}):
+        with pytest.raises(BadInput, match=r"q_v needs v = cache\[..., :32\]"):
+            batch.run(**change)
+
+
+def test_q_v_has_the_shape_and_the_bits_of_the_whole_query():
+    batch, shapes = Batch(LENGTHS, **IN_PARTS), []
+    v = batch.call["v"]
+    whole = {"q": torch.cat(batch.queries), "k": v.as_strided((*v.shape[:-1], 48), v.stride())}
+    results = []
+    for change in ({}, {**whole, "q_v": None}, {"out": batch.call["q_v"]}):
+        TUNABLE.operator.bindings.clear()
+        results.append(batch.run(**change))
+        shapes += (binding.key for binding in TUNABLE.operator.bindings.values())
+    assert shapes == shapes[:1] * 3
+    assert all(torch.equal(each, results[0]) for each in results)
+    reference = TUNABLE.reference({**batch.call, "q_v": whole["q"][..., :32]})
+    torch.testing.assert_close(reference, batch.answer()[0], rtol=1e-4, atol=1e-5)
+
+
+def test_a_query_that_is_served_in_parts_is_tuned_in_parts():
+    TUNABLE.operator.bindings.clear()
+    Batch([(1, 40)], **{**IN_PARTS, "dim": 288, "v_dim": 256}).run()
+    (binding,) = TUNABLE.operator.bindings.values()
+    served, shape, target = binding._call.to_json(), binding.key.bucket, local_target()
+    (inputs,) = TUNABLE.inputs_like(served, shape, DEVICE, 1)
+    described = {n: operand_of(t) for n, t in inputs.items() if isinstance(t, torch.Tensor)}
+    assert "q_v" in described
+    assert described == TUNABLE.call_like(served, shape, target)["operands"]
+    out = TUNABLE.run(inputs, TUNABLE.default(shape, target))
+    assert relative_error(out, TUNABLE.reference(inputs)) < TUNABLE.tolerance(shape)
+
+
 def test_a_backend_refuses_what_it_would_ignore():
+    with pytest.raises(BadInput, match="takes no q_v"):
+        Batch(LENGTHS, **IN_PARTS).run({"backend": "sdpa"})
     with pytest.raises(BadInput, match="takes no s_aux"):
         Batch(LENGTHS, sinks=True).run({"backend": "sdpa"})
 
@@ -148,8 +188,9 @@ def test_a_plan_has_exactly_its_kernels_parameters(schedule):
 
 
 @pytest.mark.slow
-def test_under_torch_compile():
-    batch = Batch([(2, 20)], window=(7, 0))
+@pytest.mark.parametrize("options", [{}, IN_PARTS], ids=["whole", "q_v"])
+def test_under_torch_compile(options):
+    batch = Batch([(2, 20)], window=(7, 0), **options)
     compiled = torch.compile(lambda q: batch.run(q=q), fullgraph=True, backend="aot_eager")
     assert_close(compiled(batch.call["q"]), batch.answer()[0])
 

@@ -13,9 +13,9 @@ from tuner.kernels.attention.tunable import TUNABLE
 
 # Keywords of flash-attn and vLLM that are not supported, with the value that switches each off.
 _UNSUPPORTED = {
-    "q_v": None, "output_scale": None, "mask_mod": None, "aux_tensors": None,
-    "dynamic_causal": None, "cp_world_size": 1, "cp_rank": 0, "cp_tot_seqused_k": None,
-    "seqused_q": None, "leftpad_k": None,
+    "output_scale": None, "mask_mod": None, "aux_tensors": None, "dynamic_causal": None,
+    "cp_world_size": 1, "cp_rank": 0, "cp_tot_seqused_k": None, "seqused_q": None,
+    "leftpad_k": None,
 }  # fmt: skip
 
 _operator = TUNABLE.operator
@@ -42,6 +42,7 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     config: Mapping[str, Any] | None = None,
     seqused_k: Tensor | None = None,
+    q_v: Tensor | None = None,
     s_aux: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -58,6 +59,9 @@ def flash_attn_varlen_func(
     Returns [tokens, heads, v's dim] and, with `return_softmax_lse`, also [heads, tokens].
     `config` is used in place of the lookup.
 
+    `q_v` [tokens, heads, v's dim] adds q_v·v to the scores, as in FlashAttention-3. It is for MLA's
+    cache: v must be its first columns, and k the rest.
+
     The result is always deterministic. `fa_version` and `scheduler_metadata` steer vLLM's own
     build and mean nothing for the result, so they are accepted. docs/attention.md has the rest.
     """
@@ -65,7 +69,7 @@ def flash_attn_varlen_func(
         _refuse(dropout_p, return_attn_probs, unsupported)
     tensors = (
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
-        s_aux, alibi_slopes, q_descale, k_descale, v_descale, out, None,
+        s_aux, alibi_slopes, q_descale, k_descale, v_descale, q_v, out, None,
     )  # fmt: skip
     options = (
         _count("max_seqlen_q", max_seqlen_q), _count("max_seqlen_k", max_seqlen_k),

@@ -24,6 +24,7 @@ class Tensors(NamedTuple):
     q_descale: Any = None
     k_descale: Any = None
     v_descale: Any = None
+    q_v: Any = None
     out: Any = None
     lse: Any = None
 
@@ -37,7 +38,8 @@ class Options(NamedTuple):
     softcap: float = 0.0
     num_splits: int = 0
     return_softmax_lse: bool = False
-    v_in_k: bool = False  # no keyword: whether v is a view of the first columns of k
+    # No keyword: whether v is a view of the keys' first columns. With q_v, k has only the others.
+    v_in_k: bool = False
 
     @property
     def left(self) -> int:
@@ -56,17 +58,35 @@ class Options(NamedTuple):
         return float(head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale)
 
 
+_Q_V, _OUT = map(Tensors._fields.index, ("q_v", "out"))
+
+
 def canonical_options(tensors: Any, options: Any) -> tuple[Any, ...]:
     """Sets `v_in_k`, and rounds `max_seqlen_k` up so that a growing batch keeps its binding."""
     k, v = tensors[1:3]
-    v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+    if tensors[_Q_V] is None:
+        v_in_k = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+    else:
+        v_in_k = _are_one_cache(v, k, tensors[_OUT])
     return (options[0], min(next_power_of_two(options[1]), NO_LIMIT), *options[2:-1], v_in_k)
+
+
+def _are_one_cache(v: Any, k: Any, out: Any) -> bool:
+    """Kernels then read k through v's address. So v must not be copied, as it is under `out`."""
+    strides = v.stride()
+    if not strides or k.stride() != strides:
+        return False
+    if out is not None and out.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
+        return False
+    return bool(k.data_ptr() - v.data_ptr() == v.shape[-1] * strides[-1] * v.element_size())
 
 
 def fields_of(call: Call) -> dict[str, Any]:
     q, k, v = (call.operands[name] for name in "qkv")
     paged = "block_table" in call.operands
     _check_heads(q, k, v, paged)
+    if q_v := call.operands.get("q_v"):
+        _require(q_v, "q_v", (q.dtype,), (*q.shape[:2], v.shape[-1]))
     seqs = _count_sequences(call)
     tokens, heads, kv_heads = q.shape[0], q.shape[1], k.shape[-2]
     _check_extras(call, seqs, heads, kv_heads)
@@ -77,7 +97,7 @@ def fields_of(call: Call) -> dict[str, Any]:
         "kv_len": call.options["max_seqlen_k"],
         "heads": heads,
         "kv_heads": kv_heads,
-        "head_dim": q.shape[2],
+        "head_dim": q.shape[2] + (v.shape[-1] if q_v else 0),
         "dtype": result_dtype(call),
         "q_tokens": min(tokens, seqs * q_len),  # a server pads q
         "v_dim": v.shape[-1],

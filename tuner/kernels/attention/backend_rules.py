@@ -33,7 +33,7 @@ def check_call(backend: str, call: Call, shape: Shape, target: Target) -> None:
     given, options = call.operands, call.options
     if not is_installed(backend):
         raise Unfit(f"the {backend} backend is not installed")
-    unsupported = {"s_aux", "alibi_slopes", "lse", *DESCALES} & given.keys()
+    unsupported = {"q_v", "s_aux", "alibi_slopes", "lse", *DESCALES} & given.keys()
     unsupported |= {name for name in ("softcap", "num_splits") if options[name]}
     if backend != SDPA:
         unsupported.discard("softcap")

@@ -9,7 +9,7 @@ from tuner.core.target import Target
 from tuner.core.tunable import Cost
 from tuner.kernels.attention.arguments import Options
 from tuner.kernels.attention.batches import MAX_DECODE_QUERIES, page_counts
-from tuner.kernels.attention.config import is_latent
+from tuner.kernels.attention.config import is_latent, slices
 from tuner.kernels.runtime.plan import Call, Operand
 
 _LONG_CONTEXT = 16384
@@ -56,14 +56,45 @@ def example(shape: Shape, target: Target) -> Call:
 
 
 def vllm_layouts(call: Call) -> list[Call]:
-    """vLLM's releases keep keys and values in one cache: page by page, or else head by head."""
+    """vLLM's releases keep keys and values in one cache: page by page, or else head by head.
+
+    MLA's queries come in two parts.
+    """
     k, v = call.operands["k"], call.operands["v"]
+    if call.options["v_in_k"] and "block_table" in call.operands:
+        return [in_parts(call)] * takes_q_v(k.shape[-1], v.shape[-1])
     if "block_table" not in call.operands or k.shape != v.shape:
         return []
     page, token, head, _ = k.strides
     layouts = ((2 * page, token, head, 1), (2 * page, 2 * token, 2 * head, 1))
     caches = (k._replace(strides=strides) for strides in layouts)
     return [Call({**call.operands, "k": cache, "v": cache}, call.options) for cache in caches]
+
+
+def takes_q_v(head_dim: int, v_dim: int) -> bool:
+    """Whether the two parts of such a query are the kernels' two slices of a head."""
+    return v_dim < head_dim and slices(head_dim)[0] == v_dim
+
+
+def joined(call: Call) -> Call:
+    """The call without `q_v` that has the same shape."""
+    operands = dict(call.operands)
+    q, k, (tokens, heads, v_dim) = operands["q"], operands["k"], operands.pop("q_v").shape
+    operands["q"] = Operand.dense(q.dtype, tokens, heads, v_dim + q.shape[-1])
+    operands["k"] = _with_columns(k, v_dim + k.shape[-1])
+    return Call(operands, call.options)
+
+
+def in_parts(call: Call) -> Call:
+    """With `q_v`, q and k as views of this call's q and k."""
+    q, k, v = (call.operands[name] for name in "qkv")
+    v_dim, rest = v.shape[-1], k.shape[-1] - v.shape[-1]
+    parts = {"q_v": _with_columns(q, v_dim), "q": _with_columns(q, rest)}
+    return Call({**call.operands, **parts, "k": _with_columns(k, rest)}, call.options)
+
+
+def _with_columns(operand: Operand, columns: int) -> Operand:
+    return operand._replace(shape=(*operand.shape[:-1], columns))
 
 
 def lengths(shape: Shape) -> Lengths:

@@ -62,7 +62,8 @@ def inputs(shape: Shape, device: str) -> dict[str, Any]:
 
 def attention(given: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """The result, and the log-sum-exp as [heads, tokens]. Tokens of no sequence get zeros."""
-    q, kv_heads = given.q, given.k.shape[-2]
+    q = given.q if given.q_v is None else torch.cat([given.q_v, given.q], -1)
+    kv_heads = given.k.shape[-2]
     tokens, heads, dim = q.shape
     out = q.new_zeros((tokens, heads, given.v.shape[-1]), dtype=torch.float32)
     lse = out.new_full((heads, tokens), -math.inf)
@@ -75,6 +76,7 @@ def attention(given: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     scale = q_scale * k_scale * options.scale(dim)
     for seq, ((start, end), keys) in enumerate(zip(pairwise(starts), _keys(given), strict=True)):
         k, v = (_gather(cache, given.block_table, seq, keys) for cache in (given.k, given.v))
+        k = k if given.q_v is None else torch.cat([v, k], -1)
         step = max(_MAX_SCORES // (heads * max(len(k), 1)), 1)
         for first in range(start, end, step):
             rows = slice(first, min(first + step, end))

@@ -9,7 +9,7 @@ from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.kernels.attention import arguments, backend_rules, batches, examples, space
-from tuner.kernels.attention.config import Tiles, can_specialize
+from tuner.kernels.attention.config import Tiles, can_specialize, is_latent
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call
 
@@ -77,6 +77,8 @@ class Attention(Family):
             raise BadInput(f"{target.arch} cannot read an fp8 cache; use bf16 or fp16")
         if dtype == "fp8_fnuz" and target.chip.fp8 != "fnuz":
             raise BadInput(f"{target.arch} reads float8_e4m3fn, not float8_e4m3fnuz")
+        if "q_v" in call.operands:
+            _check_parts(call)
 
     def check_backend(self, call: Call, config: Config, target: Target) -> None:
         backend_rules.check_call(config.backend, call, self.shape_of(call), target)
@@ -88,12 +90,46 @@ class Attention(Family):
     def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
 
+    def call_like(self, served: Any, shape: Shape, target: Target) -> Any:
+        if not _is_tuned_in_parts(served, shape):
+            return super().call_like(served, shape, target)
+        whole = super().call_like(examples.joined(Call.from_json(served)).to_json(), shape, target)
+        return examples.in_parts(Call.from_json(whole)).to_json()
+
+    def inputs_like(self, served: Any, shape: Shape, device: str, count: int) -> list[Any]:
+        if not _is_tuned_in_parts(served, shape):
+            return super().inputs_like(served, shape, device, count)
+        whole, v_dim = examples.joined(Call.from_json(served)).to_json(), shape["v_dim"]
+        return [
+            {**each, "q_v": each["q"][..., :v_dim], **{n: each[n][..., v_dim:] for n in "qk"}}
+            for each in super().inputs_like(whole, shape, device, count)
+        ]
+
     def likely_calls(self, shape: Shape, target: Target) -> Sequence[Any]:
         """The cache's strides, and roughly the number of sequences, are compiled in."""
         if not backend_rules.is_installed(backend_rules.VLLM_FLASH):
             return ()
         ends = (self.example(end, target) for end in (shape, self.low_end(shape)))
         return [call.to_json() for end in ends for call in examples.vllm_layouts(end)]
+
+
+def _check_parts(call: Call) -> None:
+    k, v = call.operands["k"], call.operands["v"]
+    if not examples.takes_q_v(v.shape[-1] + k.shape[-1], v.shape[-1]):
+        raise BadInput(
+            "q_v's head size must be a power of two from 32, and at least twice q's, "
+            f"not {v.shape[-1]} beside {k.shape[-1]}"
+        )
+    if k.span and not call.options["v_in_k"]:
+        raise BadInput(
+            f"q_v needs v = cache[..., :{v.shape[-1]}] and k = cache[..., {v.shape[-1]}:] "
+            "of one cache, which does not hold out"
+        )
+
+
+def _is_tuned_in_parts(served: Any, shape: Shape) -> bool:
+    """Only a latent shape's inputs have their values in their keys."""
+    return "q_v" in served["operands"] and is_latent(shape)
 
 
 TUNABLE = Attention()

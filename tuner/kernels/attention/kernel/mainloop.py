@@ -155,6 +155,15 @@ def _scores(q, keys, dtype: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
+def _part_at(parts, column, C: tl.constexpr):
+    """The part of the queries that has this column, addressed as if it had all."""
+    main, rest, in_main = parts[0], parts[1], column < C.K_MAIN
+    offsets = tl.where(in_main, main[1], rest[1] - C.K_MAIN * rest[3])
+    base, stride = tl.where(in_main, main[0], rest[0]), tl.where(in_main, main[3], rest[3])
+    return base, offsets, main[2], stride
+
+
+@triton.jit
 def _blocked_scores(queries, keys, head_dim, dtype: tl.constexpr, C: tl.constexpr):
     """Q·K as a GEMM's main loop over the head, which loads the queries again from the cache.
 
@@ -164,7 +173,10 @@ def _blocked_scores(queries, keys, head_dim, dtype: tl.constexpr, C: tl.constexp
     scores = tl.zeros((C.BLOCK_M, C.BLOCK_N), tl.float32)
     for first in range(0, head_dim, C.BLOCK_D):
         columns = tl.multiple_of(first, C.BLOCK_D) + tl.arange(0, C.BLOCK_D)
-        q_block = load_columns(*queries, dtype, columns, END, C.K_DIM)
+        if len(queries) == 2:  # those of q_v and of q
+            q_block = load_columns(*_part_at(queries, first, C), dtype, columns, END, C.K_DIM)
+        else:
+            q_block = load_columns(*queries, dtype, columns, END, C.K_DIM)
         k_block = load_columns(*keys, dtype, columns, END, C.K_DIM)
         scores = _dot(q_block, k_block.T, scores, C)
     return scores

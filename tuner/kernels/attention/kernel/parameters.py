@@ -12,11 +12,11 @@ from tuner.kernels.runtime.plan import Call, Operand, Pointer
 UNSPECIALIZED = [
     "seqs", "kv_heads", "max_splits", "slots", "window", "left", "right", "lse_stride",
     "table_seq_stride", "slopes_seq_stride", "q_token_units", "q_head_units", "out_token_units",
-    "out_head_units", "k_head_units", "v_head_units",
+    "out_head_units", "k_head_units", "v_head_units", "q_v_token_units", "q_v_head_units",
 ]  # fmt: skip
 
 _TENSORS = {
-    **{name: name for name in ("q", "out", "lse", *DESCALES)},
+    **{name: name for name in ("q", "q_v", "out", "lse", *DESCALES)},
     "cu_q": "cu_seqlens_q",
     "cu_k": "cu_seqlens_k",
     "used_k": "seqused_k",
@@ -111,7 +111,10 @@ def common_arguments(call: Call, shape: Shape) -> dict[str, Any]:
     table_strides = given["block_table"].strides if "block_table" in given else (None, None)
     arguments = {
         **{name: Pointer(of) if of in given else None for name, of in _TENSORS.items()},
-        **{name: Pointer(name, unbounded=True) for name in "kv"},
+        "k": Pointer("v" if "q_v" in given else "k", unbounded=True),  # whole keys begin with v
+        "v": Pointer("v", unbounded=True),
+        "q_v_token_units": None,
+        "q_v_head_units": None,
         **_strides_in_units(call)[1],
         "seqs": shape["seqs"],
         "kv_heads": shape["kv_heads"],
@@ -139,8 +142,9 @@ def max_tiles(call: Call, shape: Shape, tiles: Tiles) -> int:
 
 def _strides_in_units(call: Call) -> tuple[int, dict[str, int]]:
     given = call.operands
-    strides = {f"{name}_head": given[name].strides[-2] for name in ("q", "k", "v", "out")}
-    strides |= {f"{name}_token": given[name].strides[0] for name in ("q", "out")}
+    by_token = [name for name in ("q", "q_v", "out") if name in given]
+    strides = {f"{name}_head": given[name].strides[-2] for name in (*by_token, "k", "v")}
+    strides |= {f"{name}_token": given[name].strides[0] for name in by_token}
     unit = math.gcd(16, *strides.values())
     return unit, {f"{name}_units": stride // unit for name, stride in strides.items()}
 

@@ -48,6 +48,7 @@ def attention_kernel(
     lse_stride, table_seq_stride, table_page_stride, slopes_seq_stride, slopes_head_stride,
     q_descale_seq_stride, q_descale_head_stride, k_descale_seq_stride, k_descale_head_stride,
     v_descale_seq_stride, v_descale_head_stride, head_dim,
+    q_v, q_v_token_units, q_v_head_units, q_v_dim_stride,
     C: tl.constexpr,
 ):  # fmt: skip
     """One program for each work item and KV head. Heads are adjacent, because they share pages."""
@@ -95,7 +96,13 @@ def attention_kernel(
     q_offsets *= C.STRIDE_UNIT
     queries = (q, q_offsets, valid, q_dim_stride)
     q_slices = ()
-    if not C.BLOCK_D:
+    if q_v is not None:  # it is the main slice, and q the rest
+        q_offsets = row_offsets(rows, q_start, kv_head, q_v_token_units, q_v_head_units, C.GROUP)
+        queries = ((q_v, q_offsets * C.STRIDE_UNIT, valid, q_v_dim_stride), queries)
+        if not C.BLOCK_D:
+            q_slices += (load_slice(*queries[0], dtype, 0, C.K_MAIN, C.K_MAIN),)
+            q_slices += (load_slice(*queries[1], dtype, 0, C.K_REST, C.K_DIM - C.K_MAIN),)
+    elif not C.BLOCK_D:
         q_slices += (load_slice(*queries, dtype, 0, C.K_MAIN, C.K_DIM),)
         if C.K_REST:
             q_slices += (load_slice(*queries, dtype, C.K_MAIN, C.K_REST, C.K_DIM),)
@@ -171,6 +178,7 @@ def plan(
     arguments = {
         **common_arguments(call, shape),
         **{f"{n}_dim_stride": call.operands[n].strides[-1] for n in ("q", "k", "v", "out")},
+        "q_v_dim_stride": call.operands["q_v"].strides[-1] if "q_v" in call.operands else None,
         "partials": Pointer(f"{prefix}partials") if split_kv else None,
         "partial_lse": Pointer(f"{prefix}partial_lse") if split_kv else None,
         "counters": Pointer(COUNTERS, first_counter) if split_kv and not c.MERGE_LAUNCH else None,

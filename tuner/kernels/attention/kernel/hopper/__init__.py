@@ -37,7 +37,7 @@ def hopper_attention_kernel(
     lse_stride, table_width, table_seq_stride, table_page_stride,
     slopes_seq_stride, slopes_head_stride,
     q_descale_seq_stride, q_descale_head_stride, k_descale_seq_stride, k_descale_head_stride,
-    v_descale_seq_stride, v_descale_head_stride,
+    v_descale_seq_stride, v_descale_head_stride, q_v, q_v_token_units, q_v_head_units,
     C: gl.constexpr,
 ):  # fmt: skip
     """The parameters mean what those of the portable kernel do."""
@@ -60,7 +60,8 @@ def hopper_attention_kernel(
             mbarrier.init(ping_pong.index(consumer), count=1)
 
     shared = (q_ring, k_ring, v_ring, descriptors, ping_pong)
-    sources = (q, q_token_units, q_head_units, k, k_head_units, v, v_head_units)
+    queries = ((q, q_token_units, q_head_units), (q_v, q_v_token_units, q_v_head_units))
+    sources = (queries, k, k_head_units, v, v_head_units)
     work = ((cu_q, cu_k, used_k, seqs), counters, kv_heads, (window, right), max_splits)
     paging = (table, table_seq_stride, table_page_stride, table_width)
     token_stride = out_token_units.to(gl.int64) * C.STRIDE_UNIT
@@ -96,7 +97,7 @@ def hopper_attention_kernel(
 
 def plan(call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int) -> Plan:
     given = call.operands
-    if not all(given[name].tileable for name in ("q", "k", "v", "out")):
+    if not all(given[name].tileable for name in given.keys() & {"q", "q_v", "k", "v", "out"}):
         raise Unfit("the specialized schedule needs heads that are dense and aligned to 16 bytes")
     if (v_in_k := is_latent(shape)) and not call.options["v_in_k"]:
         raise Unfit("at this head size, the specialized schedule needs v to be a view of k")

@@ -43,7 +43,7 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
     """
     await_previous_kernel(True)
     q_ring, k_ring, v_ring, descriptors, _ = shared
-    k, k_head_units, v, v_head_units = sources[3], sources[4], sources[5], sources[6]
+    k, k_head_units, v, v_head_units = sources[1], sources[2], sources[3], sources[4]
     q_count, kv_count = 0, 0
     if C.PAGE and C.STREAM_K:
         _prefetch_table(paging, work)
@@ -62,11 +62,11 @@ def produce(shared, sources, work, paging, left, right, C: gl.constexpr):
         # Queries go first, while page numbers load, if their buffer is free already. Only MLA's are
         # large enough to be worth a second copy of that code.
         if C.Q_IN_REGISTERS or (C.V_IN_K and q_count == 0):
-            _copy_queries(shared, q_count, sources, tile, C)
+            _copy_queries(shared, q_count, sources[0], tile, C)
         pages = _pages_of(current_pages, 0)
         _copy_block(k_ring, kv_count, k_base, span, left, pages, first, True, C)
         if not C.Q_IN_REGISTERS and (not C.V_IN_K or q_count > 0):
-            _copy_queries(shared, q_count, sources, tile, C)
+            _copy_queries(shared, q_count, sources[0], tile, C)
         q_count += C.BLOCK_M // ROWS
         for block in range(1, blocks):
             if block % _PREFETCH_BLOCKS == 0:
@@ -158,9 +158,10 @@ def _pages_of(prefetched, block):
 
 
 @gluon.jit
-def _copy_queries(shared, count, sources, tile, C: gl.constexpr):
+def _copy_queries(shared, count, queries, tile, C: gl.constexpr):
+    """`queries` has q and q_v, each with its strides. q_v is the main slice, if there is one."""
     q_ring, descriptors = shared[0], shared[3]
-    q, token_units, head_units = sources[0], sources[1], sources[2]
+    q, q_v = queries[0][0], queries[1][0]
     kv_head, q_start, q_len = tile.kv_head, tile.q_start, tile.q_len
     for group in range(C.BLOCK_M // ROWS):
         first_row = tile.first_row + group * ROWS
@@ -171,9 +172,22 @@ def _copy_queries(shared, count, sources, tile, C: gl.constexpr):
         )  # fmt: skip
         write_descriptor(descriptors.index(stage), desc)
         rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY_LAYOUT))
-        offsets = row_offsets(rows, q_start, kv_head, token_units, head_units, C.GROUP)
-        offsets *= C.STRIDE_UNIT
-        _fill(q_ring, stage, q, offsets, rows < q_len * C.GROUP, C.K_DIM)
+        offsets, valid = _query_offsets(queries[0], rows, tile, C), rows < q_len * C.GROUP
+        if q_v is None:
+            _fill(q_ring, stage, q, offsets, valid, C.K_DIM)
+        else:
+            PARTS: gl.constexpr = len(q_ring[0]) - 1
+            _fill_slice(q_ring[0][PARTS].index(stage), q, offsets, valid, 0, C.K_DIM - C.K_MAIN)
+            offsets = _query_offsets(queries[1], rows, tile, C)
+            for i in gl.static_range(PARTS):
+                buffer = q_ring[0][i].index(stage)
+                _fill_slice(buffer, q_v, offsets, valid, i * C.K_MAIN // PARTS, C.K_MAIN)
+            producer_commit(q_ring, stage)
+
+
+@gluon.jit
+def _query_offsets(part, rows, tile, C: gl.constexpr):
+    return row_offsets(rows, tile.q_start, tile.kv_head, part[1], part[2], C.GROUP) * C.STRIDE_UNIT
 
 
 @gluon.jit
