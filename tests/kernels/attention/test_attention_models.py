@@ -90,6 +90,24 @@ def test_hoppers_schedule_for_mla_is_searched_and_fits():
     assert TUNABLE.plan(apart, TUNABLE.fallbacks(shape, hopper)[0], hopper).launches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "splits"),
+    [
+        ({"seqs": 12, "q_len": 205, "q_tokens": 1470, "kv_len": 12205}, True),
+        ({"seqs": 1, "q_len": 40, "kv_len": 12040}, True),
+        ({"seqs": 32, "q_len": 200, "kv_len": 200}, False),
+    ],
+    ids=["turns", "one_turn", "fresh"],
+)
+def test_short_prompts_on_mlas_cache_default_to_hoppers_schedule(step, splits):
+    fields = {**step, "heads": 16, "kv_heads": 1, "head_dim": 576, "dtype": "bf16"}
+    config = TUNABLE.default(TUNABLE.bucket(TUNABLE.shape(fields)), Target("sm_90", 132))
+    assert (config["schedule"], config["split"]) == ("specialized", splits)
+    (binaries,) = cross_compile([("attention", fields, "sm_90:132", None)])
+    assert [each["spills"] for each in binaries] == [0] * (1 + splits)
+
+
 def test_a_config_borrowed_from_small_heads_must_fit_larger_ones():
     wide, hopper = Config(block_m=16, block_n=256, split=1, num_stages=3), Target("sm_90", 132)
     small, large = (

@@ -35,7 +35,7 @@ _MMA_WARPS = 8  # of a peeled tile, that an SM has registers for
 
 
 def default(shape: Shape, target: Target) -> Config:
-    if is_hopper_mla(shape, target) and shape["batch"] == "decode":
+    if is_hopper_mla(shape, target):
         return next(_specialized_latent_starts(shape, target))
     return next(_specialized_starts(shape, target), None) or _portable_default(shape, target)
 

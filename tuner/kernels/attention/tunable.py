@@ -9,7 +9,7 @@ from tuner.core.fields import Flag, OneOf, Shape, Size, dtype_field
 from tuner.core.space import TRITON, Config
 from tuner.core.target import Target
 from tuner.kernels.attention import arguments, backend_rules, batches, examples, space
-from tuner.kernels.attention.config import Tiles, can_specialize, is_latent
+from tuner.kernels.attention.config import Tiles, can_specialize, is_hopper_mla, is_latent
 from tuner.kernels.runtime.family import Family
 from tuner.kernels.runtime.plan import Call
 
@@ -85,7 +85,7 @@ class Attention(Family):
 
     def has_measured_default(self, shape: Shape, target: Target) -> bool:
         """On Hopper, winners gain a few percent on it, and borrowed ones have lost a third."""
-        return can_specialize(shape, target)
+        return can_specialize(shape, target) or is_hopper_mla(shape, target)
 
     def search_cost_model(self, shape: Shape, target: Target) -> Any:
         return self._module("cost").model(shape, target)
