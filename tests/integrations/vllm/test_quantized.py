@@ -80,15 +80,13 @@ def assert_the_block_gemm_was_forecast(found):
     assert seen["kept"] == seen["configs"] == seen["made"] != []
 
 
-def assert_drafts_were_forecast(installation, hybrid, mla):
+def assert_drafts_were_forecast(hybrid, mla):
     # The twins' caches are not in fp8.
     assert hybrid["error"] < 0.15
     assert mla["error"] < 0.06
     assert hybrid["pages"] in ([544, 1088], [1088, 2176])
     assert mla["pages"] == [16]
     assert hybrid["misses"] == mla["misses"] == []
-    calls = {name: hybrid["calls"][name] + mla["calls"][name] for name in ("forecast", "made")}
-    assert_binaries_were_forecast(installation, calls)
 
 
 def assert_vllms_kernels_were_warmed(hybrid, mla):
@@ -115,14 +113,19 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server, request): 
     assert_twins(found, QUANTS)
     raced, preloaded, drafted = map(found.get, others)
     assert_fp8_weights_are_shared(raced, preloaded)
-    assert_drafts_were_forecast(server, **drafted)
+    assert_drafts_were_forecast(**drafted)
+    served = [each["calls"] for each in (*drafted.values(), found["mla"])]
+    calls = {name: [call for each in served for call in each[name]] for name in served[0]}
+    assert_binaries_were_forecast(server, calls)
     if "0.24" in request.node.callspec.id:
         assert_vllms_kernels_were_warmed(**drafted)
     assert "failed in the engine" not in log
     assert found["declined"]["error"] < 0.1
     assert found["gptq"]["compiled"] == found["fp8_tensor"]["compiled"] == [True]
     # By [is causal, returns the log-sum-exp, reads the compressed cache, was foretold].
-    assert found["mla"]["calls"] == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 1, 1], [1, 1, 0, 1]]
+    assert found["mla"]["kinds"] == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 1, 1], [1, 1, 0, 1]]
+    assert found["mla"]["parts"] == [True]
+    assert found["mla"]["fallen_back"] < 4e-3
     ours = {name for name, method in found["choices"].items() if "Tuner" in method}
     # Of the three, vLLM has a kernel that runs on this platform for AWQ alone.
     assert ours == {"large_groups", "unforced_gptq", "unforced_nvfp4"}

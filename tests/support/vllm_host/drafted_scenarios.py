@@ -15,7 +15,7 @@ from unittest.mock import MagicMock, patch
 
 import torch
 from quantized_checkpoints import MLA
-from quantized_scenarios import OPTIONS, Unpinned, generate
+from quantized_scenarios import OPTIONS, Unpinned, count_as_decodes, generate
 from safetensors.torch import load_file, save_file
 from scenarios import register
 from specializations import launches
@@ -105,6 +105,7 @@ def mla(folder):
     layers = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
     (folder / "config.json").write_text(json.dumps(config | layers))
     register("DeepSeekMTPModel")
+    count_as_decodes(3)
     chunk = staticmethod(lambda _config: 32)
     older = "vllm.v1.worker.gpu_model_runner"
     reorder = patch(f"{older}.GPUModelRunner._may_reorder_batch", shortest_first)

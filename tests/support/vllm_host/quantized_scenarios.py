@@ -69,6 +69,8 @@ def generate(engine, twin, prompts):
 def serve(name, ask=None):
     from vllm import LLM
 
+    if name == "mla":
+        count_as_decodes(32 if ON_GPU else 2)
     with tempfile.TemporaryDirectory() as folder:
         twin = write(name, folder)
         register(type(twin).__name__)
@@ -76,8 +78,8 @@ def serve(name, ask=None):
             folder, dtype="bfloat16" if name == "gpt_oss" else "float16",
             enable_expert_parallel=ranks > 1 and name == "modelopt", **OPTIONS,
         )  # fmt: skip
-    # MLA's prompt is longer than a step, so that it has a context to merge.
-    prompts = [*PROMPTS, list(range(3, 73 if ON_GPU else 9))] if name == "mla" else PROMPTS
+    # MLA's prompt is longer than a step and a decode, so that it has a context to merge.
+    prompts = [*PROMPTS, list(range(3, 103 if ON_GPU else 12))] if name == "mla" else PROMPTS
     with nullcontext() if ON_GPU or name != "mla" else Unpinned():
         worst = generate(engine, twin, prompts)
     (layers,) = engine.apply_model(describe)
@@ -85,8 +87,29 @@ def serve(name, ask=None):
     if name in ("gptq", "fp8_tensor") and not ON_GPU:
         (found["compiled"],) = engine.apply_model(compile_projection)
     if name == "mla":
-        (found["calls"],) = engine.apply_model(attention_calls)
+        found |= engine.apply_model(attention_calls)[0]
+        engine.apply_model(give_up_mla)
+        with nullcontext() if ON_GPU else Unpinned():
+            found["fallen_back"] = generate(engine, twin, [[9, 4], [*range(30, 36)]])
     return found
+
+
+def give_up_mla(model):
+    from tuner.integrations.engines.fallback import problem_of, set_problem
+
+    for impl in (layer.self_attn.mla_attn.mla_attn.impl for layer in model.model.layers):
+        assert not problem_of(impl)
+        set_problem(impl, "it broke")
+
+
+def count_as_decodes(queries):
+    """Or none of these tiny prompts would be expanded to whole heads."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    from tuner.integrations.vllm import mla
+
+    mla.longest_decode = lambda *_: queries
 
 
 def declined():
@@ -112,7 +135,7 @@ def declined():
 
 
 def attention_calls(model):
-    """Whether each of MLA's calls was foretold, by [causal, returns the log-sum-exp, is paged]."""
+    """MLA's calls, and whether each was foretold, by [causal, has a log-sum-exp, is paged]."""
     from tuner.integrations.engines.served import declared
     from tuner.models.serving import Serving
 
@@ -125,9 +148,18 @@ def attention_calls(model):
         bucket = served.tunable.bucket(served.tunable.shape_of(call))
         return flags, str(bucket), [call.operands[name].strides for name in "qkv"]
 
-    told = [kind(call) for batch in batches for call in served.calls_at(batch)]
-    made = [kind(each._call) for each in served.tunable.operator.bindings.values()]
-    return sorted({(*each[0], each in told) for each in made if each[2][0][1] > 128})
+    told = [call for batch in batches for call in served.calls_at(batch)]
+    made = [each._call for each in served.tunable.operator.bindings.values()]
+    made = [call for call in made if call.operands["q"].strides[1] > 128]  # not other models'
+    known = list(map(kind, told))
+    return {
+        "kinds": sorted({(*each[0], each in known) for each in map(kind, made)}),
+        "parts": sorted({"q_v" in call.operands for call in made if call.options["v_in_k"]}),
+        "calls": {
+            name: [("attention", call.to_json()) for call in calls]
+            for name, calls in (("forecast", told), ("made", made))
+        },
+    }
 
 
 def describe(model):
