@@ -31,6 +31,22 @@ def test_a_command_names_the_cause_and_changes_nothing(site, words, cause):
     assert not site.home.exists()
 
 
+@pytest.mark.parametrize(
+    ("words", "place", "cause"),
+    [
+        ("check fragile n=306 --target sm_90:132", "complete", "LookupError: no such shape"),
+        ("compile fragile n=307 --target sm_90:132", "bucket", "LookupError: no bucket"),
+        ("tune fragile n=308", "", "KeyError: 'n'"),
+        ("show fragile n=307", "bucket", "LookupError: no bucket"),
+        ("lookup fragile n=306", "complete", "LookupError: no such shape"),
+    ],
+)
+def test_a_plugin_that_raises_is_named_on_one_line(site, words, place, cause):
+    line = site.refusal(words, status=1)
+    assert line.startswith(f"tuner: kernel fragile failed in {place}")
+    assert line.endswith(cause)
+
+
 def test_commands_that_read_create_no_database_and_queue_nothing(site):
     assert site.json("list") == []
     assert site.json("lookup linear m=3 n=8 k=8 dtype=torch.bfloat16")["source"] == "default"

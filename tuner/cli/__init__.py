@@ -74,6 +74,12 @@ def main() -> NoReturn:
         sys.exit(1)
     except (TunerError, OSError) as error:
         _fail(summary(error, 1000), 2 if isinstance(error, BadInput) else 1)
+    except Exception as error:
+        from tuner.core.registry import plugin_fault
+
+        if (fault := plugin_fault(error)) is None:
+            raise
+        _fail(fault, 1)
     sys.exit(status if isinstance(status, int) else 0)
 
 

@@ -58,6 +58,27 @@ def of(key: Key) -> Tunable:
     return _recorded().of(key) if is_recorded(key.kernel) else find(key.kernel)
 
 
+def plugin_fault(error: Exception) -> str | None:
+    """One line for an error that passed through a third party's Tunable, with where it did."""
+    from traceback import walk_tb
+
+    plugins = [each for each in _found.values() if _package_of(type(each).__module__) != "tuner"]
+    frames = list(walk_tb(error.__traceback__))[::-1]
+    for plugin in plugins:
+        package = _package_of(type(plugin).__module__)
+        own = [each for each in frames if _package_of(each[0].f_globals.get("__name__")) == package]
+        inherited = [each for each in frames if each[0].f_locals.get("self") is plugin]
+        if innermost := next(iter(own or inherited), None):
+            frame, line = innermost
+            place = f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
+            return f"kernel {plugin.name} failed in {place}: {summary(error)}"
+    return None
+
+
+def _package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
 def is_recorded(name: str) -> bool:
     return ":" in name
 

@@ -21,6 +21,7 @@ LIBRARY = Config(backend="blas")
 SPILLING = 300  # the n at which step 1 spills
 UNFORESEEN = 301  # the n at which `likely_calls` raises
 NO_DEFAULT = 305  # the n at which `default` raises
+UNPARSED, NO_BUCKET, LOST_FIELD = 306, 307, 308  # the n at which a shape cannot be read
 _unseen = {302, 303, 304}  # the last n of these waits for a binary in `triton`, beside FAULT_FILE
 
 
@@ -60,6 +61,17 @@ def _meet_fault(config, stage):
 class Fragile(Tunable):
     name = "fragile"
     fields = (Size("n"),)
+
+    def complete(self, shape):
+        if shape["n"] == UNPARSED:
+            raise LookupError("no such shape")
+        if shape["n"] == LOST_FIELD:
+            del shape["n"]
+
+    def bucket(self, shape):
+        if shape["n"] == NO_BUCKET:
+            raise LookupError("no bucket")
+        return super().bucket(shape)
 
     def default(self, shape, target):
         if shape["n"] == NO_DEFAULT:
