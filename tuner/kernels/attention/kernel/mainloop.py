@@ -27,6 +27,8 @@ from tuner.kernels.attention.kernel.softmax import (
 )
 from tuner.kernels.runtime.device import dot, narrow
 
+_MAX_SUM = tl.constexpr(2.0**80)
+
 
 @triton.jit
 def attend(q, queries, cache, scoring, span, pages, head_dim, dtype: tl.constexpr, C: tl.constexpr):
@@ -51,9 +53,18 @@ def attend(q, queries, cache, scoring, span, pages, head_dim, dtype: tl.constexp
             inner += tl.cdiv(edge, C.BLOCK_N) * C.BLOCK_N
             pages = None
         whole = tl.maximum(tl.minimum(common_high, end) - inner, 0) // C.BLOCK_N * C.BLOCK_N
-        state, next_pages = _loop(state, given, inner, inner + whole, None, pages, False, dtype, C)
-        if pages is not None:
-            pages = next_pages
+        if C.FIXED_MAX:
+            fixed = (acc, tl.zeros_like(row_max), row_sum)
+            fixed, _ = _loop(fixed, given, inner, inner + whole, None, pages, False, dtype, C)
+            pages = None  # which block comes next depends on the check
+            if _in_range(fixed, C):
+                state = fixed
+            else:
+                whole = 0  # the masked loop takes these keys too
+        else:
+            state, after = _loop(state, given, inner, inner + whole, None, pages, False, dtype, C)
+            if pages is not None:
+                pages = after
         if scoring[5] is None:
             start += whole
         else:  # both edges of a window share a loop, since each loop must fill its pipeline
@@ -61,6 +72,24 @@ def attend(q, queries, cache, scoring, span, pages, head_dim, dtype: tl.constexp
     state, _ = _loop(state, given, start, end, gap, pages, True, dtype, C)
     acc, row_max, row_sum = state
     return acc, row_max, tl.sum(row_sum, 1) if C.DEFER_ROW_SUM else row_sum
+
+
+@triton.jit
+def _in_range(state, C: tl.constexpr):
+    """Whether sums of 2^score, with no maximum subtracted, are as good as an online softmax's.
+
+    bf16 has fp32's exponents, so only overflow and underflow can differ. A term that overflowed
+    leaves inf or NaN. One that underflowed is less than 2^-46 of a sum in this range.
+    """
+    acc, _row_max, row_sum = state
+    if C.DEFER_ROW_SUM:
+        row_sum = tl.sum(row_sum, 1)
+    norm = tl.sum(tl.abs(acc[0]), 1)
+    if C.V_REST:
+        norm += tl.sum(tl.abs(acc[1]), 1)
+    fits = (row_sum < _MAX_SUM) & (row_sum > 1 / _MAX_SUM)
+    fits &= (norm < _MAX_SUM) & (norm > 1 / _MAX_SUM)
+    return tl.min(fits.to(tl.int32)) != 0
 
 
 @triton.jit
@@ -104,13 +133,18 @@ def _loop(
         elif MASKED:
             if C.ALWAYS_MASK or (first < common_low) | (first + C.BLOCK_N > common_high):
                 scores = apply_mask(scores, positions, first, offs_n, k_len, left, right)
-        probs, row_max, alpha = softmax_step(scores, scale if C.PLAIN_SCORES else 1.0, row_max)
+        factor = scale if C.PLAIN_SCORES else 1.0
+        if C.FIXED_MAX and not MASKED:
+            probs, alpha = tl.exp2(scores * factor), tl.full((C.BLOCK_M,), 1.0, tl.float32)
+        else:
+            probs, row_max, alpha = softmax_step(scores, factor, row_max)
         if C.DEFER_ROW_SUM:
             row_sum = row_sum * alpha[:, None] + probs
         else:
             row_sum = row_sum * alpha + tl.sum(probs, 1)
         probs = narrow(probs, dtype)
-        acc = [part * alpha[:, None] for part in acc]
+        if MASKED or not C.FIXED_MAX:
+            acc = [part * alpha[:, None] for part in acc]
         values = (v, v_offsets, mask_n, v_dim_stride)
         v_main = k_main if C.V_IN_K else load_slice(*values, dtype, 0, C.V_MAIN, C.V_DIM)
         main = _dot(probs, v_main, acc[0], C)

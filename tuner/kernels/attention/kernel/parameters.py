@@ -66,6 +66,7 @@ class Constants(NamedTuple):
     RECOMPUTE_ROWS: bool = False  # for the epilogue, so that they hold no registers in the loop
     RELOAD_PAGES: bool = False  # handed from loop to loop, they are loaded twice, in two layouts
     PEEL: bool = False
+    FIXED_MAX: bool = False  # the peeled loop takes 0 for the rows' maximum; see `_in_range`
     SWAP: bool = False
     BLOCK_D: int = 0  # see `Tiles.block_d`
 

@@ -7,6 +7,7 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tuner.core.dtypes import nbytes
 from tuner.core.fields import Shape, cdiv
@@ -51,7 +52,10 @@ def attention_kernel(
     C: tl.constexpr,
 ):  # fmt: skip
     """One program for each work item and KV head. Heads are adjacent, because they share pages."""
-    await_previous_kernel(C.DEPENDENT)
+    if C.DEPENDENT and C.ROW_FILTER < 0:
+        _overlap_prompts()
+    else:
+        await_previous_kernel(C.DEPENDENT)
     dtype: tl.constexpr = out.dtype.element_ty
     SPLIT_KV: tl.constexpr = partials is not None
     item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -150,6 +154,20 @@ def attention_kernel(
         store_rows(outputs, rows, valid, q_start, kv_head, acc[i] * factor, i * C.V_MAIN, C)
 
 
+@triton.jit
+def _overlap_prompts():
+    """Lets a mixed batch's decodes, which are memory-bound, run beside its prompts' launch.
+
+    The two share nothing that either writes. That launch starts this one only after its own wait,
+    so the inputs are complete, and the fence drops stale copies of them from L1. One program does
+    wait, so that a kernel which waits for this launch waits for both.
+    """
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # the grid's bound leaves it no work
+        gdc_wait()
+    tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+    gdc_launch_dependents()
+
+
 def plan(
     call: Call, shape: Shape, tiles: Tiles, target: Target, row_filter: int, first_counter: int = 0
 ) -> Plan:
@@ -206,6 +224,7 @@ def _constants(
     v_main, v_rest = tiles.v_slices(shape, target)
     in_ptx = target.vendor == "nvidia" and tiles.peel
     is_lean = in_ptx and v_main + v_rest <= 128  # wider heads would spill in sm_80's loop
+    has_range = shape["dtype"] == "bf16" and "alibi_slopes" not in call.operands  # for 2^score
     return c._replace(
         V_MAIN=v_main,
         V_REST=v_rest,
@@ -221,6 +240,7 @@ def _constants(
         RECOMPUTE_ROWS=is_lean,
         RELOAD_PAGES=tiles.peel and not is_rdna(target),
         PEEL=tiles.peel,
+        FIXED_MAX=tiles.peel and has_range and not is_rdna(target),  # where it costs a wave
         SWAP=tiles.swap,
     )
 
