@@ -71,7 +71,7 @@ def test_scores_of_any_size_in_either_loop(shift, where):
 @overflows
 @pytest.mark.parametrize(("shift", "exponent"), [(60, 100), (-70, -90), (-134, 100), (122, -90)])
 def test_values_that_leave_the_range_only_with_their_weights(shift, exponent):
-    batch = shifted([(8, 75)], lambda _: torch.full((75,), shift), 2.0**exponent)
+    batch = shifted([(32, 99)], lambda _: torch.full((99,), shift), 2.0**exponent)
     out = batch.run({**PEELED, "block_m": 64})
     assert_close(out * 2.0**-exponent, batch.answer()[0] * 2.0**-exponent)
 
@@ -195,7 +195,9 @@ def test_keys_are_addressed_in_32_bits_only_where_no_cache_can_overflow_them():
 @pytest.mark.parametrize(
     ("fields", "arch", "tile"),
     [
-        ({}, "sm_80", (128, 64, 8)),
+        ({}, "sm_80", (64, 64, 4)),
+        ({}, "sm_86", (128, 64, 8)),
+        ({"head_dim": 64, "window": 128}, "sm_80", (64, 32, 4)),
         ({"head_dim": 80}, "sm_80", (128, 64, 4)),
         ({"head_dim": 80}, "sm_86", (128, 64, 8)),
         ({"head_dim": 96}, "sm_80", (64, 64, 4)),
@@ -210,9 +212,10 @@ def test_two_programs_share_an_sm_where_they_fit(fields, arch, tile):
     assert any(start.get("num_warps") == 8 for start in TUNABLE.space(shape, target).starts)
 
 
-@pytest.mark.parametrize(("head_dim", "split"), [(64, 2), (128, 1)])
-def test_keys_are_split_among_as_many_programs_as_are_resident(head_dim, split):
-    shape = bucket(seqs=1, q_len=128, kv_len=8192, head_dim=head_dim)
+@pytest.mark.parametrize(("head_dim", "split"), [(64, 2), (128, 2), (256, 1)])
+@pytest.mark.parametrize(("q_len", "heads"), [(128, 32), (512, 16)])
+def test_keys_are_split_among_as_many_programs_as_are_resident(head_dim, split, q_len, heads):
+    shape = bucket(seqs=1, q_len=q_len, kv_len=8192, heads=heads, head_dim=head_dim)
     assert TUNABLE.default(shape, A100)["split"] == split
 
 

@@ -32,6 +32,7 @@ _LARGE_RESULT = 2**13  # of a tile, in elements: one program is slow to merge ma
 _MAX_UNSPLIT_KEYS = 1024  # merging splits of a tall tile takes about as long as these
 _CDNA_WAVES = 8  # that a default runs on a compute unit: two on each SIMD
 _MMA_WARPS = 8  # of a peeled tile, that an SM has registers for
+_NARROW_WINDOW = 256  # keys: much of a larger tile would be masked
 
 
 def default(shape: Shape, target: Target) -> Config:
@@ -196,12 +197,14 @@ def _mma_tiles(config: Config, shape: Shape, target: Target) -> Iterator[tuple[C
         paired, is_narrow = config.but(block_m=block_m, num_warps=4), columns <= 80
         waves = _prompt_tiles(shape, block_m) / target.units
         is_few = waves < (4 if is_narrow else 1) and not _has_context(shape)
-        if is_few or 80 < columns <= 96:
+        if 0 < shape["window"] <= _NARROW_WINDOW:
+            yield paired.but(block_m=64, block_n=32), 2
+        if columns > 96 and waves >= 6 and shape["kv_len"] <= 512:
+            yield paired.but(block_n=32), 2  # the prologue takes as long as so short a loop
+        if is_few or not is_narrow:
             yield paired.but(block_m=64), 2
         if is_narrow:
             yield paired, 2
-        elif waves >= 6 and shape["kv_len"] <= 512:
-            yield paired.but(block_n=32), 2  # the prologue takes as long as so short a loop
     for block_n in (64, 32, 16):
         if block_n <= config["block_n"]:
             yield config.but(block_m=block_m, block_n=block_n), 1
@@ -217,13 +220,16 @@ def _portable_default(shape: Shape, target: Target) -> Config:
         # Unswapped, gfx942 transposes the block for P·V, and Q·K reads it two bytes at a time.
         config = config.but(waves_per_eu=2, swap=target.arch == "gfx942")
     # A decode batch may be replayed on any lengths, so it is always ready to split.
-    is_decode = shape["batch"] == "decode"
-    needs_split = is_decode or _prompt_tiles(shape, config["block_m"]) < target.units
+    is_decode, rows = shape["batch"] == "decode", config["block_m"]
+    is_mma = target.chip.matrix == "mma" and config.get("peel")
+    if is_mma and _has_context(shape):
+        rows = MIN_TILE * _MMA_WARPS  # an SM is full with two tiles of 64 rows, not with one
+    needs_split = is_decode or _prompt_tiles(shape, rows) < target.units
     split, decode_split = 3 if config["block_m"] <= SHORT_ROWS else 2, 2
     if target.chip.wave == 64:
         split = _CDNA_WAVES // config["num_warps"]
         decode_split = _CDNA_WAVES // decode_tiles(shape, target, 0).num_warps
-    elif target.chip.matrix == "mma" and config.get("peel"):
+    elif is_mma:
         split = _MMA_WARPS // config["num_warps"]  # more would wait for a second wave
     return config.but(
         split=split * needs_split, decode_split=decode_split * (shape["batch"] == "mixed")
