@@ -36,8 +36,9 @@ from tuner.kernels.runtime.tensors import dtype_name, target_of
 from tuner.models.serving import Batch, keyed_lengths
 
 # Up to these many new tokens, a prompt reads the compressed cache as a decode does. That takes 3.4
-# times the arithmetic for each query, but saves gathering and expanding its whole context.
-_SHORT_PROMPT, _SHORT_PROMPT_ON_HOPPER = 128, 512
+# times the arithmetic for each query, but saves gathering and expanding its whole context. The
+# portable kernel's short tiles break even much sooner than Hopper's kernel does.
+_SHORT_PROMPT, _SHORT_PROMPT_ON_HOPPER = 32, 512
 
 
 def longest_decode(config: Any, device: torch.device) -> int:

@@ -23,8 +23,9 @@ def plan(call: Call, config: Config, target: Target) -> Plan:
         from tuner.kernels.attention.kernel.hopper import plan as plan_tiles  # needs Gluon
     else:
         plan_tiles = portable.plan
-    short = decode_tiles(shape, target, tiles.decode_split)
-    if not tiles.decode_split or shape["batch"] != "mixed" or short.block_m >= tiles.block_m:
+    is_apart = tiles.decode_split and shape["batch"] == "mixed"
+    short = decode_tiles(shape, target, tiles.decode_split) if is_apart else tiles
+    if short.block_m >= tiles.block_m:
         return plan_tiles(call, shape, tiles, target, 0)
     prompts = plan_tiles(call, shape, tiles, target, short.block_m)
     decodes = portable.plan(call, shape, short, target, -short.block_m, prompts.counters)
