@@ -89,7 +89,7 @@ def test_it_is_the_default_of_block_fp8_beyond_32_rows_in_few_binaries():
 
 
 def test_an_unknown_triton_runs_another_schedule(monkeypatch):
-    monkeypatch.setattr("tuner.kernels.gemm.kernel.hopper.dense.IS_KNOWN", False)
+    monkeypatch.setattr("tuner.kernels.runtime.wgmma.IS_KNOWN", False)
     shape = shape_of(256, 512, 512, "fp8_block")
     with pytest.raises(Unfit, match="place its buffers"):
         plan_of(shape, Config(TUNABLE.default(shape, HOPPER)))

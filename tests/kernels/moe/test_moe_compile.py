@@ -12,6 +12,7 @@ from support.moe import qwen, streamed, swapped, tiles, tokenwise
 
 from tuner import Target, kernels
 from tuner.kernels.moe.tunable import TUNABLE
+from tuner.kernels.runtime.plan import Unfit
 
 HOPPER = Target.parse("sm_90:132")
 
@@ -36,6 +37,17 @@ def test_the_default_for_one_token_compiles_for_hopper_without_spills():
     for binary in binaries:
         assert binary["shared_bytes"] <= HOPPER.chip.shared_bytes
         assert not binary["spills"]
+
+
+def test_an_unknown_triton_runs_prefill_on_wide_tiles(monkeypatch):
+    monkeypatch.setattr("tuner.kernels.runtime.wgmma.IS_KNOWN", False)
+    shape = qwen(4096)
+    call = TUNABLE.with_outputs(TUNABLE.example(shape, HOPPER))
+    with pytest.raises(Unfit, match="place its buffers"):
+        TUNABLE.plan(call, TUNABLE.default(shape, HOPPER), HOPPER)
+    config = TUNABLE.fallbacks(shape, HOPPER)[0]
+    assert (config["path"], config["up_n"], config["up_tma"]) == ("sorted", 256, True)
+    assert TUNABLE.plan(call, config, HOPPER).launches
 
 
 @pytest.mark.slow

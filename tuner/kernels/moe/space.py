@@ -81,10 +81,12 @@ def default(shape: Shape, target: Target) -> Config:
 
 
 def fallbacks(shape: Shape, target: Target) -> list[Config]:
-    """These take any strides."""
+    """The last two take any strides."""
     smallest = Gemm(32, 32)
     last_resort = _tiles(target, "sorted", 16, smallest, smallest, **vendor_defaults(target))
-    return [_plain_tiles(shape, target), last_resort]
+    # Next fastest, where `swapped` refuses a Triton that it does not know.
+    wide = [next(_tiled_starts(shape, target))] if _suits_swapped(shape, target) else []
+    return [*wide, _plain_tiles(shape, target), last_resort]
 
 
 def space(shape: Shape, target: Target) -> Space:
