@@ -125,6 +125,7 @@ def test_each_format_gives_the_logits_of_its_dequantized_twin(server, request): 
     # By [is causal, returns the log-sum-exp, reads the compressed cache, was foretold].
     assert found["mla"]["kinds"] == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 1, 1], [1, 1, 0, 1]]
     assert found["mla"]["parts"] == [True]
+    assert found["mla"]["short_prompts"] == [512, 32, 32]  # Hopper, with an fp8 cache, and MI300X
     assert found["mla"]["fallen_back"] < 4e-3
     ours = {name for name, method in found["choices"].items() if "Tuner" in method}
     # Of the three, vLLM has a kernel that runs on this platform for AWQ alone.

@@ -1,6 +1,7 @@
 """The portable kernel's peeled loops, its mixed batches, and its defaults for mma.sync."""
 
 import math
+import operator
 import random
 
 import pytest
@@ -69,11 +70,32 @@ def test_scores_of_any_size_in_either_loop(shift, where):
 
 
 @overflows
-@pytest.mark.parametrize(("shift", "exponent"), [(60, 100), (-70, -90), (-134, 100), (122, -90)])
+@pytest.mark.parametrize(
+    ("shift", "exponent"),
+    [(60, 100), (-70, -90), (-134, 100), (122, -90), (-126, 100), (-128, 100), (-130, 0)],
+)
 def test_values_that_leave_the_range_only_with_their_weights(shift, exponent):
     batch = shifted([(32, 99)], lambda _: torch.full((99,), shift), 2.0**exponent)
     out = batch.run({**PEELED, "block_m": 64})
     assert_close(out * 2.0**-exponent, batch.answer()[0] * 2.0**-exponent)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter's loops can be counted")
+@pytest.mark.parametrize(
+    ("shift", "first_masked"), [(0, 64), (40, 64), (-40, 64), (90, 0), (-90, 0)]
+)
+def test_keys_are_read_twice_only_out_of_range(monkeypatch, shift, first_masked):
+    from tuner.kernels.attention.kernel import mainloop
+
+    loop, starts = mainloop._loop, []
+
+    def recorded(state, given, start, *others):
+        starts.append(operator.index(start))
+        return loop(state, given, start, *others)
+
+    monkeypatch.setattr(mainloop, "_loop", recorded)
+    shifted([(8, 75)], lambda _: torch.full((75,), shift)).check(PEELED)
+    assert starts == [0, first_masked]
 
 
 @overflows

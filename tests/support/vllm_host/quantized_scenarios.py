@@ -14,7 +14,7 @@ import tempfile
 from contextlib import nullcontext
 from importlib.metadata import version
 from pkgutil import resolve_name
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from quantized_checkpoints import FORMATS, compressed, write
@@ -70,6 +70,7 @@ def serve(name, ask=None):
     from vllm import LLM
 
     if name == "mla":
+        limits = short_prompt_limits()
         count_as_decodes(32 if ON_GPU else 2)
     with tempfile.TemporaryDirectory() as folder:
         twin = write(name, folder)
@@ -87,7 +88,7 @@ def serve(name, ask=None):
     if name in ("gptq", "fp8_tensor") and not ON_GPU:
         (found["compiled"],) = engine.apply_model(compile_projection)
     if name == "mla":
-        found |= engine.apply_model(attention_calls)[0]
+        found |= engine.apply_model(attention_calls)[0] | {"short_prompts": limits}
         engine.apply_model(give_up_mla)
         with nullcontext() if ON_GPU else Unpinned():
             found["fallen_back"] = generate(engine, twin, [[9, 4], [*range(30, 36)]])
@@ -100,6 +101,21 @@ def give_up_mla(model):
     for impl in (layer.self_attn.mla_attn.mla_attn.impl for layer in model.model.layers):
         assert not problem_of(impl)
         set_problem(impl, "it broke")
+
+
+def short_prompt_limits():
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    from tuner import Target
+    from tuner.integrations.vllm import mla
+
+    cases = ("sm_90:132", "auto"), ("sm_90:132", "fp8"), ("gfx942:304", "auto")
+    with patch.object(mla, "target_of", Target.parse):
+        return [
+            mla.longest_decode(Mock(cache_config=Mock(cache_dtype=cache)), target)
+            for target, cache in cases
+        ]
 
 
 def count_as_decodes(queries):
