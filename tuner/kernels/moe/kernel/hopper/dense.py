@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from tuner.compat.triton import VERSION
 from tuner.core.fields import cdiv
 from tuner.kernels.moe.config import Swapped
 from tuner.kernels.moe.kernel.chunk import Chunk, Rows, bias_arguments
@@ -54,6 +55,8 @@ from tuner.kernels.runtime.wgmma import MMA_M, SUBTILE_N
 _BAND = gl.constexpr(Swapped.band)
 _BOXES, _ROW_BYTES = gl.constexpr(4), gl.constexpr(128)
 _MAX_REGISTERS, _WORKER_REGISTERS = 168, gl.constexpr(56)  # which leaves 224 to a consumer
+# LLVM peels a main loop's first step. From Triton 3.8's code, ptxas then serializes the wgmmas.
+_HIDES_FIRST_STEP = gl.constexpr(VERSION > (3, 6))
 
 
 class Constants(NamedTuple):
@@ -140,12 +143,13 @@ def _mainloop(pipeline, steps, sums, COUNT: gl.constexpr, C: gl.constexpr):
     stages, stage, phase, warpgroup = pipeline
     boxes, full = stages[0], stages[2]
     even, odd = sums[0][:COUNT], sums[1][:COUNT]
+    first = _opaque(gl.to_tensor(0)) if _HIDES_FIRST_STEP else 0
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
         w = (stage * _BOXES + warpgroup) * MMA_M * _ROW_BYTES
         x = (C.NUM_STAGES * C.BLOCK_N + stage * C.BLOCK_M) * _ROW_BYTES
         even = wgmma.accumulate(w, x, even, boxes.dtype, step)
-        if step > 0:
+        if step > first:
             meet_at("bar.arrive", previous_stage(stage, C), C)
         odd = wgmma.accumulate(w + 2 * MMA_M * _ROW_BYTES, x, odd, boxes.dtype, step)
         stage, phase = advance(stage, phase, C)
