@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from support.attention import Batch, assert_close, indices
-from support.kernels import cross_compile
+from support.kernels import DEVICE, cross_compile
 
 from tuner import Target
 from tuner.kernels.attention.kernel import portable
@@ -80,7 +80,7 @@ def test_values_that_leave_the_range_only_with_their_weights(shift, exponent):
     assert_close(out * 2.0**-exponent, batch.answer()[0] * 2.0**-exponent)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter's loops can be counted")
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter's loops can be counted")
 @pytest.mark.parametrize(
     ("shift", "first_masked"), [(0, 64), (40, 64), (-40, 64), (90, 0), (-90, 0)]
 )
