@@ -56,6 +56,7 @@ _BAND = gl.constexpr(Swapped.band)
 _BOXES, _ROW_BYTES = gl.constexpr(4), gl.constexpr(128)
 _MAX_REGISTERS, _WORKER_REGISTERS = 168, gl.constexpr(56)  # which leaves 224 to a consumer
 # LLVM peels a main loop's first step. From Triton 3.8's code, ptxas then serializes the wgmmas.
+# 3.6 keeps the peeled loops, which are the ones that were timed.
 _HIDES_FIRST_STEP = gl.constexpr(VERSION > (3, 6))
 
 
